@@ -1,0 +1,47 @@
+"""Proven saves of PEFT adapters. The names in `__all__` are public; the modules behind them are not."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hf_safe_save.errors import SafeSaveError
+from hf_safe_save.findings import Finding, Report
+
+if TYPE_CHECKING:
+    from hf_safe_save.latest import latest_checkpoint
+    from hf_safe_save.live.save import save_adapter
+    from hf_safe_save.recovery import repair
+    from hf_safe_save.trainer.callback import SafeAdapterSave
+    from hf_safe_save.verification import verify
+
+__version__ = "0.1.0"
+__all__ = [
+    "Finding",
+    "Report",
+    "SafeAdapterSave",
+    "SafeSaveError",
+    "latest_checkpoint",
+    "repair",
+    "save_adapter",
+    "verify",
+]
+
+# Loaded on first use: checking a file must not wait for torch and transformers to import.
+_HOMES = {
+    "SafeAdapterSave": "trainer.callback",
+    "latest_checkpoint": "latest",
+    "repair": "recovery",
+    "save_adapter": "live.save",
+    "verify": "verification",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

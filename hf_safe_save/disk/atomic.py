@@ -1,0 +1,247 @@
+"""Replacing files so that a final name only ever holds bytes that were synced and read back."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import socket
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import BinaryIO
+
+import xxhash
+
+from hf_safe_save.disk import names
+from hf_safe_save.disk.tensors import digest_of
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+
+# How object stores and FUSE mounts say that they have no rename or no fsync.
+UNSUPPORTED = frozenset({errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EXDEV})
+# Small enough to be hashed while it is still in the processor's cache.
+READ_BLOCK = 256 * 1024
+_ABANDONED_AFTER_SECONDS = 3600
+
+Chunks = Iterable[bytes | memoryview]
+
+
+class Transaction:
+    """Stage any number of files, then `commit`. Until then no final name has changed."""
+
+    def __init__(self) -> None:
+        self._staged: list[tuple[Path, Path]] = []
+
+    def __enter__(self) -> Transaction:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        for temporary, _ in self._staged:
+            remove_quietly(temporary)
+
+    def stage(self, path: Path, write: Callable[[BinaryIO], object], prove: Callable[[Path], None]) -> None:
+        """`prove` is given the synced temporary file, and raises unless it holds what `write` meant."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = temporary_name(path.parent)
+        self._staged.append((temporary, path))
+        with open(temporary, "xb") as file:
+            write(file)
+            file.flush()
+            _sync(file.fileno())
+        prove(temporary)
+
+    def stage_chunks(self, path: Path, chunks: Chunks) -> None:
+        written = xxhash.xxh3_64()
+
+        def write(file: BinaryIO) -> None:
+            for chunk in chunks:
+                written.update(chunk)
+                file.write(chunk)
+
+        self.stage(path, write, lambda temporary: _prove(temporary, written.hexdigest(), path))
+
+    def stage_bytes(self, path: Path, data: bytes) -> None:
+        """Leaves alone a file that already holds `data`."""
+        if not (path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data):
+            self.stage_chunks(path, [data])
+
+    def commit(self) -> None:
+        """Renames in the order of staging. A config is put back if its weights do not follow it."""
+        old_config: tuple[Path, bytes] | None = None
+        for temporary, path in self._staged:
+            is_config = path.name == names.CONFIG and path.is_file()
+            replaced = (path, path.read_bytes()) if is_config else None
+            try:
+                _publish(temporary, path)
+            except BaseException:
+                if old_config and old_config[0].parent == path.parent:
+                    with contextlib.suppress(Exception):
+                        write_bytes(*old_config)
+                raise
+            old_config = replaced
+        folders = dict.fromkeys(path.parent for _, path in self._staged)
+        self._staged.clear()
+        for folder in folders:
+            sync_path(folder)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with Transaction() as transaction:
+        transaction.stage_bytes(path, data)
+        transaction.commit()
+
+
+def copy_file(source: Path, path: Path) -> None:
+    with Transaction() as transaction, open(source, "rb") as file:
+        transaction.stage_chunks(path, iter(lambda: file.read(READ_BLOCK), b""))
+        transaction.commit()
+
+
+def file_digest(path: Path) -> str:
+    digest, block = xxhash.xxh3_64(), memoryview(bytearray(READ_BLOCK))
+    with open(path, "rb", buffering=0) as file:
+        while count := file.readinto(block):
+            digest.update(block[:count])
+    return digest.hexdigest()
+
+
+def sync_path(path: Path) -> int:
+    """Syncs a file or folder that anybody wrote, and gives its size."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:
+        # Windows and some mounts cannot open a folder.
+        if path.is_dir():
+            return 0
+        raise
+    try:
+        _sync(descriptor)
+        # On NFS, only an open file is sure to show what another node wrote.
+        return os.fstat(descriptor).st_size
+    finally:
+        os.close(descriptor)
+
+
+def move_folder(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        # The seal goes last and the state before it, so that half a copy is never taken for a checkpoint.
+        last = {names.TRAINER_STATE: 1, names.SEAL: 2}
+        target.mkdir()
+        for file in sorted(source.rglob("*"), key=lambda file: last.get(file.name, 0)):
+            if file.is_file():
+                copy = target / file.relative_to(source)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                _copy_in_place(file, copy)
+        remove_folder(source)
+    sync_path(target.parent)
+
+
+def remove_folder(folder: Path) -> None:
+    # The state goes first, so that what a kill leaves is never taken for a checkpoint.
+    remove_quietly(folder / names.TRAINER_STATE)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_quietly(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def temporary_name(folder: Path) -> Path:
+    return folder / f"{names.TEMPORARY_PREFIX}{_host()}.{os.getpid()}.{uuid.uuid4().hex[:12]}"
+
+
+def clear_temporaries(folder: Path, *, all_abandoned: bool = False) -> None:
+    """Removes what killed saves left in `folder`, but not what a save that is running has staged."""
+    for path in folder.glob(f"{names.TEMPORARY_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if all_abandoned or _is_abandoned(path):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _is_abandoned(path: Path) -> bool:
+    if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+        return True
+    host, _, rest = path.name.removeprefix(names.TEMPORARY_PREFIX).partition(".")
+    process = rest.partition(".")[0]
+    if os.name != "posix" or host != _host() or not process.isdigit():
+        return False
+    try:
+        os.kill(int(process), 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
+def _host() -> str:
+    return digest_of(socket.gethostname().encode())[:8]
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+
+
+def _prove(file: Path, digest: str, final: Path) -> None:
+    if file_digest(file) != digest:
+        raise fail(
+            Code.READ_BACK_DIFFERS,
+            "The bytes read back are not those that were written. The storage is faulty: use another.",
+            file=final,
+        )
+
+
+def _publish(temporary: Path, path: Path) -> None:
+    try:
+        os.replace(temporary, path)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        _publish_by_copy(temporary, path)
+
+
+def _publish_by_copy(temporary: Path, path: Path) -> None:
+    """Without rename the final name must be written in place, so the old file gets a backup first."""
+    backup = path.with_name(names.BACKUP_PREFIX + path.name)
+    had_file = path.exists()
+    # A backup that a killed save left may be the only whole copy.
+    if had_file and not backup.exists():
+        _copy_in_place(path, backup)
+    try:
+        _copy_in_place(temporary, path)
+    except BaseException:
+        if had_file:
+            with contextlib.suppress(Exception):
+                _copy_in_place(backup, path)
+                backup.unlink()
+        raise
+    remove_quietly(backup)
+    remove_quietly(temporary)
+
+
+def _copy_in_place(source: Path, target: Path) -> None:
+    # Object stores refuse to overwrite, and a reader that has the old file mapped must keep it.
+    target.unlink(missing_ok=True)
+    try:
+        with open(source, "rb") as reader, open(target, "xb") as writer:
+            shutil.copyfileobj(reader, writer, READ_BLOCK)
+            writer.flush()
+            _sync(writer.fileno())
+        _prove(target, file_digest(source), target)
+    except BaseException:
+        remove_quietly(target)
+        raise

@@ -1,0 +1,91 @@
+"""The record that travels in a weights file's `__metadata__`. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_safe_save.disk import bounded_json
+from hf_safe_save.disk.tensors import BITS, TensorInfo
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+
+KEY = "hf_safe_save"
+VERSION = 1
+
+# Config fields that say where things came from or how to train. All others may change the arithmetic.
+_DESCRIPTIVE = frozenset(
+    {"adapters", "auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"}
+    | {"runtime_config", "task_type", "tokenizer_name_or_path"}
+)
+# PEFT keeps these as sets, and writes them in any order.
+_UNORDERED = frozenset({"exclude_modules", "feedforward_modules", "modules_to_save", "target_modules"})
+
+
+@dataclass(frozen=True)
+class DigestRecord:
+    tensors: tuple[TensorInfo, ...]
+    config: dict[str, Any] = field(default_factory=dict)
+    base_revision: str | None = None
+    base_vocabulary: int | None = None
+    # Trained tensors of the base model, saved under their own names.
+    base_tensors: tuple[str, ...] = ()
+    # Tensors in which an infinity is not damage: masks, observers' bounds, VB-LoRA's logits.
+    may_be_infinite: tuple[str, ...] = ()
+
+    def to_metadata(self) -> dict[str, str]:
+        fields = {
+            "version": VERSION,
+            "algorithm": "xxh3_64",
+            "tensors": {t.name: (t.dtype, t.shape, t.digest) for t in self.tensors},
+            "config": self.config,
+            "base": {"revision": self.base_revision, "vocab_size": self.base_vocabulary},
+            "base_tensors": sorted(self.base_tensors),
+            "may_be_infinite": sorted(self.may_be_infinite),
+        }
+        return {"format": "pt", KEY: json.dumps(fields, sort_keys=True, separators=(",", ":"))}
+
+
+def arithmetic_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a parsed adapter_config.json that change what the adapter computes."""
+    return {
+        key: sorted(value, key=str) if key in _UNORDERED and isinstance(value, list) else value
+        for key, value in config.items()
+        if key not in _DESCRIPTIVE and not key.endswith("dropout")
+    }
+
+
+def read_record(metadata: Mapping[str, str], file: object) -> DigestRecord | None:
+    """None for a file that was saved without us."""
+    if KEY not in metadata:
+        return None
+    try:
+        fields = bounded_json.parse(metadata[KEY], file)
+        if fields["version"] > VERSION:
+            raise fail(
+                Code.FORMAT_TOO_NEW,
+                f"The digests have format version {fields['version']}. Upgrade hf_safe_save to check them.",
+                file=file,
+            )
+        tensors = tuple(
+            TensorInfo(name, dtype, tuple(int(n) for n in shape), str(digest))
+            for name, (dtype, shape, digest) in fields["tensors"].items()
+        )
+        if any(tensor.dtype not in BITS for tensor in tensors):
+            raise ValueError("unknown type")
+        return DigestRecord(
+            tensors,
+            dict(fields["config"]),
+            fields["base"]["revision"],
+            None if fields["base"]["vocab_size"] is None else int(fields["base"]["vocab_size"]),
+            tuple(map(str, fields["base_tensors"])),
+            tuple(map(str, fields["may_be_infinite"])),
+        )
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+        raise fail(
+            Code.DIGESTS_UNREADABLE,
+            "The digests in the file's header are unreadable, so the header changed after the save.",
+            file=file,
+        ) from None

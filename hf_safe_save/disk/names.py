@@ -1,0 +1,24 @@
+"""The names of files and folders: PEFT's, the Trainer's and ours."""
+
+WEIGHTS = "adapter_model.safetensors"
+PICKLED_WEIGHTS = "adapter_model.bin"
+CONFIG = "adapter_config.json"
+MODEL_CARD = "README.md"
+MODEL_CONFIG = "config.json"
+
+TRAINER_STATE = "trainer_state.json"
+TRAINING_ARGUMENTS = "training_args.bin"
+SIGTERM_MARKER = "checkpoint-is-incomplete.txt"
+
+SEAL = "safe_save.json"
+FINAL_ADAPTER = "final_adapter"
+PORTABLE = "portable"
+# Where the adapter goes when the folder holds a full model, to which transformers would apply it.
+BESIDE_FULL_MODEL = "adapter"
+REFUSED_WEIGHTS = "refused_weights.safetensors"
+
+# The Trainer pushes nothing to the Hub whose name starts with an underscore.
+FAILED = "_failed"
+REPLACED = "_replaced"
+TEMPORARY_PREFIX = "_safe_save_tmp."
+BACKUP_PREFIX = "_safe_save_previous."

@@ -1,0 +1,137 @@
+"""Whether the files that resuming needs are there and whole. The adapter is judged apart."""
+
+from __future__ import annotations
+
+import json
+import re
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+from hf_safe_save.disk import bounded_json, names
+from hf_safe_save.disk.seal import Seal
+from hf_safe_save.errors import SafeSaveError
+from hf_safe_save.findings import sample
+
+# The log history of a long run is in it.
+MAX_STATE_BYTES = 1_000_000_000
+
+_FOR_RESUMING = re.compile(
+    r"(optimizer(_\d+)?(\.pt|\.bin)?|scheduler\.pt|scaler\.pt|rng_state(_\d+)?\.pth|latest|global_step\d+"
+    rf"|pytorch_model_fsdp[^/]*|{names.PORTABLE})(/.*)?"
+)
+_ZERO_SHARD = re.compile(r"zero_pp_rank_(\d+)_mp_rank_\d+_(optim|model)_states\.pt")
+
+
+class Origin(NamedTuple):
+    """What wrote a checkpoint. Without a seal, `backend` is "zero", "fsdp" or "replicated"."""
+
+    backend: str
+    world_size: int | None
+
+
+def is_for_resuming(relative_path: str) -> bool:
+    return _FOR_RESUMING.fullmatch(relative_path) is not None
+
+
+def holds_backend_weights(checkpoint: Path) -> bool:
+    """DeepSpeed and FSDP resume from files of their own, not from the adapter."""
+    return any(checkpoint.glob("global_step*")) or any(checkpoint.glob("pytorch_model_fsdp*"))
+
+
+def origin_of(checkpoint: Path, seal: Seal | None) -> Origin:
+    if seal:
+        return Origin(seal.backend, seal.world_size)
+    world_size = len(list(checkpoint.glob("rng_state*.pth"))) or None
+    if any(checkpoint.glob("global_step*")):
+        return Origin("zero", world_size)
+    return Origin("fsdp" if holds_backend_weights(checkpoint) else "replicated", world_size)
+
+
+def resume_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
+    """Each reason why training cannot go on from `checkpoint`, as a clause."""
+    obstacles = _state_obstacles(checkpoint)
+    if seal is None:
+        return obstacles + _unsealed_obstacles(checkpoint)
+    needed = {name: size for name, size in seal.files.items() if is_for_resuming(name)}
+    if missing := [name for name in needed if not (checkpoint / name).is_file()]:
+        obstacles.append(f"it has lost {sample(missing)}")
+    present = [name for name in needed if name not in missing]
+    # `latest` is text, which a copy may have given other line ends.
+    changed = [n for n in present if n != "latest" and (checkpoint / n).stat().st_size != needed[n]]
+    if changed:
+        obstacles.append(f"{sample(changed)} changed size after it was sealed")
+    obstacles += _broken_archives(checkpoint, [name for name in present if name not in changed])
+    if seal.backend.startswith("zero") and not needed:
+        obstacles.append("DeepSpeed cannot resume from a checkpoint made with save_only_model")
+    return obstacles
+
+
+def _state_obstacles(checkpoint: Path) -> list[str]:
+    path = checkpoint / names.TRAINER_STATE
+    if not path.is_file():
+        return [f"it has no {names.TRAINER_STATE}"]
+    try:
+        int(json.loads(bounded_json.read_bytes(path, MAX_STATE_BYTES).decode())["global_step"])
+    except (SafeSaveError, OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return [f"its {names.TRAINER_STATE} is unreadable"]
+    return []
+
+
+def _unsealed_obstacles(checkpoint: Path) -> list[str]:
+    if (checkpoint / names.SIGTERM_MARKER).exists():
+        return ["the Trainer marked it as incomplete"]
+    every = (path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file())
+    files = sorted(name for name in every if is_for_resuming(name))
+    if not files:
+        # save_only_model: the Trainer resumes from the weights alone.
+        return []
+    obstacles = _broken_archives(checkpoint, files)
+    if "latest" in files or any(checkpoint.glob("global_step*")):
+        return obstacles + _deepspeed_obstacles(checkpoint, files)
+    if not any(name.startswith("optimizer") for name in files):
+        obstacles.append("it has no optimizer state")
+    if "scheduler.pt" not in files:
+        obstacles.append("it has no scheduler.pt")
+    if not any(name.startswith("rng_state") for name in files):
+        obstacles.append("it has no random state")
+    sharded = {name.partition("/")[0] for name in files if name.endswith(".distcp")}
+    obstacles += [f"{folder} has no .metadata" for folder in sharded if f"{folder}/.metadata" not in files]
+    return obstacles
+
+
+def _deepspeed_obstacles(checkpoint: Path, files: list[str]) -> list[str]:
+    if "latest" not in files:
+        return ["DeepSpeed did not finish it: there is no file named latest"]
+    with open(checkpoint / "latest", errors="replace") as file:
+        tag = file.read(200).strip()
+    shards = [name for name in files if name.startswith(f"{tag}/")]
+    if not any(name.endswith("model_states.pt") for name in shards):
+        return ["DeepSpeed's model state is missing"]
+    matches = [match for name in shards if (match := _ZERO_SHARD.search(name))]
+    optimizer_ranks = {int(match[1]) for match in matches if match[2] == "optim"}
+    model_ranks = {int(match[1]) for match in matches if match[2] == "model"}
+    # Each rank leaves its random state where it leaves its shard, also on a node with a disk of its own.
+    ranks = {int(found[1]) for name in files if (found := re.fullmatch(r"rng_state_(\d+)\.pth", name))}
+    ranks |= model_ranks | optimizer_ranks
+    lacking = (ranks - optimizer_ranks if matches else set()) | (
+        ranks - model_ranks if model_ranks else set()
+    )
+    return [f"DeepSpeed's shard of rank {rank} is missing" for rank in sorted(lacking)[:4]]
+
+
+def _broken_archives(checkpoint: Path, files: list[str]) -> list[str]:
+    """torch.save writes a zip archive, whose directory comes last. Nothing is unpickled."""
+    archives = [name for name in files if name.endswith((".pt", ".pth", ".bin"))]
+    broken = [name for name in archives if not zipfile.is_zipfile(checkpoint / name)]
+    broken += [name for name in files if name.endswith(".distcp") and _is_cut_short(checkpoint / name)]
+    return [f"{sample(broken)} is cut short or damaged"] if broken else []
+
+
+def _is_cut_short(shard: Path) -> bool:
+    """A shard of torch.distributed.checkpoint is archives back to back, or empty."""
+    with open(shard, "rb") as file:
+        if file.read(2) != b"PK":
+            return False
+        file.seek(max(0, shard.stat().st_size - 22))
+        return file.read(4) != b"PK\x05\x06"

@@ -1,0 +1,121 @@
+"""safe_save.json: whether a checkpoint is finished, and what it held then. docs/formats.md has the fields."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from hf_safe_save.disk import atomic, bounded_json, names
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+
+VERSION = 1
+
+WRITING = "writing"
+# The Trainer's files are whole, and other callbacks are running. A copy that one of them makes says this.
+SAVED = "saved"
+COMPLETE = "complete"
+
+
+@dataclass(frozen=True)
+class SealedAdapter:
+    name: str
+    # Relative to the checkpoint; "." is the checkpoint itself.
+    folder: str
+    digest: str
+    # Differs from `digest` when another callback replaced the file with a sound one.
+    live_digest: str
+    # True for the second copy that `subdir=` asks for.
+    copy: bool = False
+
+
+@dataclass(frozen=True)
+class Seal:
+    state: str
+    step: int
+    run_id: str
+    sequence: int
+    world_size: int
+    backend: str
+    versions: dict[str, str] = field(default_factory=dict)
+    adapters: tuple[SealedAdapter, ...] = ()
+    files: dict[str, int] = field(default_factory=dict)
+    # Unsealed checkpoints with higher steps that were there first, each with the digest of its state.
+    outdates: dict[str, str] = field(default_factory=dict)
+
+
+def write_seal(checkpoint: Path, seal: Seal) -> None:
+    text = json.dumps({"format_version": VERSION, **asdict(seal)}, indent=1)
+    atomic.write_bytes(checkpoint / names.SEAL, text.encode() + b"\n")
+
+
+def read_seal(checkpoint: Path) -> Seal | None:
+    """None for a checkpoint that was saved without us."""
+    path = checkpoint / names.SEAL
+    if not os.path.lexists(path):
+        return None
+    try:
+        fields = bounded_json.parse(bounded_json.read_bytes(path).removeprefix(b"\xef\xbb\xbf"), path)
+        if fields["format_version"] > VERSION:
+            raise fail(
+                Code.FORMAT_TOO_NEW,
+                f"The seal has format version {fields['format_version']}. Upgrade hf_safe_save to read it.",
+                file=path,
+            )
+        return _from_fields(fields)
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        raise fail(
+            Code.SEAL_UNREADABLE,
+            f"The seal is unreadable ({type(error).__name__}: {str(error)[:200]}). Delete it to have the "
+            "checkpoint judged by its contents.",
+            file=path,
+        ) from None
+
+
+def sync_files(checkpoint: Path) -> dict[str, int]:
+    """Syncs all that this node sees of `checkpoint`, and gives the size of each file."""
+    sizes = {}
+    for parent, _, files in os.walk(checkpoint):
+        for name in files:
+            if name in (names.SEAL, names.SIGTERM_MARKER) or name.startswith(names.TEMPORARY_PREFIX):
+                continue
+            path = Path(parent, name)
+            # Skips pipes, dangling links, and files that an uploader has just taken away.
+            if path.is_file():
+                sizes[path.relative_to(checkpoint).as_posix()] = atomic.sync_path(path)
+        atomic.sync_path(Path(parent))
+    return dict(sorted(sizes.items()))
+
+
+def _from_fields(fields: dict[str, Any]) -> Seal:
+    if fields["state"] not in (WRITING, SAVED, COMPLETE):
+        raise ValueError("unknown state")
+    return Seal(
+        fields["state"],
+        int(fields["step"]),
+        str(fields["run_id"]),
+        int(fields["sequence"]),
+        int(fields["world_size"]),
+        str(fields["backend"]),
+        {name: str(version) for name, version in fields["versions"].items()},
+        tuple(
+            SealedAdapter(
+                str(a["name"]), _inside(a["folder"]), str(a["digest"]), str(a["live_digest"]), bool(a["copy"])
+            )
+            for a in fields["adapters"]
+        ),
+        {_inside(name): int(size) for name, size in fields["files"].items()},
+        {name: str(digest) for name, digest in fields["outdates"].items()},
+    )
+
+
+def _inside(relative: str) -> str:
+    path = PurePosixPath(relative.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or "\0" in relative or relative[1:3] in (":/", ":\\"):
+        raise ValueError(f"the path {relative!r} leads outside the checkpoint")
+    # Refuses the lone surrogates that JSON allows and file names do not.
+    os.fsencode(relative)
+    return relative

@@ -1,0 +1,34 @@
+"""The test process imports the stack once and forks the ranks. It never builds a Trainer itself."""
+
+import os
+
+# Before torch is imported: a forked child cannot use its parent's thread pool.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
+os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests that are too long for CI")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """The folder of a random two-layer Llama with its tokenizer."""
+    from support.models import save_tiny_llama
+
+    return save_tiny_llama(tmp_path_factory.mktemp("base"))

@@ -1,0 +1,80 @@
+"""A short LoRA run on any backend. Call these inside a rank."""
+
+import peft
+import torch
+import transformers
+
+from support import backends
+from support.models import token_rows
+
+# Loaded here, once, and not again in every forked rank.
+Trainer = transformers.Trainer
+
+ARGUMENTS = {
+    "max_steps": 4,
+    "save_steps": 2,
+    "learning_rate": 1e-2,
+    "per_device_train_batch_size": 2,
+    "report_to": [],
+    "disable_tqdm": True,
+    "logging_strategy": "no",
+}
+
+
+def lora_config(**config):
+    return peft.LoraConfig(
+        **{"task_type": "CAUSAL_LM", "r": 4, "target_modules": ["q_proj", "v_proj"], **config}
+    )
+
+
+def lora(model, **config):
+    return peft.get_peft_model(model, lora_config(**config))
+
+
+def build_trainer(
+    backend,
+    base,
+    output_dir,
+    callbacks=(),
+    *,
+    adapt=lora,
+    auto=transformers.AutoModelForCausalLM,
+    load=None,
+    rows=None,
+    tokenizer=True,
+    trainer_class=Trainer,
+    **arguments,
+):
+    """`adapt` turns the base model into the one to train. `arguments` go to `training_arguments`."""
+    args = backends.training_arguments(backend, output_dir, **{**ARGUMENTS, **arguments})
+    torch.manual_seed(0)
+    model = adapt(auto.from_pretrained(base, **backends.load_options(backend), **(load or {})))
+    rows = rows or token_rows()
+    trainer = trainer_class(
+        model=model,
+        args=args,
+        train_dataset=rows,
+        eval_dataset=rows[:4],
+        data_collator=transformers.default_data_collator,
+        processing_class=transformers.AutoTokenizer.from_pretrained(base) if tokenizer else None,
+        callbacks=list(callbacks),
+    )
+    backends.drop_empty_groups(trainer)
+    return trainer
+
+
+def train(backend, *args, resume=None, **options):
+    trainer = build_trainer(backend, *args, **options)
+    trainer.train(resume_from_checkpoint=resume)
+    backends.assert_really_running(trainer, backend)
+    return trainer
+
+
+def on(event, action, step=None):
+    """A user's callback that calls `action(args, state, control, model)` at `event`."""
+
+    def hook(self, args, state, control, model=None, **kwargs):
+        if step is None or state.global_step == step:
+            action(args, state, control, model)
+
+    return type(f"UserCallback_{event}", (transformers.TrainerCallback,), {event: hook})()
