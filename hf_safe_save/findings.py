@@ -60,6 +60,22 @@ class Code(_Text):
     HEADER_INVALID = "header-invalid"
     DIGESTS_UNREADABLE = "digests-unreadable"
     DIGEST_MISMATCH = "digest-mismatch"
+    CANNOT_CHECK = "cannot-check"
+    WEIGHTS_MISSING = "weights-missing"
+    WRONG_FORMAT = "wrong-format"
+    LFS_POINTER = "lfs-pointer"
+    PICKLE_REFUSED = "pickle-refused"
+    CHECKSUM_MISMATCH = "checksum-mismatch"
+    UNPROVEN = "unproven"
+    BESIDE_FULL_MODEL = "beside-full-model"
+
+    # The config
+    CONFIG_MISSING = "config-missing"
+    CONFIG_UNREADABLE = "config-unreadable"
+    CONFIG_INVALID = "config-invalid"
+    CONFIG_EDITED = "config-edited"
+    RANK_MISMATCH = "rank-mismatch"
+    ALPHA_ZERO = "alpha-zero"
 
     # Tensors
     NO_TENSORS = "no-tensors"
@@ -70,6 +86,22 @@ class Code(_Text):
     DTYPE_MISMATCH = "dtype-mismatch"
     VALUES_DIFFER = "values-differ"
     NOT_FINITE = "not-finite"
+    NOT_GATHERED = "not-gathered"
+    KEYS_MALFORMED = "keys-malformed"
+    UNTRAINED = "untrained"
+    ADAPTERS_IDENTICAL = "adapters-identical"
+
+    # Against a base model or a server
+    BASE_VOCABULARY = "base-vocabulary"
+    BASE_SHAPE = "base-shape"
+    BASE_LACKS_MODULE = "base-lacks-module"
+    SERVER_REFUSES = "server-refuses"
+    SERVER_IGNORES = "server-ignores"
+
+    # Repair
+    RECOVERED = "recovered"
+    SOURCE_REJECTED = "source-rejected"
+    NOT_REPAIRABLE = "not-repairable"
 
 
 @dataclass(frozen=True)
@@ -117,6 +149,11 @@ class Report:
 
     path: str
     findings: tuple[Finding, ...] = ()
+    # From `verify`: one report for each checkpoint or adapter under `path`. `findings` has theirs too.
+    parts: tuple[Report, ...] = ()
+    # From `verify`: whether digests prove every tensor, and for a checkpoint whether it can be resumed.
+    proven: bool = False
+    resumable: bool | None = None
 
     @property
     def ok(self) -> bool:
@@ -130,6 +167,10 @@ def error(code: Code, message: str, *, file: object = None, tensors: Iterable[st
 
 def warning(code: Code, message: str, *, file: object = None, tensors: Iterable[str] = ()) -> Finding:
     return Finding(code, Severity.WARNING, message, None if file is None else str(file), tuple(tensors))
+
+
+def note(code: Code, message: str, *, file: object = None, tensors: Iterable[str] = ()) -> Finding:
+    return Finding(code, Severity.INFO, message, None if file is None else str(file), tuple(tensors))
 
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:

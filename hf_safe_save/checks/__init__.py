@@ -1,0 +1,1 @@
+"""Pure rules, from descriptions of tensors and a config to findings."""

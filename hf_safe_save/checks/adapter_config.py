@@ -1,0 +1,156 @@
+"""What adapter_config.json says about the tensors, whatever types its fields turn out to have."""
+
+from __future__ import annotations
+
+import re
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from hf_safe_save.checks import methods
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code, Finding, error, warning
+
+MAX_PATTERN_SECONDS = 5
+_PLAIN = re.compile(r"[\w.]+")
+_LAYER = re.compile(r"\.(\d{1,9})\.")
+
+
+@dataclass
+class AdapterConfig:
+    fields: dict[str, Any] = field(default_factory=dict)
+    _seconds_matching: float = 0
+
+    @cached_property
+    def method(self) -> str | None:
+        return self.text("peft_type")
+
+    @cached_property
+    def prefix(self) -> str | None:
+        """Without a config, LoRA's tensors are still recognized."""
+        return methods.PREFIXES.get(self.method or "LORA")
+
+    @cached_property
+    def names_transformers_model(self) -> bool:
+        """Whether the base is known to be a model of transformers, whose module names are conventional."""
+        mapping = self.mapping("auto_mapping")
+        if mapping:
+            return str(mapping.get("parent_library")).startswith(("transformers.", "peft.", "trl.", "torch."))
+        return bool(self.text("base_model_name_or_path") or self.text("task_type"))
+
+    def text(self, key: str) -> str | None:
+        value = self.fields.get(key)
+        return value if isinstance(value, str) and value else None
+
+    def number(self, key: str) -> int | None:
+        value = self.fields.get(key)
+        return value if type(value) is int else None
+
+    def names(self, key: str) -> list[str]:
+        value = self.fields.get(key)
+        return [name for name in value if isinstance(name, str)] if isinstance(value, list) else []
+
+    def mapping(self, key: str) -> dict[str, Any]:
+        value = self.fields.get(key)
+        return value if isinstance(value, dict) else {}
+
+    def mentions(self, word: str) -> bool:
+        """Whether the user selected modules by a name with `word` in it."""
+        return word in self._words
+
+    @cached_property
+    def _words(self) -> set[str]:
+        keys = ("target_modules", "target_parameters", "modules_to_save", "exclude_modules")
+        return set(re.findall(r"\w+", " ".join(str(self.fields.get(key)) for key in keys)))
+
+    def ranks_of(self, module: str) -> set[int]:
+        """Releases of PEFT differ in which pattern wins when several match, so each is accepted."""
+        ranks = {
+            rank
+            for pattern, rank in self.mapping("rank_pattern").items()
+            if type(rank) is int and self._ends_with(pattern, module)
+        }
+        rank = self.number("r")
+        return ranks or (set() if rank is None else {rank})
+
+    def targets(self, module: str) -> bool:
+        """Whether PEFT would adapt a module of this name."""
+        if self._selects("exclude_modules", module):
+            return False
+        if any(
+            re.search(rf"(^|\.){re.escape(name)}($|\.)", module) for name in self.names("modules_to_save")
+        ):
+            return False
+        if not self._selects("target_modules", module):
+            return False
+        if self.text("target_modules") or module in self.names("target_modules") or not self.layers:
+            return True
+        return any(int(index) in self.layers for index in _LAYER.findall(f".{module}")[:1])
+
+    @cached_property
+    def layers(self) -> frozenset[int]:
+        value = self.fields.get("layers_to_transform")
+        return frozenset(n for n in (value if isinstance(value, list) else [value]) if type(n) is int)
+
+    def _selects(self, key: str, module: str) -> bool:
+        if pattern := self.text(key):
+            return (key, pattern) == ("target_modules", "all-linear") or self._matches(pattern, module)
+        return any(module == name or module.endswith(f".{name}") for name in self.names(key))
+
+    def _ends_with(self, pattern: str, module: str) -> bool:
+        if _PLAIN.fullmatch(pattern):
+            return module == pattern or module.endswith(f".{pattern}")
+        return self._matches(rf"(.*\.)?({pattern})$", module)
+
+    def _matches(self, pattern: str, text: str) -> bool:
+        # Unlike `re`, it can give up on a pattern that would take years.
+        import regex
+
+        started = time.process_time()
+        try:
+            if (left := MAX_PATTERN_SECONDS - self._seconds_matching) <= 0 or len(pattern) > 100_000:
+                raise TimeoutError
+            return regex.fullmatch(pattern, text, timeout=left) is not None
+        except (TimeoutError, MemoryError):
+            message = f"Matching the config's regular expressions takes over {MAX_PATTERN_SECONDS} seconds."
+            raise fail(Code.OVER_LIMIT, message) from None
+        except (regex.error, RecursionError, OverflowError, ValueError, KeyError):
+            raise fail(
+                Code.CONFIG_INVALID, f"The config's {pattern[:200]} is no regular expression."
+            ) from None
+        finally:
+            self._seconds_matching += time.process_time() - started
+
+
+def check_fields(config: AdapterConfig, file: object) -> list[Finding]:
+    """Fields with which PEFT fails to load the adapter."""
+    fields, wrong = config.fields, []
+    if config.method is None:
+        wrong.append("it has no peft_type")
+    if config.method in ("LORA", "LORAPLUS"):
+        if "r" in fields and (config.number("r") or 0) < 1:
+            wrong.append("r is not a positive whole number")
+        if type(fields.get("lora_alpha", 1)) not in (int, float):
+            wrong.append("lora_alpha is not a number")
+        if not isinstance(fields.get("target_modules"), (str, list, type(None))):
+            wrong.append("target_modules is neither a list nor a pattern")
+    if not wrong:
+        return []
+    message = f"PEFT cannot use the config: {', and '.join(wrong)}. It was probably edited by hand."
+    return [error(Code.CONFIG_INVALID, message, file=file)]
+
+
+def check_alpha(config: AdapterConfig, file: object) -> list[Finding]:
+    if config.method not in methods.LORA_METHODS:
+        return []
+    if "lora_alpha" not in config.fields:
+        message = "The config has no lora_alpha, so PEFT will take 8. Add the value that training used."
+        return [warning(Code.CONFIG_INVALID, message, file=file)]
+    if config.fields["lora_alpha"] == 0 and not config.mapping("alpha_pattern"):
+        message = (
+            "lora_alpha is 0, which multiplies the whole adapter by zero. The tensors cannot tell the right "
+            "value: take it from the training script."
+        )
+        return [error(Code.ALPHA_ZERO, message, file=file)]
+    return []

@@ -1,0 +1,160 @@
+"""An adapter against the modules and shapes of a base model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from hf_safe_save.checks import methods
+from hf_safe_save.checks.subject import Subject
+from hf_safe_save.findings import Code, Finding, error, warning
+
+Shape = tuple[int, ...]
+# Their first dimension is the number of labels, which the adapter's user chooses.
+_HEADS = frozenset({"classifier", "score", "qa_outputs"})
+_WRONG_BASE = "Likely cause: the adapter was trained on another model."
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    name: str
+    modules: frozenset[str]
+    shapes: Mapping[str, Shape]
+    # The inputs and outputs of each module that LoRA can adapt.
+    widths: Mapping[str, tuple[int, int]]
+    embeddings: frozenset[str]
+    hidden_size: int | None
+    # Whether PEFT may translate an adapter's keys from an earlier layout of this architecture.
+    renames_modules: bool
+    # What PEFT itself builds on this base, for methods whose shapes no rule here describes.
+    adapter_shapes: Mapping[str, Shape] = field(default_factory=dict)
+
+
+def adapted_modules(subject: Subject) -> set[str]:
+    """Under `target_parameters`, each further parameter of a module adds a base_layer to its name."""
+    return {
+        module.replace(".base_layer", "").removesuffix(".token_adapter") for module in subject.modules
+    } - {"base_model"}
+
+
+def check_against_base(subject: Subject, base: BaseModel, tokens: int) -> Iterator[Finding]:
+    """`tokens` is the size of the tokenizer beside the adapter, or 0."""
+    config, file = subject.config, subject.file
+    whole = {name: _whole_name(name) for name in subject.others if name.startswith("base_model.")}
+    # A replicated layer has no counterpart in the base.
+    has_own_layout = config.fields.get("layer_replication") or config.method in ("SHADOW", "XLORA")
+    unknown = [] if has_own_layout else sorted(adapted_modules(subject) - base.modules)
+    if unknown:
+        message = f"{len(unknown)} adapted modules are not in {base.name}. "
+        if base.renames_modules:
+            message += "transformers has changed this architecture's layout, so PEFT may translate the keys."
+            yield warning(Code.BASE_LACKS_MODULE, message, file=file, tensors=unknown)
+        else:
+            message += f"PEFT will not load their tensors. {_WRONG_BASE}"
+            yield error(Code.BASE_LACKS_MODULE, message, file=file, tensors=unknown)
+    elif not has_own_layout:
+        yield from _check_complete(subject, base)
+        if stray := [key for key, name in whole.items() if name not in base.shapes]:
+            message = (
+                f"{len(stray)} saved tensors are not in {base.name}. PEFT will skip them unless you add them."
+            )
+            yield warning(Code.BASE_LACKS_MODULE, message, file=file, tensors=stray)
+
+    wrong: dict[str, str] = {}
+    rows: dict[str, tuple[int, int]] = {}
+    for key, found, expected, vocabulary_axis in _comparisons(subject, base, whole):
+        if found == expected or found == (0,):
+            continue
+        differing = [
+            axis for axis, pair in enumerate(zip(found, expected, strict=False)) if pair[0] != pair[1]
+        ]
+        if len(found) == len(expected) and differing == [vocabulary_axis]:
+            rows[key] = found[differing[0]], expected[differing[0]]
+        else:
+            wrong[key] = f"{list(found)} where it needs {list(expected)}"
+    if wrong:
+        message = (
+            f"{len(wrong)} tensors do not fit {base.name}, such as {next(iter(wrong.values()))}. PEFT will "
+            f"fail with a size mismatch. {_WRONG_BASE}"
+        )
+        yield error(Code.BASE_SHAPE, message, file=file, tensors=wrong)
+    if rows:
+        saved, vocabulary = next(iter(rows.values()))
+        message = (
+            f"The adapter has {saved:,} rows for tokens and {base.name} has {vocabulary:,}. If the vocabulary "
+            f"was resized for training, call resize_token_embeddings({saved}) on the base before loading."
+        )
+        # AutoPeftModel resizes the base to the tokenizer that it finds beside the adapter.
+        report = warning if vocabulary < tokens <= saved else error
+        yield report(Code.BASE_VOCABULARY, message, file=file, tensors=rows)
+
+
+def _whole_name(key: str) -> str:
+    return methods.in_base(key).replace(".base_layer.", ".")
+
+
+def _check_complete(subject: Subject, base: BaseModel) -> Iterator[Finding]:
+    config, adapted = subject.config, adapted_modules(subject)
+    missing = []
+    if config.method == "LORA" and adapted:
+        # What "all-linear" leaves out depends on the release of PEFT.
+        kinds = {module.rpartition(".")[2] for module in adapted}
+        is_listed = config.text("target_modules") != "all-linear"
+        missing = [
+            module
+            for module in base.widths
+            if module not in adapted
+            and (is_listed or module.rpartition(".")[2] in kinds)
+            and config.targets(module)
+        ]
+    if base.adapter_shapes and config.method != "VBLORA":
+        own = (name for name in base.adapter_shapes if methods.split(name, config.prefix))
+        built = {methods.in_base(name.rpartition(f".{config.prefix}")[0]) for name in own}
+        missing += sorted((built & base.modules) - adapted)
+    saved = {_whole_name(key) for key in subject.others}
+    is_tied = config.fields.get("ensure_weight_tying")
+    for listed in config.names("modules_to_save"):
+        owners = [f"{module}." for module in base.modules if module.endswith(listed)]
+        for owner in owners:
+            has_tensors = any(name.startswith(owner) for name in base.shapes)
+            is_saved = any(name.startswith(owner) for name in saved)
+            if has_tensors and not is_saved and not (is_tied and owner[:-1] in base.embeddings):
+                missing.append(owner[:-1])
+    if missing:
+        message = (
+            f"{len(missing)} modules of {base.name} that the config selects have no tensors. PEFT will leave "
+            "them untrained. Likely cause: only some were saved, or the adapter is for a smaller model."
+        )
+        yield error(Code.TENSORS_MISSING, message, file=subject.file, tensors=missing)
+
+
+def _comparisons(
+    subject: Subject, base: BaseModel, whole: Mapping[str, str]
+) -> Iterator[tuple[str, Shape, Shape, int | None]]:
+    """Each tensor's key, its shape, the shape that the base calls for, and its axis of tokens if any."""
+    for key, name in whole.items():
+        found, expected = subject.tensors[key].info.shape, base.shapes.get(name)
+        if expected is not None:
+            if expected and _HEADS.intersection(name.split(".")):
+                expected = found[:1] + expected[1:]
+            yield key, found, expected, 0 if name.rpartition(".")[0] in base.embeddings else None
+    for key, expected in base.adapter_shapes.items():
+        if key in subject.tensors and key not in whole:
+            yield key, subject.tensors[key].info.shape, expected, None
+    width = subject.config.number("token_dim")
+    if subject.config.method in ("PROMPT_TUNING", "P_TUNING") and width and base.hidden_size:
+        yield methods.PROMPT, (width,), (base.hidden_size,), None
+    fields = subject.config.fields
+    if subject.config.prefix != "lora_" or fields.get("use_bdlora") or fields.get("use_qalora"):
+        return
+    for module, parts in subject.modules.items():
+        for part, tensor in parts.items():
+            found, factor = tensor.info.shape, part.removesuffix(".weight").replace("embedding_", "")
+            if module not in base.widths or len(found) != 2 or factor not in ("lora_A", "lora_B"):
+                continue
+            inputs, outputs = base.widths[module]
+            expected = (found[0], inputs) if factor == "lora_A" else (outputs, found[1])
+            axis = (
+                {"lora_embedding_A": 1, "lora_B.weight": 0}.get(part) if module in base.embeddings else None
+            )
+            yield tensor.info.name, found, expected, axis

@@ -1,0 +1,158 @@
+"""Tensors that were saved without gathering, or whose rank is not the config's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hf_safe_save.checks import methods
+from hf_safe_save.checks.subject import BaseHint, Subject
+from hf_safe_save.findings import Code, Finding, error, warning
+
+_FACTORS = (
+    ("lora_A.weight", "lora_B.weight"),
+    ("lora_embedding_A", "lora_embedding_B"),
+    ("lora_A", "lora_B"),
+)
+_MATRICES = frozenset(methods.RANK_AXES).union(*_FACTORS) - {"vera_lambda_d"}
+
+
+def check_empty(subject: Subject) -> Iterator[Finding]:
+    empty = [name for name, tensor in subject.tensors.items() if tensor.info.shape == (0,)]
+    if not empty:
+        return
+    count, file = f"{len(empty)} of {len(subject.tensors)} tensors are empty (shape [0])", subject.file
+    parameters = ("weight", "bias", methods.PROMPT)
+    if all(name in subject.others and not name.endswith(parameters) for name in empty):
+        message = f"{count}. That is right for a buffer that was never filled, and wrong for a parameter."
+        yield warning(Code.TENSORS_EMPTY, message, file=file, tensors=empty)
+        return
+    cause = "They were saved under DeepSpeed ZeRO-3 without gathering"
+    if len(empty) < len(subject.tensors):
+        cause += "; the others are whole because ZeRO-3 keeps small or recently used tensors on every rank"
+    yield error(Code.TENSORS_EMPTY, f"{count}. {cause}.", file=file, tensors=empty)
+
+
+def check_gathered(subject: Subject) -> Iterator[Finding]:
+    matrices = [t for parts in subject.modules.values() for part, t in parts.items() if part in _MATRICES]
+    matrices += [
+        t for name, t in subject.others.items() if methods.is_embedding(name) or name == methods.PROMPT
+    ]
+    flat = [t.info.name for t in matrices if len(t.info.shape) < 2 and t.info.shape != (0,)]
+    if flat := flat + [name for name in subject.tensors if name.endswith("_flat_param")]:
+        message = (
+            f"{len(flat)} matrices are flattened to one dimension. They are FSDP's or ZeRO-3's flat slices, "
+            "saved without gathering."
+        )
+        yield error(Code.NOT_GATHERED, message, file=subject.file, tensors=flat)
+    if sliced := list(dict.fromkeys([*unequal_factors(subject), *_fractions_of_the_base(subject)])):
+        message = (
+            f"{len(sliced)} tensors are too small for their partner or for the base model, such as "
+            f"{list(subject.tensors[sliced[0]].info.shape)}. Likely cause: one rank's slice was saved under "
+            "FSDP or tensor parallelism without gathering."
+        )
+        yield error(Code.NOT_GATHERED, message, file=subject.file, tensors=sliced)
+
+
+def check_ranks(subject: Subject) -> Iterator[Finding]:
+    config = subject.config
+    wrong, example = [], ""
+    if config.method in methods.PROMPT_METHODS:
+        prompt, tokens = subject.tensors.get(methods.PROMPT), config.number("num_virtual_tokens")
+        if (
+            prompt
+            and tokens
+            and len(shape := prompt.info.shape) == 2
+            and shape[0] not in (tokens, 2 * tokens)
+        ):
+            wrong, example = [methods.PROMPT], f"{shape[0]} virtual tokens where the config says {tokens}"
+    elif config.method and not config.fields.get("use_bdlora"):
+        sliced = {methods.split(name, config.prefix) for name in unequal_factors(subject)}
+        skipped = {methods.in_base(found.module) for found in sliced if found}
+        for module, parts in subject.modules.items():
+            for part, tensor in parts.items():
+                axis, shape = _rank_axis(part, config.method), tensor.info.shape
+                if axis is None or module in skipped or len(shape) < 1 + (part in _MATRICES) or shape == (0,):
+                    continue
+                ranks = _expected_ranks(subject, module, part)
+                if ranks and not _fits(shape[axis], ranks, subject, len(shape)):
+                    wrong.append(tensor.info.name)
+                    example = f"rank {shape[axis]} where the config says {min(ranks)}"
+    if wrong:
+        message = (
+            f"{len(wrong)} tensors disagree with the config: {example}. PEFT will fail with a size mismatch. "
+            "Likely cause: the config was edited, or is another run's."
+        )
+        yield error(Code.RANK_MISMATCH, message, file=subject.file, tensors=wrong)
+
+
+def unequal_factors(subject: Subject) -> Iterator[str]:
+    """The smaller of each A and B that cannot be multiplied."""
+    if subject.config.fields.get("use_bdlora"):
+        return
+    for parts in subject.modules.values():
+        for first, second in _FACTORS:
+            if first in parts and second in parts:
+                a, b = parts[first].info, parts[second].info
+                if min(len(a.shape), len(b.shape)) < 2 or a.shape[0] == b.shape[1]:
+                    continue
+                # In a grouped convolution, B sees one group's share of the rank.
+                if not (len(b.shape) > 2 and b.shape[1] and a.shape[0] % b.shape[1] == 0):
+                    yield a.name if a.shape[0] < b.shape[1] else b.name
+
+
+def _rank_axis(part: str, method: str) -> int | None:
+    return {"lora_A": 0, "lora_B": 1}.get(part) if method == "ADALORA" else methods.RANK_AXES.get(part)
+
+
+def _expected_ranks(subject: Subject, module: str, part: str) -> set[int]:
+    config = subject.config
+    if config.method == "ADALORA":
+        # Once the budget is allocated, the pattern holds a mask for each module.
+        rank = config.number("init_r")
+        return {rank} if rank and not config.mapping("rank_pattern") else set()
+    # A pattern may name a parameter, whose name is not in the key.
+    parameters = config.names("target_parameters") and config.mapping("rank_pattern").values()
+    return config.ranks_of(module) | {rank for rank in parameters if type(rank) is int}
+
+
+def _fits(found: int, ranks: set[int], subject: Subject, dimensions: int) -> bool:
+    if found in ranks:
+        return True
+    if dimensions > 2:
+        return found > 0 and any(rank % found == 0 for rank in ranks)
+    # On a stack of experts, the rank axis has r entries for each.
+    on_experts = subject.config.names("target_parameters") or any(".experts" in m for m in subject.modules)
+    return bool(on_experts) and found > 0 and any(rank > 0 and found % rank == 0 for rank in ranks)
+
+
+def _widths(hint: BaseHint) -> dict[str, tuple[int, int]]:
+    hidden, inner, heads = (hint.size(k) for k in ("hidden_size", "intermediate_size", "num_attention_heads"))
+    head = hint.size("head_dim") or hidden // max(heads, 1)
+    query, key = heads * head, (hint.size("num_key_value_heads") or heads) * head
+    return {
+        "q_proj": (hidden, query), "k_proj": (hidden, key), "v_proj": (hidden, key),
+        "o_proj": (query, hidden), "gate_proj": (hidden, inner), "up_proj": (hidden, inner),
+        "down_proj": (inner, hidden),
+    }  # fmt: skip
+
+
+def _fractions_of_the_base(subject: Subject) -> Iterator[str]:
+    """Tensor parallelism cuts one side of a pair and leaves the other, so that the two still multiply."""
+    fields = subject.config.fields
+    if not subject.hint.is_llama_like or fields.get("use_bdlora") or fields.get("use_qalora"):
+        return
+    widths, fractions = _widths(subject.hint), []
+    for module, parts in subject.modules.items():
+        expected = widths.get(module.rpartition(".")[2]) if module.startswith("model.layers.") else None
+        pair = [
+            parts[part].info for part in _FACTORS[0] if part in parts and len(parts[part].info.shape) == 2
+        ]
+        if not expected or len(pair) < 2 or (found := (pair[0].shape[1], pair[1].shape[0])) == expected:
+            continue
+        side = int(found[0] == expected[0])
+        if found[1 - side] != expected[1 - side] or not 0 < found[side] < expected[side]:
+            # The adapter is for another model than the one that it names.
+            return
+        if expected[side] % found[side] == 0:
+            fractions.append(pair[side].name)
+    yield from fractions

@@ -1,0 +1,60 @@
+"""Everything that the rules may look at."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from hf_safe_save.checks import methods
+from hf_safe_save.checks.adapter_config import AdapterConfig
+from hf_safe_save.disk.scan import Scanned
+
+# Architectures whose layers all have the same modules. Hybrids, such as Jamba, rightly leave gaps.
+_LLAMA_LIKE = frozenset({"gemma", "gemma2", "gemma3_text", "llama", "mistral", "qwen2", "qwen3"})
+_UNIFORM = _LLAMA_LIKE | {
+    "bert", "bloom", "distilbert", "falcon", "gpt2", "gpt_neox", "gptj", "opt", "phi", "phi3", "roberta",
+    "vit", "xlm-roberta",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class BaseHint:
+    """config.json of the base that the adapter names, when it happens to be on this machine."""
+
+    fields: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_uniform(self) -> bool:
+        return str(self.fields.get("model_type")) in _UNIFORM
+
+    @property
+    def is_llama_like(self) -> bool:
+        return str(self.fields.get("model_type")) in _LLAMA_LIKE
+
+    def size(self, *keys: str) -> int:
+        """The first of `keys` that the config has, or 0."""
+        return next((n for key in keys if type(n := self.fields.get(key)) is int and n > 0), 0)
+
+
+@dataclass(frozen=True)
+class Subject:
+    file: str
+    tensors: Mapping[str, Scanned]
+    config: AdapterConfig
+    hint: BaseHint = field(default_factory=BaseHint)
+
+    @cached_property
+    def modules(self) -> dict[str, dict[str, Scanned]]:
+        """The method's own tensors, by the module's name in the base model and then by part."""
+        modules: dict[str, dict[str, Scanned]] = {}
+        for name, tensor in self.tensors.items():
+            if found := methods.split(name, self.config.prefix):
+                modules.setdefault(methods.in_base(found.module), {})[found.part] = tensor
+        return modules
+
+    @cached_property
+    def others(self) -> dict[str, Scanned]:
+        """Whole tensors: heads, biases, embeddings and prompts."""
+        return {n: t for n, t in self.tensors.items() if not methods.split(n, self.config.prefix)}

@@ -1,0 +1,75 @@
+"""Values that training cannot have left: NaN, infinity, and zeros where other ranks' rows belong."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator
+
+from hf_safe_save.checks import methods
+from hf_safe_save.checks.subject import Subject
+from hf_safe_save.disk.scan import Scanned
+from hf_safe_save.findings import Code, Finding, error, warning
+
+# Fused projections, heads and routers may have a block of outputs that no gradient reaches.
+_PLAIN_PROJECTION = re.compile(
+    r"([qkvo]|gate|up|down|out|c)_proj|query|key|value|dense|fc\d|c_fc|[qkvo]|w[io]"
+)
+_MIN_ROWS = 16
+
+
+def check_finite(subject: Subject, may_be_infinite: Collection[str] | None) -> Iterator[Finding]:
+    """`may_be_infinite` is None when the file has no record that says."""
+    broken, doubtful = [], []
+    for name, tensor in subject.tensors.items():
+        if tensor.is_finite:
+            continue
+        if tensor.has_nan:
+            broken.append(name)
+        elif may_be_infinite is not None:
+            broken += [] if name in may_be_infinite else [name]
+        elif ".vblora_logits" in name:
+            broken += [name] if tensor.has_positive_infinity else []
+        elif name in subject.others and not name.endswith(("weight", "bias", methods.PROMPT)):
+            doubtful.append(name)
+        else:
+            broken.append(name)
+    if broken:
+        message = (
+            f"{len(broken)} of {len(subject.tensors)} tensors hold NaN or infinity. Likely cause: training "
+            "diverged, often in fp16 or at a high learning rate."
+        )
+        yield error(Code.NOT_FINITE, message, file=subject.file, tensors=broken)
+    if doubtful:
+        message = (
+            f"{len(doubtful)} tensors hold infinity. That is right for a mask, and wrong for a parameter."
+        )
+        yield warning(Code.NOT_FINITE, message, file=subject.file, tensors=doubtful)
+
+
+def check_zero_blocks(subject: Subject) -> Iterator[Finding]:
+    factors = {m: parts["lora_B.weight"] for m, parts in subject.modules.items() if "lora_B.weight" in parts}
+    if partial := {module: b.info.name for module, b in factors.items() if is_mostly_zero_block(b)}:
+        certain = any(_PLAIN_PROJECTION.fullmatch(module.rpartition(".")[2]) for module in partial)
+        message = (
+            f"In {len(partial)} B matrices, one block of rows is trained and the other half or more is zero. "
+            "Likely cause: one rank's slice was saved into a tensor of full size."
+        )
+        message += "" if certain else " It is right only if no gradient reaches those outputs."
+        report = error if certain else warning
+        yield report(Code.NOT_GATHERED, message, file=subject.file, tensors=partial.values())
+
+
+def is_mostly_zero_block(tensor: Scanned) -> bool:
+    shape = tensor.info.shape
+    return len(shape) >= 2 and shape[0] >= _MIN_ROWS and 0 < 2 * len(tensor.filled_rows) <= shape[0]
+
+
+def is_untrained(subject: Subject) -> bool:
+    """Whether every factor that starts at zero still is."""
+    factors = [
+        tensor
+        for parts in subject.modules.values()
+        for part, tensor in parts.items()
+        if part in methods.STARTS_AT_ZERO and tensor.info.size
+    ]
+    return bool(factors) and not any(tensor.filled_rows for tensor in factors)

@@ -1,0 +1,152 @@
+"""Arguments and exit codes. Each command imports what it needs, so that none waits for torch."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from hf_safe_save import __version__
+from hf_safe_save.cli import render
+from hf_safe_save.cli.progress import progress_bar
+from hf_safe_save.cli.status import COULD_NOT_CHECK, DAMAGED, SOUND, exit_code
+from hf_safe_save.errors import SafeSaveError, fail
+from hf_safe_save.findings import Code, printable
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["llamafactory"]:
+        return _llamafactory(words[1:])
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
+            # A tensor's name may have characters that the terminal's encoding lacks.
+            stream.reconfigure(errors="backslashreplace")
+    arguments = _parser().parse_args(words)
+    try:
+        code: int = arguments.run(arguments)
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain once more when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return COULD_NOT_CHECK
+    except (SafeSaveError, OSError) as error:
+        _complain(error)
+        return COULD_NOT_CHECK
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hf-safe-save", description="Check and rescue PEFT adapters.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    verify = commands.add_parser(
+        "verify",
+        help="say what is wrong with an adapter, a checkpoint or a run",
+        description="Says what is wrong with saved adapters. Never writes.",
+        epilog="Exit status: 0 sound, 1 damaged, 2 could not check.",
+    )
+    verify.add_argument("paths", nargs="+", metavar="PATH", help="an adapter's file or folder, or a run")
+    verify.add_argument(
+        "--base", metavar="MODEL", help="also check against this model's config (folder or Hub id)"
+    )
+    verify.add_argument(
+        "--for", dest="server", choices=["vllm"], help="warn of what this server refuses or ignores"
+    )
+    verify.add_argument("--strict", action="store_true", help="exit 1 on warnings too")
+    verify.set_defaults(run=_verify)
+
+    repair = commands.add_parser(
+        "repair",
+        help="rebuild an adapter from wherever its weights still are",
+        description="Rebuilds an adapter in a new folder, and verifies it. Never changes PATH.",
+        epilog="Exit status: 0 rebuilt and verified, 1 nothing to rebuild from, 2 could not try.",
+    )
+    repair.add_argument("path", metavar="PATH", help="an adapter's file or folder, or a checkpoint")
+    repair.add_argument("--output", "-o", required=True, metavar="DIR", help="a new or empty folder")
+    repair.add_argument("--config", metavar="FILE", help="the adapter_config.json that training used")
+    repair.set_defaults(run=_repair)
+    for command in (verify, repair):
+        command.add_argument("--json", action="store_true", help="print one JSON document")
+
+    latest = commands.add_parser(
+        "latest",
+        help="print the newest checkpoint that can be resumed",
+        description="Prints the path of the newest checkpoint that can be resumed, and nothing else.",
+        epilog="Exit status: 0, or 1 if there is none.",
+    )
+    latest.add_argument("output_dir", metavar="OUTPUT_DIR")
+    latest.set_defaults(run=_latest)
+    commands.add_parser(
+        "llamafactory", help="run LLaMA-Factory with protection: train CONFIG.yaml [key=value ...]"
+    )
+    return parser
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    from hf_safe_save.verification.tree import verify_with_progress
+
+    reports = []
+    for path in arguments.paths:
+        # Libraries that `--base` imports print to standard output, which is the report's.
+        with progress_bar("Checking") as begin, contextlib.redirect_stdout(sys.stderr):
+            reports.append(verify_with_progress(path, arguments.base, arguments.server, begin))
+    code = max(exit_code(report, strict=arguments.strict) for report in reports)
+    if arguments.json:
+        render.print_json("verify", reports, code)
+    else:
+        render.print_verified(reports)
+    return code
+
+
+def _repair(arguments: argparse.Namespace) -> int:
+    from hf_safe_save.recovery.rebuild import repair_with_progress
+
+    with progress_bar("Reading") as begin:
+        report = repair_with_progress(arguments.path, arguments.output, arguments.config, begin)
+    code = SOUND if report.ok else DAMAGED
+    if arguments.json:
+        render.print_json("repair", [report], code)
+    else:
+        render.print_repaired(report)
+    return code
+
+
+def _latest(arguments: argparse.Namespace) -> int:
+    from hf_safe_save.latest import latest_checkpoint
+
+    checkpoint = latest_checkpoint(arguments.output_dir)
+    if checkpoint is None:
+        print(f"{printable(arguments.output_dir)} has no checkpoint that can be resumed.", file=sys.stderr)
+        return DAMAGED
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A script will open this path, so its bytes must come out as they are.
+        sys.stdout.reconfigure(errors="surrogateescape")
+    print(checkpoint)
+    return SOUND
+
+
+def _llamafactory(words: list[str]) -> int:
+    try:
+        try:
+            integration = importlib.import_module("hf_safe_save.integrations.llamafactory")
+        except ImportError as error:
+            raise fail(Code.UNSUPPORTED_SETUP, f"LLaMA-Factory cannot be imported: {error}.") from None
+        code: int = integration.main(words)
+        return code
+    except SafeSaveError as error:
+        _complain(error)
+        return 1
+
+
+def _complain(error: Exception) -> None:
+    print("hf-safe-save: " + "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)

@@ -1,0 +1,115 @@
+"""Reports as a table on a terminal, as plain lines in a pipe, or as JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hf_safe_save.cli.status import count_warnings, status_of
+from hf_safe_save.findings import Finding, Report, Severity, printable, sample
+
+SCHEMA_VERSION = 1
+
+_STYLES = {
+    "sound": "green", "damaged": "bold red", "unchecked": "yellow",
+    Severity.ERROR.value: "bold red", Severity.WARNING.value: "yellow", Severity.INFO.value: "dim",
+}  # fmt: skip
+
+
+def print_json(command: str, reports: Sequence[Report], exit_code: int) -> None:
+    document = {
+        "schema_version": SCHEMA_VERSION,
+        "command": command,
+        "exit_code": exit_code,
+        "ok": all(report.ok for report in reports),
+        "reports": [_as_dict(report) for report in reports],
+    }
+    print(json.dumps(document, indent=2))
+
+
+def print_verified(reports: Sequence[Report]) -> None:
+    for report in reports:
+        rows = report.parts or (report,)
+        if sys.stdout.isatty():
+            _print_table(report, rows)
+        else:
+            for row in rows:
+                facts = [status_of(row), *_facts(row)]
+                print(f"{printable(row.path)}: {', '.join(facts)}")
+        _print_findings(report.findings)
+
+
+def print_repaired(report: Report) -> None:
+    _print_findings(report.findings)
+    path = printable(report.path)
+    print(f"Rebuilt and verified: {path}" if report.ok else f"Not repaired, and nothing was written: {path}")
+
+
+def _as_dict(report: Report) -> dict[str, Any]:
+    return {
+        "path": report.path,
+        "ok": report.ok,
+        "status": status_of(report),
+        "proven": report.proven,
+        "resumable": report.resumable,
+        "findings": [finding.to_dict() for finding in report.findings],
+        "parts": [_as_dict(part) for part in report.parts],
+    }
+
+
+def _facts(row: Report) -> Iterable[str]:
+    if row.ok:
+        yield "proven by digests" if row.proven else "no digests"
+    if row.resumable is not None:
+        yield "resumable" if row.resumable else "not resumable"
+    if count := count_warnings(row):
+        yield f"{count} warning{'s' if count > 1 else ''}"
+
+
+def _print_table(report: Report, rows: Sequence[Report]) -> None:
+    from rich.box import SIMPLE_HEAD
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table("Path", "Adapter", "Digests", "Resumable", "Findings", box=SIMPLE_HEAD)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        inside = os.path.relpath(row.path, os.path.expanduser(report.path))
+        codes = dict.fromkeys(f.code.value for f in row.findings if f.severity is not Severity.INFO)
+        # As Text, so that brackets in a name are not read as markup.
+        table.add_row(
+            Text(printable(row.path if inside == "." else inside)),
+            Text(status_of(row), _STYLES[status_of(row)]),
+            "match" if row.proven else "none" if row.ok else "",
+            {True: "yes", False: "no", None: ""}[row.resumable],
+            Text(", ".join(codes)),
+        )
+    Console().print(table)
+
+
+def _print_findings(findings: Iterable[Finding]) -> None:
+    if not sys.stdout.isatty():
+        for finding in findings:
+            print(f"{finding.severity} {finding}")
+        return
+    from rich.console import Console
+    from rich.padding import Padding
+    from rich.text import Text
+
+    console = Console()
+    for finding in findings:
+        label = Text(f"{finding.severity} {finding.code}", _STYLES[finding.severity.value])
+        console.print(Text.assemble(label, "  ", printable(finding.file or "")), soft_wrap=True)
+        message, found, command = printable(finding.message).rpartition(" hf-safe-save ")
+        console.print(Padding(Text(message if found else command), (0, 0, 0, 2), expand=False))
+        if found:
+            # On one line, so that it can be copied.
+            console.print(Text(f"    hf-safe-save {command}", "bold"), soft_wrap=True)
+        if finding.tensors:
+            console.print(Text(f"  Tensors: {sample(finding.tensors, 2)}", "dim"), soft_wrap=True)
+        console.print()

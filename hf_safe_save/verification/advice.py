@@ -1,0 +1,81 @@
+"""Ends each error with where the weights still are, and the command to run next."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from hf_safe_save.disk import layout, names
+from hf_safe_save.disk.digests import arithmetic_fields
+from hf_safe_save.findings import Code, Severity
+from hf_safe_save.verification.adapter import Examined, examine
+from hf_safe_save.verification.nearby import Match, places_near, run_of
+
+# Their messages already say what to do, or repair cannot help.
+_SELF_CONTAINED = frozenset(
+    {Code.CANNOT_CHECK, Code.FORMAT_TOO_NEW, Code.OVER_LIMIT, Code.LFS_POINTER}
+    | {Code.BASE_VOCABULARY, Code.BASE_SHAPE, Code.BASE_LACKS_MODULE}
+)
+_NEEDS_CONFIG = frozenset({Code.CONFIG_MISSING, Code.CONFIG_INVALID, Code.RANK_MISMATCH, Code.ALPHA_ZERO})
+_MENDABLE = frozenset({Code.KEYS_MALFORMED, Code.CONFIG_UNREADABLE})
+
+
+def advise(examined: Examined, known: dict[Path, Examined]) -> None:
+    """`known` has the adapters that were examined already."""
+    errors = [f for f in examined.findings if f.severity is Severity.ERROR and f.code not in _SELF_CONTAINED]
+    if not errors:
+        return
+    try:
+        source = _source_for(examined, known)
+    except OSError:
+        source = None
+    folder = examined.folder
+    command = (
+        f"hf-safe-save repair {shlex.quote(str(folder))} --output {shlex.quote(str(_output_for(folder)))}"
+    )
+    codes = {finding.code for finding in errors}
+    if not examined.config.fields or codes & _NEEDS_CONFIG:
+        needs_config = not examined.record and not (source or "").startswith("A good copy")
+        command += f" --config path/to/the/right/{names.CONFIG}" if needs_config else ""
+    if source or codes <= _MENDABLE | _NEEDS_CONFIG:
+        advice = f"{source or ''} Run: {command}".strip()
+    else:
+        advice = f"No other copy is in sight. To search further, or to find the newest sound checkpoint, run: {command}"
+    examined.findings[:] = [
+        replace(finding, message=f"{finding.message} {advice}") if finding in errors else finding
+        for finding in examined.findings
+    ]
+
+
+def _source_for(examined: Examined, known: dict[Path, Examined]) -> str | None:
+    folder = examined.folder
+    pickled = folder / names.PICKLED_WEIGHTS
+    if examined.weights != pickled and pickled.exists() and examine(folder, pickled).ok:
+        return f"A good copy is in {pickled.name}, which PEFT passes over for this file."
+    places = [place for place in places_near(folder) if place.match is not Match.DOUBTFUL]
+    for place in places:
+        if layout.holds_adapter(place.folder):
+            other = known.get(place.folder) or known.setdefault(place.folder, examine(place.folder))
+            own = arithmetic_fields(examined.config.fields)
+            is_same = (
+                not own or own == arithmetic_fields(other.config.fields) or other.digest == examined.digest
+            )
+            if other.ok and is_same:
+                return f"A good copy is in {place.description}."
+    for where, name in [(folder, "this folder"), *((place.folder, place.description) for place in places)]:
+        if where.is_dir() and layout.holds_backend_files(where):
+            return f"DeepSpeed's or FSDP's own files in {name} may still have the weights."
+        if full := layout.full_model_files(where):
+            return f"{full[0].name} in {name} may still have the weights."
+    return None
+
+
+def _output_for(folder: Path) -> Path:
+    """Beside the folder or its checkpoint, under a name that the Trainer does not take for a checkpoint."""
+    above = layout.folder_above(folder)
+    name = os.path.basename(os.path.abspath(folder))
+    if layout.is_checkpoint(above) and not layout.is_checkpoint(folder):
+        return run_of(folder) / f"repaired-{os.path.basename(os.path.abspath(above))}-{name}"
+    return above / f"repaired-{name}"

@@ -1,0 +1,161 @@
+"""What a checkpoint adds to its adapters: the seal, the files for resuming, and how far training had come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hf_safe_save.checks import values
+from hf_safe_save.disk import layout, names
+from hf_safe_save.disk.history import History, read_history
+from hf_safe_save.disk.resume_files import resume_obstacles
+from hf_safe_save.disk.seal import SAVED, WRITING, Seal, read_seal
+from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note, warning
+from hf_safe_save.verification.adapter import Advance, Examined, examine, examine_plain_file, reported
+from hf_safe_save.verification.walk import Unit
+
+VALUE_HEAD = "value_head.safetensors"
+
+# Checks of other files in a checkpoint, such as those under portable/. Each is given the checkpoint, its
+# seal if it has one, and a function to tell of bytes read. Damage to what only resuming needs is a warning
+# with the code NOT_RESUMABLE, which makes the checkpoint count as not resumable.
+FileCheck = Callable[[Path, Seal | None, Advance | None], list[Finding]]
+
+
+@dataclass
+class Judged:
+    folder: Path
+    history: History
+    adapters: list[Examined]
+    # Those about no one adapter.
+    findings: list[Finding] = field(default_factory=list)
+    is_checkpoint: bool = False
+
+    def report(self) -> Report:
+        findings = (*self.findings, *(f for adapter in self.adapters for f in adapter.findings))
+        stopped = errors_in(findings) or any(finding.code is Code.NOT_RESUMABLE for finding in findings)
+        return Report(
+            str(self.folder),
+            findings,
+            proven=bool(self.adapters) and all(adapter.proven for adapter in self.adapters),
+            resumable=not stopped if self.is_checkpoint else None,
+        )
+
+
+def judge_unit(unit: Unit, advance: Advance | None) -> Judged:
+    folder = unit.folder
+    above = layout.folder_above(folder)
+    in_checkpoint = not unit.is_checkpoint and layout.is_checkpoint(above)
+    history = read_history(above if in_checkpoint else folder)
+    judged = Judged(folder, history, [], is_checkpoint=unit.is_checkpoint)
+    findings, seal = judged.findings, None
+    with reported(findings, folder):
+        seal = read_seal(folder) if unit.is_checkpoint else None
+    sealed = {folder / adapter.folder: adapter for adapter in seal.adapters} if seal else {}
+    if outside := [path for path in sealed if not path.resolve().is_relative_to(folder.resolve())]:
+        message = f"The seal names {outside[0]}, which is a link that leads outside the checkpoint."
+        findings.append(error(Code.SEAL_UNREADABLE, message, file=folder / names.SEAL))
+    folders = [path for path in dict.fromkeys([*unit.adapters, *sealed]) if path not in outside]
+    for path in folders or [folder]:
+        examined = examine(path, advance=advance)
+        judged.adapters.append(examined)
+        if path in sealed and examined.ok:
+            examined.proven = examined.digest == sealed[path].digest
+            examined.findings += [] if examined.proven else [_replaced(examined)]
+    findings += _check_training(judged, may_be_frozen=in_checkpoint and not layout.is_second_copy(folder))
+    if unit.is_checkpoint:
+        with reported(findings, folder):
+            findings += _check_finished(folder, seal)
+            for check in FILE_CHECKS:
+                findings += check(folder, seal, advance)
+    return judged
+
+
+def check_successive(checkpoints: Sequence[Judged]) -> None:
+    """Warns in each checkpoint whose adapters are those of the one before it."""
+    previous: dict[Path, Judged] = {}
+    for judged in checkpoints:
+        before, previous[judged.folder.parent] = previous.get(judged.folder.parent), judged
+        if not before or before.history.step in (None, judged.history.step):
+            continue
+        if not all(a.ok and a.subject for a in judged.adapters) or _all_untrained(judged):
+            continue
+        is_same = [a.digest for a in before.adapters] == [a.digest for a in judged.adapters]
+        if is_same and not judged.history.is_idle_after(before.history.step or 0):
+            message = (
+                f"The adapter is bit for bit that of {before.folder.name}. Likely cause: a stale copy of the "
+                "weights was saved, or the optimizer does not hold the adapter's parameters."
+            )
+            judged.findings.append(warning(Code.ADAPTER_UNCHANGED, message, file=judged.folder))
+
+
+def _replaced(examined: Examined) -> Finding:
+    message = (
+        "The file is not the one that the checkpoint was sealed with. Likely cause: it was overwritten with "
+        "another step's or another run's adapter, or converted."
+    )
+    return error(Code.DIGEST_MISMATCH, message, file=examined.weights)
+
+
+def _check_finished(folder: Path, seal: Seal | None) -> Iterator[Finding]:
+    if seal and seal.state == WRITING:
+        message = "The checkpoint was never finished: its save was killed or failed, or is still running."
+        yield error(Code.CHECKPOINT_INCOMPLETE, message, file=folder)
+        return
+    if seal and seal.state == SAVED:
+        message = (
+            "The seal is from before the other callbacks had finished, as in a copy that one of them made."
+        )
+        yield note(Code.CHECKPOINT_INCOMPLETE, message, file=folder)
+    if obstacles := resume_obstacles(folder, seal):
+        yield note(
+            Code.NOT_RESUMABLE, f"Training cannot resume from here: {'; '.join(obstacles)}.", file=folder
+        )
+
+
+def _check_value_head(folder: Path, seal: Seal | None, advance: Advance | None) -> list[Finding]:
+    path = folder / VALUE_HEAD
+    if not path.exists():
+        message = "The value head that the checkpoint was sealed with is gone. The adapter does not need it."
+        return (
+            [warning(Code.WEIGHTS_MISSING, message, file=path)] if seal and VALUE_HEAD in seal.files else []
+        )
+    return examine_plain_file(path, advance)
+
+
+FILE_CHECKS: list[FileCheck] = [_check_value_head]
+
+
+def _all_untrained(judged: Judged) -> bool:
+    return all(adapter.subject and values.is_untrained(adapter.subject) for adapter in judged.adapters)
+
+
+def _check_training(judged: Judged, *, may_be_frozen: bool) -> Iterator[Finding]:
+    step, first = judged.history.step, judged.adapters[0]
+    if _all_untrained(judged):
+        is_early = step is not None and (step <= 1 or judged.history.is_idle_after(0))
+        if not is_early and not may_be_frozen:
+            when = "" if step is None else f" after {step} steps"
+            message = (
+                f"Every B matrix is zero{when}, so the adapter changes nothing. If it was trained, likely "
+                "causes: a stale copy was saved, or no gradient reached it, as with gradient checkpointing "
+                "without enable_input_require_grads()."
+            )
+            is_certain = judged.history.is_surely_trained and not any(a.proven for a in judged.adapters)
+            report = error if is_certain else warning
+            yield report(Code.UNTRAINED, message, file=first.weights)
+        return
+    if (
+        first.folder == judged.folder
+        and first.subject
+        and first.ok
+        and not values.is_untrained(first.subject)
+    ):
+        for other in judged.adapters[1:]:
+            if not other.proven and other.digest == first.digest and not layout.is_second_copy(other.folder):
+                message = (
+                    "This adapter is bit for bit the one in the folder above. Unless it is meant as a copy: "
+                    "under ZeRO-3 the Trainer writes the trained adapter's weights for a frozen one too."
+                )
+                yield warning(Code.ADAPTERS_IDENTICAL, message, file=other.weights)

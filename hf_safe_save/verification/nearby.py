@@ -1,0 +1,65 @@
+"""Other folders that may hold the same adapter at the same step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+from hf_safe_save.disk import layout
+from hf_safe_save.disk.checkpoints import step_of
+from hf_safe_save.disk.history import read_history
+
+
+class Match(Enum):
+    """How sure the layout alone is that a place holds the same adapter at the same step."""
+
+    CERTAIN = "certain"
+    # A second copy outside any checkpoint, where nothing records the step.
+    PRESUMED = "presumed"
+    # It may be another adapter or another step. Only equal digests or equal trained values can tell.
+    DOUBTFUL = "doubtful"
+
+
+class Place(NamedTuple):
+    folder: Path
+    description: str
+    match: Match
+
+
+def places_near(folder: Path) -> Iterator[Place]:
+    """The surest first."""
+    above = layout.folder_above(folder)
+    is_inside = not layout.is_checkpoint(folder) and (
+        layout.is_checkpoint(above) or layout.holds_adapter(above) or layout.is_second_copy(folder)
+    )
+    top = above if is_inside else folder
+    same = Match.CERTAIN if layout.is_checkpoint(top) else Match.PRESUMED
+    if is_inside and not layout.is_second_copy(folder):
+        same = Match.DOUBTFUL
+    places = [Place(above, "the folder above", same)] if is_inside else []
+    history = read_history(top)
+    for other in reversed(layout.subfolders(top) if top.is_dir() else []):
+        if other.resolve() == folder.resolve():
+            continue
+        if layout.is_checkpoint(other):
+            # With a best checkpoint, the final adapter may be that one and not the last.
+            is_same_step = history.step is not None and step_of(other) == history.step
+            is_certain = is_same_step and not history.has_best_checkpoint and same is not Match.DOUBTFUL
+            places.append(Place(other, other.name, Match.CERTAIN if is_certain else Match.DOUBTFUL))
+        elif layout.holds_adapter(other):
+            match = same if layout.is_second_copy(other) else Match.DOUBTFUL
+            places.append(Place(other, f"the {'folder' if is_inside else 'subfolder'} {other.name}", match))
+    yield from sorted(places, key=lambda place: list(Match).index(place.match))
+
+
+def run_of(folder: Path) -> Path:
+    """The folder whose checkpoints are those of the same run."""
+    above = layout.folder_above(folder)
+    if layout.is_checkpoint(folder):
+        return above
+    if layout.is_checkpoint(above):
+        return layout.folder_above(above)
+    has_checkpoints = folder.is_dir() and any(map(layout.is_checkpoint, layout.subfolders(folder)))
+    return folder if has_checkpoints else above
