@@ -5,7 +5,6 @@ import importlib.util
 import os
 
 import pytest
-import torch
 import transformers
 from packaging.version import Version
 

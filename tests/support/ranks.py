@@ -44,7 +44,7 @@ def free_port():
 
 
 def launch(world, body, *, limit=180, ranks_per_node=None, grace=None):
-    """Each rank's Outcome. Once a rank has died or raised, the others get `grace` seconds, as from a launcher."""
+    """Each rank's Outcome. Once a rank has failed, the others get `grace` seconds, as from a launcher."""
     port, per_node = free_port(), ranks_per_node or world
     with tempfile.TemporaryDirectory() as scratch:
         folder, processes = Path(scratch), []

@@ -1,0 +1,103 @@
+"""Which checkpoint of a run can be resumed. Reads files only, and never writes."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from hf_safe_save.disk import names
+from hf_safe_save.disk.checkpoints import list_checkpoints
+from hf_safe_save.disk.header import read_header
+from hf_safe_save.disk.resume_files import holds_backend_weights, resume_obstacles
+from hf_safe_save.disk.seal import SAVED, WRITING, Seal, read_seal
+from hf_safe_save.disk.tensors import adapter_digest
+from hf_safe_save.disk.weights import read_digests, weights_in
+from hf_safe_save.errors import SafeSaveError, fail
+from hf_safe_save.findings import Code, errors_in, printable
+from hf_safe_save.verification import verify_adapter
+
+
+class Choice(NamedTuple):
+    checkpoint: Path | None
+    # Newer checkpoints, each with the reason why it was passed over.
+    skipped: list[tuple[Path, str]]
+
+
+def latest_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
+    """The newest checkpoint in `output_dir` that can be resumed, or None."""
+    chosen = choose_checkpoint(Path(output_dir)).checkpoint
+    return None if chosen is None else str(chosen)
+
+
+def choose_checkpoint(run: Path, excluding: frozenset[str] = frozenset()) -> Choice:
+    try:
+        newest_first = list_checkpoints(run)[::-1]
+    except OSError as error:
+        raise fail(Code.BAD_ARGUMENT, f"The folder cannot be listed: {error}.", file=run) from error
+    skipped, last_resort = [], None
+    for checkpoint in newest_first:
+        if checkpoint.path.name in excluding:
+            continue
+        reason = why_not_resumable(checkpoint.path)
+        if not reason and checkpoint.seal and checkpoint.seal.state == SAVED:
+            last_resort = last_resort or checkpoint.path
+            reason = "the other callbacks had not finished with it"
+        if not reason:
+            return Choice(checkpoint.path, skipped)
+        skipped.append((checkpoint.path, reason))
+    return Choice(last_resort, [entry for entry in skipped if entry[0] != last_resort])
+
+
+def why_not_resumable(checkpoint: Path) -> str | None:
+    try:
+        if not checkpoint.is_dir():
+            return "there is no such folder"
+        seal = read_seal(checkpoint)
+        if seal and seal.state == WRITING:
+            return "its save did not finish"
+        # The cheap questions first: the adapters take a full read.
+        reasons = resume_obstacles(checkpoint, seal) or (
+            _sealed_damage(checkpoint, seal) if seal and seal.adapters else _unsealed_damage(checkpoint)
+        )
+    except (SafeSaveError, OSError) as error:
+        reasons = [str(error)]
+    return printable("; ".join(reason.rstrip(".") for reason in reasons)) or None
+
+
+def adapter_folders(checkpoint: Path) -> list[Path]:
+    """The folders from which the Trainer would load adapters."""
+    folders = [checkpoint, *sorted(path for path in checkpoint.iterdir() if path.is_dir())]
+    return [folder for folder in folders if weights_in(folder) or (folder / names.CONFIG).exists()]
+
+
+def _sealed_damage(checkpoint: Path, seal: Seal) -> list[str]:
+    reasons = []
+    for adapter in seal.adapters:
+        if adapter.copy:
+            continue
+        folder = checkpoint / adapter.folder
+        weights = folder / names.WEIGHTS
+        if problems := errors_in(verify_adapter(folder).findings):
+            reasons.append(str(problems[0]))
+        elif weights.exists() and adapter_digest(read_digests(weights).tensors) != adapter.digest:
+            reasons.append(f"{weights} is not the adapter that was sealed")
+    return reasons
+
+
+def _unsealed_damage(checkpoint: Path) -> list[str]:
+    folders = adapter_folders(checkpoint)
+    # Beside an adapter at the top, a subfolder may be anything that a callback left.
+    folders = [checkpoint] if checkpoint in folders else folders
+    problems = [finding for folder in folders for finding in errors_in(verify_adapter(folder).findings)]
+    if holds_backend_weights(checkpoint):
+        # These backends do not read the adapter, and often saved it empty. NaN there is NaN in their files.
+        return [str(finding) for finding in problems if finding.code is Code.NOT_FINITE]
+    if folders:
+        return [str(finding) for finding in problems[:1]]
+    full_model = [*checkpoint.glob("model*.safetensors"), *checkpoint.glob("pytorch_model*.bin")]
+    for path in full_model:
+        if path.suffix == ".safetensors":
+            with open(path, "rb") as file:
+                read_header(file, path)
+    return [] if full_model else ["it holds no weights"]

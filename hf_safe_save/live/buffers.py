@@ -1,0 +1,48 @@
+"""Buffers of the base model that training changed, such as BatchNorm statistics.
+
+Ranks may rightly differ in them, so each writer decides for itself and saves its own.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from hf_safe_save.live.view import View
+
+
+def remember_buffers(view: View) -> None:
+    """Call it when training begins: by then the backend has cast them and synchronized the ranks."""
+    first = view.history.first_buffers or {}
+    for name in view.plan.watched_buffers:
+        if name not in first and not view.held(name).local.is_meta:
+            first[name] = view.held(name).local.detach().to("cpu", copy=True)
+    view.history.first_buffers = first
+
+
+def running_statistics(view: View) -> list[str]:
+    """The buffers that a forward pass in training mode is known to change."""
+    slots = [view.plan.slots[name] for name in view.plan.watched_buffers]
+    return [slot.name for slot in slots if vars(view.modules[slot.module]).get("track_running_stats")]
+
+
+def changed_buffers(view: View) -> list[str]:
+    history = view.history
+    if not view.contents.save_trained_base_weights:
+        return []
+    if history.first_buffers is None:
+        return running_statistics(view)
+    for name in view.plan.watched_buffers:
+        first = history.first_buffers.get(name)
+        if first is not None and name not in history.trained and _differs(first, view.held(name).local):
+            history.trained.add(name)
+    return [name for name in view.plan.watched_buffers if name in history.trained]
+
+
+def _differs(first: torch.Tensor, now: torch.Tensor) -> bool:
+    if first.shape != now.shape:
+        # A cache that grew, which PEFT could not load into a new model.
+        return False
+    now = now.detach().cpu()
+    # FSDP casts buffers at its first forward pass, and sometimes back.
+    casts = [first.to(dtype) for dtype in (torch.bfloat16, torch.float16) if first.is_floating_point()]
+    return not any(torch.equal(before.to(now.dtype), now) for before in (first, *casts))

@@ -1,0 +1,58 @@
+"""What must be remembered about a model between saves. It lives beside the model, and goes with it."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_safe_save.findings import Finding
+from hf_safe_save.live.pulse import global_rank
+from hf_safe_save.live.tree import Host
+from hf_safe_save.live.vocabulary import base_vocabulary, vocabulary_of
+from hf_safe_save.log import logger
+
+
+@dataclass
+class History:
+    # None when the base model's config could not be found.
+    base_vocabulary: int | None
+    # The rows of the input embedding when the model was first seen.
+    first_rows: int | None = None
+    # Tensors of the base model that were ever trainable or changed. Freezing one again does not undo that.
+    trained: set[str] = field(default_factory=set)
+    # The base model's buffers when training began; None if we were not there.
+    first_buffers: dict[str, torch.Tensor] | None = None
+    # An FSDP unit around the model may hold some of its parameters, and cannot be found from inside.
+    ancestors: list[weakref.ref[nn.Module]] = field(default_factory=list)
+    plans: dict[object, Any] = field(default_factory=dict)
+    model_cards: dict[object, bytes] = field(default_factory=dict)
+    _warned: set[object] = field(default_factory=set)
+
+    def warn_once(self, finding: Finding) -> None:
+        """Call it on every rank or on the first."""
+        if finding.code not in self._warned and global_rank() == 0:
+            logger.warning("%s", finding)
+        self._warned.add(finding.code)
+
+
+_HISTORIES: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()
+
+
+def history_of(host: Host) -> History:
+    model = host.model
+    if model not in _HISTORIES:
+        config = getattr(model, "config", None)
+        locations = [getattr(config, "_name_or_path", None)]
+        locations += [adapter.base_model_name_or_path for adapter in model.peft_config.values()]
+        known = [str(location) for location in locations if location]
+        _HISTORIES[model] = History(base_vocabulary(config, known) if vocabulary_of(config) else None)
+    history = _HISTORIES[model]
+    known_ancestors = {id(reference()) for reference in history.ancestors}
+    history.ancestors += [
+        weakref.ref(module) for module in host.ancestors if id(module) not in known_ancestors
+    ]
+    return history

@@ -1,0 +1,90 @@
+"""Tensors as bytes on the host, and the quick look at their values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from hf_safe_save.disk.tensors import FROM_TORCH, TensorInfo
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+
+Bytes = npt.NDArray[np.uint8]
+
+# As integers, NaN and infinity lie above every finite value of their sign. Each entry: the signed and
+# the unsigned type of that width, and the bits of infinity.
+_INFINITY = {
+    torch.float16: (np.int16, np.uint16, 0x7C00),
+    torch.bfloat16: (np.int16, np.uint16, 0x7F80),
+    torch.float32: (np.int32, np.uint32, 0x7F80_0000),
+    torch.float64: (np.int64, np.uint64, 0x7FF0_0000_0000_0000),
+}
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in FROM_TORCH:
+        raise fail(Code.UNSUPPORTED_SETUP, f"safetensors cannot store tensors of type {dtype}.")
+    return FROM_TORCH[name]
+
+
+def describe(name: str, tensor: torch.Tensor, digest: str | None = None) -> TensorInfo:
+    return TensorInfo(name, dtype_name(tensor.dtype), tuple(tensor.shape), digest)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """On the tensor's own device, and without a copy if it is contiguous."""
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def as_tensor(data: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    if not data.size:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(data).view(dtype).view(shape)
+
+
+def host_bytes(tensor: torch.Tensor) -> Bytes:
+    return as_bytes(tensor).cpu().numpy()
+
+
+def to_host(tensors: Sequence[torch.Tensor]) -> list[Bytes]:
+    """Tensors on a device go through one pinned buffer, with one synchronization for all."""
+    on_device = [tensor for tensor in tensors if not tensor.is_cpu]
+    if not on_device:
+        return [as_bytes(tensor).numpy() for tensor in tensors]
+    size = sum(tensor.nbytes for tensor in on_device)
+    buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_device[0].is_cuda)
+    places = iter(buffer.split([tensor.nbytes for tensor in on_device]))
+    copies = [
+        as_bytes(tensor)
+        if tensor.is_cpu
+        else next(places).copy_(as_bytes(tensor), non_blocking=tensor.is_cuda)
+        for tensor in tensors
+    ]
+    synchronize(tensor.device for tensor in on_device)
+    return [copy.numpy() for copy in copies]
+
+
+def synchronize(devices: Iterable[torch.device]) -> None:
+    for device in set(devices):
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+
+def is_sound(data: Bytes, dtype: torch.dtype, *, may_be_infinite: bool = False) -> bool:
+    """False for NaN and infinity. Two integer maxima are many times quicker than `isfinite`."""
+    if not data.size or not (dtype.is_floating_point or dtype.is_complex):
+        return True
+    if dtype not in _INFINITY:
+        wider = as_tensor(data, dtype, (-1,))
+        wider = torch.view_as_real(wider) if dtype.is_complex else wider.float()
+        return is_sound(host_bytes(wider), wider.dtype, may_be_infinite=may_be_infinite)
+    signed, unsigned, infinity = _INFINITY[dtype]
+    limit, sign = infinity + may_be_infinite, 1 << (8 * dtype.itemsize - 1)
+    largest = np.maximum.reduce
+    return int(largest(data.view(signed))) < limit and int(largest(data.view(unsigned))) < sign + limit

@@ -1,0 +1,141 @@
+"""Comparing live adapters with a checkpoint's, and putting right what was restored wrongly."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from hf_safe_save.disk.digests import read_record
+from hf_safe_save.disk.header import read_header
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+from hf_safe_save.live import raw
+from hf_safe_save.live.backends.held import Held
+from hf_safe_save.live.gather import collective_device
+from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.live.options import Contents
+from hf_safe_save.live.peft_format import key_prefix
+from hf_safe_save.live.snapshot import Snapshot, take_snapshot
+from hf_safe_save.live.tree import Host
+from hf_safe_save.live.view import View
+from hf_safe_save.live.write import load_tensors
+
+
+class SavedAdapter(NamedTuple):
+    weights: Path
+    # The digest that the live adapter had at the save, if that is known.
+    live_digest: str | None
+
+
+class Differences(NamedTuple):
+    """The same on every rank, but for `values`, which only the leader has."""
+
+    view: View
+    # Live tensors that are not the checkpoint's.
+    wrong: list[str]
+    # Adapters whose file is computed from their tensors, and differs from what these give now.
+    inexact: list[str]
+    values: dict[str, torch.Tensor]
+
+
+def find_differences(
+    meeting: Meeting, host: Host, contents: Contents, saved: Mapping[str, SavedAdapter]
+) -> Differences:
+    """Every rank calls this. Only the leader's `saved` counts, and only it reads the files."""
+    adapters, base_keys = meeting.from_leader(lambda: [list(saved), _base_keys(saved)])
+
+    def look() -> View:
+        view = View(host, contents)
+        # What the run before trained stays part of the adapter's file, frozen now or not.
+        trained = {key.removeprefix(key_prefix(host.model)) for key in base_keys}
+        if trained <= view.history.trained:
+            return view
+        view.history.trained |= trained
+        view.history.plans.clear()
+        return View(host, contents)
+
+    view = meeting.agree(look)
+    snapshot = take_snapshot(meeting, view, adapters, meeting.leads)
+    values: dict[str, torch.Tensor] = {}
+    wrong, inexact = meeting.from_leader(lambda: _compare(snapshot, saved, values))
+    return Differences(view, wrong, inexact, values)
+
+
+def put_right(meeting: Meeting, differences: Differences) -> None:
+    """Every rank calls this. The leader sends each tensor, as other nodes may not see the checkpoint."""
+    held = {name: differences.view.held(name) for name in differences.wrong}
+    device = collective_device(h.local.device for h in held.values()) if meeting.size > 1 else "cpu"
+    largest = max(tensor.size for tensor in held.values())
+    buffer = meeting.agree(lambda: torch.empty(largest, dtype=torch.uint8, device=device))
+    for name, tensor in held.items():
+        data = buffer[: tensor.size]
+        if meeting.leads:
+            data.copy_(raw.as_bytes(differences.values[name].to(tensor.dtype)))
+        if meeting.size > 1:
+            dist.broadcast(data, src=meeting.leader)
+        assign(tensor, data.view(tensor.dtype).view(tensor.shape), meeting.rank)
+
+
+@torch.no_grad()
+def assign(held: Held, value: torch.Tensor, rank: int) -> None:
+    """Writes this rank's part of the whole `value` into the live model."""
+    if held.gathered is not None:
+        held.gathered.copy_(value)
+    if held.strides is not None:
+        value = torch.empty_strided(held.shape, held.strides, dtype=value.dtype).copy_(value)
+        value = value.as_strided((value.numel(),), (1,))
+    region = held.region(held.peers.index(rank))
+    held.local.copy_(value.reshape(region.frame)[region.index].reshape(held.local.shape))
+    if held.forget is not None:
+        held.forget()
+
+
+def _base_keys(saved: Mapping[str, SavedAdapter]) -> list[str]:
+    keys: list[str] = []
+    for weights, _ in saved.values():
+        if weights.suffix == ".safetensors":
+            with open(weights, "rb") as file:
+                record = read_record(read_header(file, weights).metadata, weights)
+            keys += record.base_tensors if record else ()
+    return keys
+
+
+def _compare(
+    snapshot: Snapshot, saved: Mapping[str, SavedAdapter], values: dict[str, torch.Tensor]
+) -> list[Any]:
+    view, inexact = snapshot.view, set()
+    for adapter, (weights, live_digest) in saved.items():
+        image = snapshot.images[adapter]
+        if image.digest == live_digest and not snapshot.drifted:
+            continue
+        plan, tensors = view.plan.adapters[adapter], load_tensors(weights)
+        buffers = {key_prefix(view.model) + name: name for name in snapshot.buffers}
+        lacking = [k for k, n in plan.sources.items() if k not in tensors and n in view.plan.adapter_of]
+        misshapen = [k for k, v in image.values.items() if k in tensors and tensors[k].shape != v.shape]
+        if unfit := lacking + [key for key in misshapen if key in plan.sources]:
+            message = f"The checkpoint does not fit the adapter {adapter!r}: tensors are missing or of other shapes."
+            raise fail(Code.RESTORED_WRONGLY, message, file=weights, tensors=unfit)
+        for key, value in image.values.items():
+            name = plan.sources.get(key) or buffers.get(key)
+            if key not in tensors or (name not in snapshot.drifted and _same(value.tensor(), tensors[key])):
+                continue
+            if name is None:
+                inexact.add(adapter)
+            else:
+                values[name] = tensors[key]
+    return [sorted(values), sorted(inexact)]
+
+
+def _same(live: torch.Tensor, saved: torch.Tensor) -> bool:
+    if live.shape != saved.shape:
+        return False
+    if live.dtype == saved.dtype or not live.is_floating_point():
+        return torch.equal(live, saved)
+    # The run goes on in another precision, so one side is the other rounded.
+    coarse = max(torch.finfo(live.dtype), torch.finfo(saved.dtype), key=lambda info: info.eps)
+    smallest = max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps for dtype in (live.dtype, saved.dtype))
+    return torch.allclose(live.float(), saved.float(), rtol=coarse.eps, atol=smallest)

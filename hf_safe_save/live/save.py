@@ -1,0 +1,189 @@
+"""`save_pretrained`, made safe."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import EllipsisType
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from hf_safe_save.disk import names
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code, Report, size_text
+from hf_safe_save.live import gathered_elsewhere, pulse
+from hf_safe_save.live.conversion import convert
+from hf_safe_save.live.given import given_tensors
+from hf_safe_save.live.image import Image
+from hf_safe_save.live.meeting import Meeting, meet
+from hf_safe_save.live.options import Contents, checked_timeout
+from hf_safe_save.live.peft_format import PEFT_PREFIX
+from hf_safe_save.live.snapshot import Snapshot, require_sound, take_snapshot
+from hf_safe_save.live.tree import Host, find_hosts
+from hf_safe_save.live.view import View
+from hf_safe_save.live.write import write_adapters
+from hf_safe_save.log import logger
+
+_PURPOSE = "save"
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of one `save_pretrained`."""
+
+    directory: Path
+    selected_adapters: Sequence[str] | None = None
+    state_dict: Mapping[str, Any] | None = None
+    # True also for `state_dict=None`, which is what accelerate gives all ranks but the first.
+    passes_state_dict: bool = False
+    is_main_process: bool = True
+    safe_serialization: bool = True
+    initial_adapter: Path | None = None
+    peft_prefix: bool = True
+    # Where weights that are refused for their values go.
+    aside: Path | None = None
+
+
+def save_adapter(
+    model: nn.Module,
+    directory: str | os.PathLike[str],
+    *,
+    selected_adapters: Sequence[str] | None = None,
+    save_embedding_layers: bool | Literal["auto"] = "auto",
+    save_trained_base_weights: bool = True,
+    is_main_process: bool = True,
+    safe_serialization: bool = True,
+    path_initial_model_for_weight_conversion: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+    state_dict: Mapping[str, torch.Tensor] | EllipsisType | None = ...,
+) -> Report:
+    """Saves the adapters of `model`, which may be wrapped or sharded, or raises SafeSaveError.
+
+    Call it on every rank if the adapter is sharded. If it is whole, no other rank is needed. The
+    arguments that `PeftModel.save_pretrained` has mean the same here. The report holds the warnings.
+    """
+    initial = path_initial_model_for_weight_conversion
+    request = Request(
+        Path(directory),
+        selected_adapters,
+        None if state_dict is ... else state_dict,
+        state_dict is not ...,
+        is_main_process,
+        safe_serialization,
+        None if initial is None else Path(initial),
+    )
+    contents = Contents(save_embedding_layers, save_trained_base_weights)
+    return save(only_host(model), request, contents, checked_timeout(timeout))
+
+
+def only_host(model: object) -> Host:
+    hosts = find_hosts(model) if isinstance(model, nn.Module) else []
+    if not hosts:
+        message = f"The {type(model).__name__} has no PEFT adapter. Save it with its own save_pretrained()."
+        raise fail(Code.NO_ADAPTER, message)
+    if len(hosts) > 1:
+        paths = ", ".join(host.path for host in hosts)
+        raise fail(
+            Code.BAD_ARGUMENT, f"The model holds several models with adapters ({paths}). Pass one of them."
+        )
+    return hosts[0]
+
+
+def save(
+    host: Host, request: Request, contents: Contents, timeout: float, *, each_node: bool = False
+) -> Report:
+    started = time.perf_counter()
+    alone = Meeting()
+    with _noting(request):
+        view = alone.agree(lambda: View(host, contents))
+        adapters = list(view.folders(request.selected_adapters))
+        given = alone.agree(lambda: given_tensors(view, adapters, request.state_dict))
+        is_sharded = not all(name in given or view.is_whole(name) for name in view.needs(adapters))
+        if not is_sharded:
+            with pulse.beating(timeout):
+                snapshot = take_snapshot(alone, view, adapters, request.is_main_process, given)
+                report = _finish(alone, snapshot, request, request.is_main_process, started)
+            _note(request)
+            return report
+
+    advice = every_rank_advice("save_pretrained() or save_adapter()")
+    if request.passes_state_dict and gathered_elsewhere.saved_by_first_rank(_PURPOSE, timeout, advice):
+        return Report(str(request.directory))
+    with meet(_PURPOSE, timeout, advice) as meeting:
+        gathered_elsewhere.forget_notes()
+        node = int(os.environ.get("LOCAL_RANK", 0)) - meeting.rank if each_node else 0
+        wish = [os.path.abspath(request.directory), node] if request.is_main_process else None
+        # The first of the ranks that name the same folder writes it.
+        writers = meeting.decide(lambda: wish, lambda wishes: [wishes.index(w) for w in wishes if w])
+        snapshot = take_snapshot(meeting, view, adapters, meeting.rank in writers, given)
+        return _finish(meeting, snapshot, request, meeting.rank in writers, started)
+
+
+def every_rank_advice(call: str) -> str:
+    return (
+        f"The adapter is sharded, so every rank must call {call}. Remove the `if rank == 0` or "
+        "`if is_main_process` around the call; only one rank writes."
+    )
+
+
+def write_snapshot(snapshot: Snapshot, request: Request) -> dict[str, Image]:
+    """On a writer. Gives what was written, by folder."""
+    view = snapshot.view
+    images = {
+        folder: snapshot.images[name] for name, folder in view.folders(request.selected_adapters).items()
+    }
+    for folder, image in images.items():
+        if request.initial_adapter is not None:
+            image = convert(image, request.initial_adapter)
+        if not request.peft_prefix:
+            image = image.changed(
+                {k.removeprefix(PEFT_PREFIX): v for k, v in image.values.items()}, image.config
+            )
+        images[folder] = image
+    write_adapters(view, request.directory, images, pickled=not request.safe_serialization)
+    return images
+
+
+def log_saved(directory: Path, images: Iterable[Image], ranks: int, started: float) -> None:
+    images = list(images)
+    logger.info(
+        "Saved and verified %d tensors (%s) from %d rank%s in %.2f s: %s",
+        sum(len(image.values) for image in images),
+        size_text(sum(image.size for image in images)),
+        ranks,
+        "s" if ranks > 1 else "",
+        time.perf_counter() - started,
+        directory,
+    )
+
+
+def _finish(meeting: Meeting, snapshot: Snapshot, request: Request, writes: bool, started: float) -> Report:
+    require_sound(meeting, snapshot, request.aside or request.directory / names.FAILED)
+    written = meeting.agree(lambda: write_snapshot(snapshot, request) if writes else {})
+    findings = snapshot.warnings()
+    for finding in findings:
+        snapshot.view.history.warn_once(finding)
+    if written:
+        log_saved(request.directory, written.values(), meeting.size, started)
+    return Report(str(request.directory), tuple(findings))
+
+
+@contextlib.contextmanager
+def _noting(request: Request) -> Iterator[None]:
+    """Lets ranks that wait for this one raise its error too."""
+    try:
+        yield
+    except Exception as error:
+        _note(request, error)
+        raise
+
+
+def _note(request: Request, error: Exception | None = None) -> None:
+    if request.passes_state_dict:
+        gathered_elsewhere.leave_note(error)

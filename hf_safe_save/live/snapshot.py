@@ -1,0 +1,207 @@
+"""Steps 2 and 3 of a save, on every rank that takes part: gather, compare replicas, check values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_safe_save.disk import names
+from hf_safe_save.disk.atomic import Transaction
+from hf_safe_save.disk.weights import stage_weights
+from hf_safe_save.errors import SafeSaveError, fail, failure
+from hf_safe_save.findings import Code, Finding, Severity, warning
+from hf_safe_save.live import pulse, raw
+from hf_safe_save.live.backends.held import Held, whole
+from hf_safe_save.live.buffers import changed_buffers
+from hf_safe_save.live.gather import Gather
+from hf_safe_save.live.image import Image, Value, make_image, may_be_infinite, value_from, value_of
+from hf_safe_save.live.meaning import meaning_warnings
+from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.live.view import View
+
+
+@dataclass
+class Snapshot:
+    """Only writers have `live` and `images`. These may be the model's own memory: use them at once."""
+
+    view: View
+    adapters: list[str]
+    ranks: int
+    live: dict[str, Value] = field(default_factory=dict)
+    images: dict[str, Image] = field(default_factory=dict)
+    buffers: list[str] = field(default_factory=list)
+    # The rest is the same on every rank. For each parameter, the ranks whose replica is not the first's.
+    drifted: dict[str, list[int]] = field(default_factory=dict)
+    unsound: list[str] = field(default_factory=list)
+
+    def assemble(self) -> None:
+        self.images = {name: make_image(self.view, name, self.live, self.buffers) for name in self.adapters}
+
+    def unsound_names(self) -> list[str]:
+        found = [name for name, value in self.live.items() if not value.is_sound]
+        return found or [key for i in self.images.values() for key, v in i.values.items() if not v.is_sound]
+
+    def warnings(self) -> list[Finding]:
+        findings = meaning_warnings(self.view, self.adapters, self.buffers)
+        if self.drifted:
+            message = "These frozen tensors differ between ranks. The first rank's are saved."
+            findings.append(warning(Code.REPLICAS_DIFFER, message, tensors=self.drifted))
+        return findings
+
+
+def take_snapshot(
+    meeting: Meeting,
+    view: View,
+    adapters: list[str],
+    writes: bool,
+    given: Mapping[str, torch.Tensor] | None = None,
+) -> Snapshot:
+    """`given` tensors, by live name, stand in for the live ones. A rank on its own must have all else whole."""
+    given = given or {}
+    snapshot = Snapshot(view, adapters, meeting.size)
+    summary = [view.plan.digest, adapters]
+    writers = meeting.decide(lambda: [summary, writes], lambda answers: _writers(meeting, answers))
+    needs = [name for name in view.needs(adapters) if meeting.size > 1 or name not in given]
+    held: dict[str, Held] = {}
+
+    def allocate() -> Gather:
+        held.update({name: _to_read(meeting, view, name) for name in needs})
+        return Gather(held, meeting.rank, meeting.size, writers)
+
+    if meeting.size == 1 and not writes:
+        # Nobody compares with this rank. It looks at its copy all the same, so that all raise for NaN.
+        snapshot.unsound = [name for name in needs if not _is_sound_here(meeting, view, name)]
+        return snapshot
+    gather = meeting.agree(allocate)
+    gather.run()
+
+    def check() -> dict[str, Any]:
+        gather.check()
+        if writes:
+            for name, data in gather.whole.items():
+                snapshot.live[name] = value_of(
+                    data, held[name].dtype, held[name].shape, may_be_infinite(view, name)
+                )
+            snapshot.buffers = changed_buffers(view)
+            local = {name: view.held(name).local for name in snapshot.buffers}
+            for name, tensor in {**local, **given}.items():
+                snapshot.live[name] = value_from(tensor, may_be_infinite(view, name))
+            snapshot.assemble()
+        # Buffers may rightly differ between ranks.
+        replicas = [
+            [held[name].peers.index(meeting.rank), gather.digests[name]]
+            if name in gather.digests and view.plan.slots[name].is_parameter
+            else None
+            for name in needs
+        ]
+        return {"replicas": replicas if gather.digests else [], "unsound": snapshot.unsound_names()}
+
+    snapshot.drifted, snapshot.unsound = meeting.decide(check, lambda answers: _verdict(needs, answers))
+    return snapshot
+
+
+def require_sound(meeting: Meeting, snapshot: Snapshot, aside: Path | None) -> None:
+    """Raises on every rank for NaN, infinity or drifted replicas. A writer leaves its weights in `aside`."""
+    view = snapshot.view
+    drifted = [name for name in snapshot.drifted if view.held(name).trainable]
+    # Ranks agree on `unsound` and `drifted`, so either all leave here or none.
+    if not snapshot.unsound and not snapshot.drifted:
+        return
+
+    def look() -> dict[str, Any]:
+        suspects = {*snapshot.unsound, *snapshot.drifted} & view.plan.slots.keys() if meeting.size > 1 else ()
+        bad = [name for name in suspects if not _is_sound_here(meeting, view, name)]
+        is_refused = bool(snapshot.unsound or drifted)
+        return {"bad": bad, "drifted": drifted, "kept": _keep(snapshot, aside) if is_refused else False}
+
+    def judge(answers: list[dict[str, Any]]) -> None:
+        # Ranks that each save alone give the same words, and so name no rank.
+        is_alone = meeting.size == 1 and pulse.is_distributed()
+        is_kept = is_alone or any(answer["kept"] for answer in answers)
+        kept = f" The refused weights are kept in {aside}." if is_kept and aside else ""
+        findings = []
+        if bad := sorted({*snapshot.unsound, *(name for answer in answers for name in answer["bad"])}):
+            holders = tuple(rank for rank, answer in enumerate(answers) if answer["bad"])
+            message = (
+                f"{len(bad)} tensors hold NaN or infinity, so nothing was saved. Likely cause: training "
+                f"diverged. Resume from the last checkpoint with a lower learning rate.{kept}"
+            )
+            findings.append(Finding(Code.NOT_FINITE, Severity.ERROR, message, None, tuple(bad), holders))
+        if differing := sorted({name for answer in answers for name in answer["drifted"]} - set(bad)):
+            others = tuple(sorted({rank for name in differing for rank in snapshot.drifted[name]}))
+            message = (
+                f"{len(differing)} tensors differ from their replicas on rank 0 or its peers, so nothing was "
+                "saved. Likely cause: gradients are not synchronized, as when the forward pass goes round "
+                f"DDP, or code changes weights on some ranks only.{kept}"
+            )
+            findings.append(
+                Finding(Code.REPLICAS_DIFFER, Severity.ERROR, message, None, tuple(differing), others)
+            )
+        if findings:
+            raise failure(*findings)
+
+    meeting.decide(look, judge)
+
+
+def _writers(meeting: Meeting, answers: list[Any]) -> list[int]:
+    if meeting.size == 1:
+        return [meeting.rank] if answers[0][1] else []
+    if odd := tuple(rank for rank, (summary, _) in enumerate(answers) if summary != answers[0][0]):
+        message = (
+            "The adapters or their tensors are not those of rank 0. Add adapters, resize embeddings and "
+            "unfreeze parameters alike on every rank, and pass the same arguments to the save."
+        )
+        raise failure(Finding(Code.RANKS_DISAGREE, Severity.ERROR, message, ranks=odd))
+    return [rank for rank, (_, writes) in enumerate(answers) if writes]
+
+
+def _to_read(meeting: Meeting, view: View, name: str) -> Held:
+    held = view.held(name)
+    if held.local.is_meta:
+        message = "A tensor of the adapter is on the meta device, and has no value to save."
+        raise fail(Code.TENSORS_EMPTY, message, tensors=[name])
+    if meeting.size > 1:
+        return held
+    if held.gathered is not None:
+        return whole(held.gathered, held.trainable, meeting.rank)
+    if len(held.peers) > 1:
+        message = "The tensor is sharded over ranks that take no part in this save."
+        raise fail(Code.RANKS_MISSING, message, tensors=[name])
+    return held
+
+
+def _verdict(needs: list[str], answers: list[dict[str, Any]]) -> tuple[dict[str, list[int]], list[str]]:
+    drifted: dict[str, list[int]] = {}
+    first: dict[tuple[str, int], str] = {}
+    for rank, answer in enumerate(answers):
+        for name, replica in zip(needs, answer["replicas"], strict=False):
+            if replica and first.setdefault((name, replica[0]), replica[1]) != replica[1]:
+                drifted.setdefault(name, []).append(rank)
+    return drifted, sorted({name for answer in answers for name in answer["unsound"]})
+
+
+def _is_sound_here(meeting: Meeting, view: View, name: str) -> bool:
+    local = _to_read(meeting, view, name).local
+    return raw.is_sound(raw.host_bytes(local), local.dtype, may_be_infinite=may_be_infinite(view, name))
+
+
+def _keep(snapshot: Snapshot, aside: Path | None) -> bool:
+    if aside is None or not snapshot.images:
+        return False
+    # The refusal matters more than the copy, for which there may be no room.
+    with contextlib.suppress(OSError, SafeSaveError), Transaction() as transaction:
+        for adapter, image in snapshot.images.items():
+            name = (
+                names.REFUSED_WEIGHTS if len(snapshot.images) == 1 else f"{adapter}.{names.REFUSED_WEIGHTS}"
+            )
+            stage_weights(
+                transaction, aside / name, image.record, {k: v.data.data for k, v in image.values.items()}
+            )
+        transaction.commit()
+        return True
+    return False

@@ -1,0 +1,1 @@
+"""The callback and its guard. This is the only part that imports the Trainer."""

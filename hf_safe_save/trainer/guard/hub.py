@@ -1,0 +1,28 @@
+"""The Trainer's push of a checkpoint, with its copy into output_dir made atomic."""
+
+from __future__ import annotations
+
+import shutil
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hf_safe_save.disk import atomic
+
+
+def with_atomic_copies(push: Any) -> Callable[..., object]:
+    """A twin of the function `push` that sees another `shutil.copy`. The function and its module stay as they are."""
+    function = getattr(push, "__func__", None)
+    if not isinstance(function, types.FunctionType) or function.__globals__.get("shutil") is not shutil:
+        return push  # type: ignore[no-any-return]
+    stand_in = types.SimpleNamespace(**{**vars(shutil), "copy": _copy})
+    scope = {**function.__globals__, "shutil": stand_in}
+    twin = types.FunctionType(
+        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
+    )
+    return types.MethodType(twin, push.__self__)
+
+
+def _copy(source: str, target: str) -> None:
+    atomic.copy_file(Path(source), Path(target))

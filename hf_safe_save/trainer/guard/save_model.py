@@ -1,0 +1,137 @@
+"""`trainer.save_model`: gather the adapter alone, once, and let the Trainer add its own files."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+
+from hf_safe_save.disk.weights import weights_in
+from hf_safe_save.live import pulse
+from hf_safe_save.live.meeting import Meeting, meet
+from hf_safe_save.live.save import every_rank_advice
+from hf_safe_save.live.snapshot import Snapshot
+from hf_safe_save.live.view import View
+from hf_safe_save.trainer.confirm import Proofs, adapter_home, mend, sound_snapshot, write_all
+from hf_safe_save.trainer.guard.model import guard_models, intercepting, serve
+from hf_safe_save.trainer.guard.subclassing import original_class
+from hf_safe_save.trainer.run import Run, Target
+
+
+def overrides(trainer: Any, method: str) -> bool:
+    return method in vars(trainer) or getattr(original_class(trainer), method) is not getattr(Trainer, method)
+
+
+def save_model(run: Run, folder: Path, stock_save: Callable[[], object]) -> Proofs:
+    """Gives what was written, if only the Trainer's own code had a hand in it."""
+    started = time.perf_counter()
+    guard_models(run)
+    alone = Meeting()
+    views = alone.agree(lambda: [run.view(target) for target in run.targets])
+    # A checkpoint has all ranks at hand, and reads the slices even of what happens to be gathered.
+    in_checkpoint = run.memory.checkpoint is not None
+    together = any(_needs_peers(view, in_checkpoint) for view in views)
+    timeout = run.timeout if in_checkpoint else run.options.call_timeout
+    advice = every_rank_advice("trainer.save_model() or push_to_hub()")
+    with meet("save_model", timeout, advice) if together else _on_its_own(timeout) as meeting:
+        target = run.targets[0]
+        if target.host.path:
+            # The Trainer saves the wrapper's whole state, and resumes from that.
+            _save_through(run, meeting, views, folder, started, lambda _: stock_save())
+        elif overrides(run.trainer, "_save"):
+            _save_through(run, meeting, views, folder, started, functools.partial(_call_save, run, folder))
+        else:
+            snapshot = sound_snapshot(run, meeting, target, views[0])
+            return meeting.agree(lambda: _save_directly(run, snapshot, folder, started) if run.writes else {})
+    return {}
+
+
+def _needs_peers(view: View, in_checkpoint: bool) -> bool:
+    if in_checkpoint:
+        return view.is_sharded(view.plan.adapters)
+    return not all(map(view.is_whole, view.needs(view.plan.adapters)))
+
+
+@contextlib.contextmanager
+def _on_its_own(timeout: float) -> Iterator[Meeting]:
+    with pulse.beating(timeout):
+        yield Meeting()
+
+
+def _save_directly(run: Run, snapshot: Snapshot, folder: Path, started: float) -> Proofs:
+    proofs = write_all(run, snapshot, folder, started)
+    with intercepting(snapshot.view.model, lambda _: True):
+        _call_save(run, folder, {})
+    return proofs
+
+
+def _save_through(
+    run: Run,
+    meeting: Meeting,
+    views: list[View],
+    folder: Path,
+    started: float,
+    their_save: Callable[[dict[str, Any] | None], object],
+) -> None:
+    """Lets other code save as it likes, then makes sure of the adapter."""
+    pairs = list(zip(run.targets, views, strict=True))
+    # Their code may run on the writer alone, so a sharded adapter is gathered for it first.
+    gathered = [sound_snapshot(run, meeting, *pair) for pair in pairs] if meeting.size > 1 else []
+    before = [_stamps(folder, target, view) for target, view in pairs]
+    with contextlib.ExitStack() as stack:
+        for snapshot in gathered:
+            stack.enter_context(intercepting(snapshot.view.model, functools.partial(serve, snapshot)))
+        state = _state_dict(run, gathered)
+        try:
+            their_save(state)
+        except Exception as cause:
+            error = meeting.report(cause, 2.0)
+            raise error from (cause.__cause__ if error is cause else cause)
+    meeting.agree(lambda: None)
+    for index, (target, view) in enumerate(pairs):
+        snapshot = gathered[index] if gathered else sound_snapshot(run, meeting, target)
+        was_written = _stamps(folder, target, view) != before[index]
+        meeting.agree(functools.partial(_make_sure, run, snapshot, folder, target, was_written, started))
+
+
+def _make_sure(
+    run: Run, snapshot: Snapshot, folder: Path, target: Target, was_written: bool, started: float
+) -> None:
+    home = adapter_home(folder) / target.folder
+    if run.writes and was_written:
+        mend(run, snapshot, home, started, keep_sound=True)
+    elif run.writes:
+        write_all(run, snapshot, home, started)
+
+
+def _stamps(folder: Path, target: Target, view: View) -> list[tuple[int, int, int]]:
+    files = [weights_in(folder / target.folder / relative) for relative in view.folders().values()]
+    return [(s.st_ino, s.st_size, s.st_mtime_ns) for s in (file.stat() for file in files if file)]
+
+
+def _state_dict(run: Run, gathered: list[Snapshot]) -> dict[str, Any] | None:
+    """What the Trainer would pass to `_save`, less the frozen base where that is sharded."""
+    if not gathered:
+        return dict(run.targets[0].host.model.state_dict()) if run.backend().startswith("zero") else None
+    live = gathered[0].live
+    return {
+        name: live[s.source].tensor() for name, s in gathered[0].view.plan.slots.items() if s.source in live
+    }
+
+
+def _call_save(run: Run, folder: Path, state_dict: dict[str, Any] | None) -> None:
+    trainer = run.trainer
+    assert trainer is not None
+    # Newer Trainers call `_save` on every rank, and older ones on the writers.
+    if run.writes or "should_save" in Trainer._save.__code__.co_names:
+        # Unwrapped, so that `_save` takes it for what it is and never asks FSDP for the state dict.
+        outer, trainer.model = trainer.model, run.targets[0].host.model
+        try:
+            trainer._save(str(folder), **({} if state_dict is None else {"state_dict": state_dict}))
+        finally:
+            trainer.model = outer

@@ -1,0 +1,174 @@
+"""The Trainer's methods that the guard takes over.
+
+A guarded Trainer's class is (_Front, its own class, _Back). A subclass's overrides thus run inside
+_Front's, and their `super()` calls land in _Back's.
+"""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+
+from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.trainer import portability
+from hf_safe_save.trainer.checkpoint import CheckpointSave
+from hf_safe_save.trainer.guard import subclassing
+from hf_safe_save.trainer.guard.handler import guarding_hooks, others_listen
+from hf_safe_save.trainer.guard.hub import with_atomic_copies
+from hf_safe_save.trainer.guard.model import guard_models, release_models
+from hf_safe_save.trainer.guard.save_model import overrides, save_model
+from hf_safe_save.trainer.restored import load_adapters
+from hf_safe_save.trainer.resume import checkpoint_to_resume
+from hf_safe_save.trainer.run import Run
+from hf_safe_save.trainer.start import refuse_unsupported
+
+RELIED_ON = (
+    "train",
+    "save_model",
+    "_save",
+    "_save_checkpoint",
+    "_get_output_dir",
+    "_push_from_checkpoint",
+    "_load_from_checkpoint",
+    "_load_best_model",
+)
+
+
+def guard_trainer(trainer: Any) -> None:
+    subclassing.wrap(trainer, front=_Front, back=_Back)
+
+
+def protected_run(trainer: Any) -> Run | None:
+    """None when the callback has been removed, or the model has no adapters."""
+    hooks = guarding_hooks(trainer.callback_handler.callbacks)
+    run = hooks._run_of(trainer) if hooks else None
+    return run if run and run.targets else None
+
+
+def _open_checkpoint(trainer: Any) -> CheckpointSave | None:
+    hooks = guarding_hooks(trainer.callback_handler.callbacks)
+    return hooks._memory(trainer.args).checkpoint if hooks else None
+
+
+class _Front(Trainer):  # type: ignore[misc]
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if run := protected_run(self):
+            refuse_unsupported(run)
+            guard_models(run)
+        try:
+            return super().train(*args, **kwargs)
+        except BaseException as exception:
+            if checkpoint := _open_checkpoint(self):
+                checkpoint.close(exception)
+            raise
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        run = protected_run(self)
+        if run is None:
+            super()._save_checkpoint(*args, **kwargs)
+            return
+        if (pending := run.memory.checkpoint) is not None:
+            with pending.abandoned_on_error():
+                pending.seal()
+        checkpoint = CheckpointSave(run, run.checkpoint_folder(), guarded=True)
+        limit = self.args.save_total_limit
+        with checkpoint.abandoned_on_error():
+            checkpoint.mark()
+            checkpoint.in_trainer = True
+            try:
+                super()._save_checkpoint(*args, **kwargs)
+            finally:
+                self.args.save_total_limit, checkpoint.in_trainer = limit, False
+            checkpoint.agree()
+            # The Trainer clears this flag when it fires on_save. If it is not set, none will follow.
+            if not self.control.should_save:
+                checkpoint.seal()
+            elif others_listen(self.callback_handler.callbacks, "on_save"):
+                checkpoint.release()
+
+    def save_model(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().save_model(*args, **kwargs)
+        checkpoint = _open_checkpoint(self)
+        if checkpoint is not None and checkpoint.in_trainer:
+            checkpoint.in_trainer = False
+            # The arguments are saved by now. Old checkpoints are deleted after the seal, and not by the Trainer.
+            self.args.save_total_limit = None
+            # The Trainer's collectives come next, and no rank may enter them if one has failed.
+            if checkpoint.run.backend() != "ddp" or getattr(self.state, "best_global_step", None):
+                checkpoint.agree()
+        return result
+
+    def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        push = functools.partial(super()._push_from_checkpoint, *args, **kwargs)
+        if checkpoint := _open_checkpoint(self):
+            checkpoint.push = push
+        else:
+            push()
+
+    def remove_callback(self, callback: Any) -> None:
+        run = protected_run(self)
+        super().remove_callback(callback)
+        _release_if_removed(self, run)
+
+    def pop_callback(self, callback: Any) -> Any:
+        run = protected_run(self)
+        popped = super().pop_callback(callback)
+        _release_if_removed(self, run)
+        return popped
+
+
+class _Back(Trainer):  # type: ignore[misc]
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        run = protected_run(self) if resume_from_checkpoint else None
+        if run and (chosen := checkpoint_to_resume(run, resume_from_checkpoint)):
+            with portability.resuming(run, chosen):
+                return super().train(str(chosen), *args, **kwargs)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        run = protected_run(self)
+        if run is None:
+            super().save_model(output_dir, _internal_call=_internal_call)
+            return
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        proofs = save_model(
+            run, folder, functools.partial(super().save_model, str(folder), _internal_call=True)
+        )
+        checkpoint = run.memory.checkpoint
+        if checkpoint is not None and checkpoint.in_trainer and checkpoint.folder == folder:
+            # A subclass may have swapped the weights around its call.
+            checkpoint.proofs["."] = {} if overrides(self, "save_model") else proofs
+        if self.args.push_to_hub and not _internal_call:
+            revision = {"revision": self.args.hub_revision} if hasattr(self.args, "hub_revision") else {}
+            self.push_to_hub(commit_message="Model save", **revision)
+
+    def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with_atomic_copies(super()._push_from_checkpoint)(*args, **kwargs)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        if not _load_adapters(self, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        if not _load_adapters(self, self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+
+def _load_adapters(trainer: Any, checkpoint: str) -> bool:
+    """False where the Trainer must load: a backend's own files, or a wrapper's whole state."""
+    run = protected_run(trainer)
+    if run is None or run.targets[0].host.path or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return False
+    return Meeting().agree(lambda: load_adapters(run, Path(checkpoint)))
+
+
+def _release_if_removed(trainer: Any, run: Run | None) -> None:
+    if guarding_hooks(trainer.callback_handler.callbacks) is None:
+        if run is not None:
+            release_models(run)
+        for guarded in (trainer, trainer.callback_handler, *trainer.callback_handler.callbacks):
+            if subclassing.original_class(guarded) is not type(guarded):
+                subclassing.unwrap(guarded)

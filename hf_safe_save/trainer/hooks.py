@@ -1,0 +1,128 @@
+"""The base layer: callback events, which work in any loop that drives callbacks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from hf_safe_save.findings import Code, warning
+from hf_safe_save.live import pulse
+from hf_safe_save.trainer import start
+from hf_safe_save.trainer.callers import resumed_from, trainer_of
+from hf_safe_save.trainer.checkpoint import CheckpointSave
+from hf_safe_save.trainer.final import FinalSave
+from hf_safe_save.trainer.options import Options
+from hf_safe_save.trainer.restored import confirm_restored
+from hf_safe_save.trainer.run import Memory, Run
+
+
+class Hooks(TrainerCallback):  # type: ignore[misc]
+    """Each `around_*` has a part before the other callbacks and a part after them.
+
+    The guard runs the others in between. Without it, both parts run at this callback's place in the list.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        # By TrainingArguments, as one callback may serve several Trainers.
+        self._memories: dict[int, Memory] = {}
+        # The runs whose current event the guard is handling.
+        self._led: set[int] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_memories": {}, "_led": set()}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if id(args) not in self._led:
+            with self._around_train_begin(self._run_for(args, state, kwargs), kwargs.get("optimizer")):
+                pass
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        memory = self._memory(args)
+        memory.progress.before_step(kwargs.get("optimizer"))
+        self._seal_pending(memory)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._memory(args).progress.after_step(kwargs.get("optimizer"))
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if id(args) not in self._led and (run := self._run_for(args, state, kwargs)).targets:
+            with self._around_save(run):
+                pass
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if id(args) not in self._led and (run := self._run_for(args, state, kwargs)).targets:
+            with self._around_train_end(run, others_follow=False):
+                pass
+
+    def _memory(self, args: Any) -> Memory:
+        if id(args) not in self._memories:
+            self._memories[id(args)] = Memory()
+        return self._memories[id(args)]
+
+    def _run_for(self, args: Any, state: Any, kwargs: dict[str, Any]) -> Run:
+        processing_class = kwargs.get("processing_class", kwargs.get("tokenizer"))
+        trainer = trainer_of(self, args)
+        # The handler's model is stale after a script has replaced the Trainer's.
+        model = getattr(trainer, "model", kwargs.get("model"))
+        return Run(self._options, self._memory(args), args, state, model, processing_class, trainer)
+
+    def _run_of(self, trainer: Any) -> Run:
+        args, processing_class = trainer.args, getattr(trainer, "processing_class", None)
+        return Run(
+            self._options, self._memory(args), args, trainer.state, trainer.model, processing_class, trainer
+        )
+
+    def _prepare(self, run: Run) -> None:
+        """Called when training begins, on a model that has adapters."""
+
+    @contextlib.contextmanager
+    def _around_train_begin(self, run: Run, optimizer: Any) -> Iterator[None]:
+        run.memory = self._memories[id(run.args)] = Memory(warned=run.memory.warned)
+        if not run.targets:
+            message = "The model has no PEFT adapter, so SafeAdapterSave leaves its saves to the Trainer."
+            run.warn_once(warning(Code.NO_ADAPTER, message))
+            yield
+            return
+        self._prepare(run)
+        with run.meet("begin") as meeting:
+            # Before other callbacks, which may change the weights on purpose.
+            if run.state.global_step > 0:
+                confirm_restored(run, meeting, resumed_from(run.trainer), trains_on=True)
+            yield
+            start.begin(run, meeting, optimizer)
+
+    @contextlib.contextmanager
+    def _around_save(self, run: Run) -> Iterator[None]:
+        checkpoint = run.memory.checkpoint or CheckpointSave(run, run.checkpoint_folder(), guarded=False)
+        try:
+            yield
+        except BaseException as exception:
+            checkpoint.close(exception)
+            raise
+        with checkpoint.abandoned_on_error():
+            checkpoint.seal()
+
+    @contextlib.contextmanager
+    def _around_train_end(self, run: Run, *, others_follow: bool) -> Iterator[FinalSave]:
+        self._seal_pending(run.memory)
+        with run.meet("end") as meeting:
+            if getattr(run.args, "load_best_model_at_end", False):
+                best = run.state.best_model_checkpoint
+                confirm_restored(run, meeting, Path(best) if best else None, trains_on=False)
+            final = FinalSave(run, meeting)
+            final.save()
+            yield final
+            # A callback may have ended the process group.
+            if others_follow and (meeting.size == 1 or pulse.is_distributed()):
+                final.confirm()
+
+    def _seal_pending(self, memory: Memory) -> None:
+        """For a checkpoint that no `on_save` followed."""
+        if (checkpoint := memory.checkpoint) is not None:
+            with checkpoint.abandoned_on_error():
+                checkpoint.seal()

@@ -1,0 +1,40 @@
+"""Notices an adapter that stands still while the optimizer steps. Costs no tensor operation per step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_safe_save.disk.digests import DigestRecord
+
+
+@dataclass
+class Progress:
+    # The adapters that should be learning, each as it was at the last save.
+    watched: dict[tuple[str, str], int] = field(default_factory=dict)
+    has_stepped: bool = False
+    _rate_is_positive: bool = False
+
+    def before_step(self, optimizer: Any) -> None:
+        groups = getattr(optimizer, "param_groups", None) or ()
+        self._rate_is_positive = any(group.get("lr") is None or group["lr"] > 0 for group in groups)
+
+    def after_step(self, optimizer: Any) -> None:
+        if not self.has_stepped:
+            # fp16 skips a step whose gradients overflowed.
+            self.has_stepped = self._rate_is_positive and not getattr(optimizer, "step_was_skipped", False)
+        self.before_step(optimizer)
+
+    def watch(self, adapter: tuple[str, str], record: DigestRecord) -> None:
+        self.watched[adapter] = _fingerprint(record)
+
+    def stood_still(self, adapter: tuple[str, str], record: DigestRecord) -> bool:
+        if adapter not in self.watched:
+            return False
+        before, self.watched[adapter] = self.watched[adapter], _fingerprint(record)
+        return self.has_stepped and before == self.watched[adapter]
+
+
+def _fingerprint(record: DigestRecord) -> int:
+    base = set(record.base_tensors)
+    return hash(frozenset(tensor for tensor in record.tensors if tensor.name not in base))

@@ -1,0 +1,138 @@
+"""One training run as the steps of a save see it, whether or not there is a Trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from hf_safe_save.disk import names
+from hf_safe_save.findings import Finding
+from hf_safe_save.live import pulse
+from hf_safe_save.live.backends import dtensor, fsdp1, zero3
+from hf_safe_save.live.meeting import Meeting, meet
+from hf_safe_save.live.tree import Host, find_hosts
+from hf_safe_save.live.view import View
+from hf_safe_save.log import logger
+from hf_safe_save.trainer.options import Options
+from hf_safe_save.trainer.progress import Progress
+
+
+class Target(NamedTuple):
+    host: Host
+    # Relative to the folder that is saved to. Not "." only when several models have adapters that train.
+    folder: str
+
+
+@dataclass
+class Memory:
+    """What lasts from one event of a run to the next."""
+
+    run_id: str = ""
+    backend: str = ""
+    progress: Progress = field(default_factory=Progress)
+    # The checkpoint that is being saved, between the Trainer's save and the end of `on_save`.
+    checkpoint: Any = None
+    # The step whose checkpoint was set aside. Callbacks do not hear of it.
+    abandoned_step: int | None = None
+    # The Trainer's record of the best checkpoint, as of the last one that was sealed.
+    best: dict[str, Any] = field(default_factory=dict)
+    warned: set[object] = field(default_factory=set)
+
+
+@dataclass
+class Run:
+    options: Options
+    memory: Memory
+    args: Any
+    state: Any
+    model: Any
+    processing_class: Any
+    trainer: Any | None
+
+    @functools.cached_property
+    def targets(self) -> list[Target]:
+        hosts = find_hosts(self.model) if isinstance(self.model, torch.nn.Module) else []
+        if len(hosts) > 1:
+            hosts = [host for host in hosts if any(p.requires_grad for p in host.model.parameters())] or hosts
+        return [Target(host, host.path if len(hosts) > 1 else ".") for host in hosts]
+
+    @property
+    def writes(self) -> bool:
+        return bool(self.args.should_save)
+
+    @property
+    def leads_node(self) -> bool:
+        return self.writes or self.args.local_process_index == 0
+
+    @property
+    def timeout(self) -> float:
+        """Unless told otherwise, a late rank gets as long as the run's own collectives would give it."""
+        return self.options.timeout or max(self.options.call_timeout, getattr(self.args, "ddp_timeout", 0))
+
+    def meet(self, purpose: str) -> contextlib.AbstractContextManager[Meeting]:
+        advice = (
+            "All ranks must come to a save: see their logs, and set control.should_save alike on all of them. "
+            "If they were only slow, pass a larger timeout."
+        )
+        return meet(purpose, self.timeout, advice, together=self.args.world_size > 1)
+
+    def view(self, target: Target) -> View:
+        return View(target.host, self.options.contents)
+
+    def directory(self) -> Path:
+        """Where the checkpoints go: output_dir, or a trial's folder in a hyperparameter search."""
+        if getattr(self.trainer, "hp_search_backend", None) is not None:
+            assert self.trainer is not None
+            return Path(self.trainer._get_output_dir(trial=getattr(self.trainer, "_trial", None)))
+        return Path(self.args.output_dir)
+
+    def checkpoint_folder(self) -> Path:
+        return self.directory() / f"checkpoint-{self.state.global_step}"
+
+    def aside(self) -> Path:
+        return self.directory() / names.FAILED
+
+    def warn_once(self, finding: Finding) -> None:
+        if finding.code not in self.memory.warned and pulse.global_rank() == 0:
+            logger.warning("%s", finding)
+        self.memory.warned.add(finding.code)
+
+    def deepspeed_config(self) -> dict[str, Any] | None:
+        accelerator = getattr(self.trainer, "accelerator", None)
+        plugin = getattr(getattr(accelerator, "state", None), "deepspeed_plugin", None)
+        plugin = plugin or getattr(self.args, "deepspeed_plugin", None)
+        return None if plugin is None else dict(plugin.deepspeed_config)
+
+    def backend(self) -> str:
+        """Its name in the seal. FSDP is told by the model, so this is right once training has begun."""
+        if not self.memory.backend:
+            self.memory.backend = self._find_backend()
+        return self.memory.backend
+
+    def _find_backend(self) -> str:
+        if (config := self.deepspeed_config()) is not None:
+            return f"zero{config.get('zero_optimization', {}).get('stage', 0)}"
+        parameters, kinds = list(self.model.parameters()), set(map(type, self.model.modules()))
+        if any(map(zero3.manages, parameters)):
+            return "zero3"
+        if any(map(fsdp1.is_unit, kinds)):
+            return "fsdp1"
+        meshes = [p.device_mesh.mesh_dim_names or () for p in parameters if dtensor.manages(p)]
+        if any(map(dtensor.is_fsdp2_unit, kinds)):
+            return "tp+fsdp2" if any("tp" in mesh for mesh in meshes) else "fsdp2"
+        return "tp" if meshes else "ddp" if self.args.world_size > 1 else "single"
+
+    def save_companions(self, folder: Path) -> None:
+        """What the Trainer puts beside a model."""
+        collator = getattr(self.trainer, "data_collator", None)
+        processor = self.processing_class
+        if processor is None:
+            processor = getattr(collator, "tokenizer", None)
+        if processor is not None:
+            processor.save_pretrained(str(folder))
+        torch.save(self.args, folder / names.TRAINING_ARGUMENTS)

@@ -1,0 +1,153 @@
+"""When training begins: try now what a save will need later, and say what the user should know."""
+
+from __future__ import annotations
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+import peft
+from transformers import PreTrainedModel
+
+from hf_safe_save.disk import atomic, names
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code, warning
+from hf_safe_save.live.buffers import remember_buffers, running_statistics
+from hf_safe_save.live.meaning import meaning_warnings, tokenizer_warnings
+from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.live.snapshot import take_snapshot
+from hf_safe_save.live.tree import unwrap
+from hf_safe_save.live.view import View
+from hf_safe_save.trainer import portability
+from hf_safe_save.trainer.run import Run, Target
+
+
+def refuse_unsupported(run: Run) -> None:
+    config = run.deepspeed_config() or {}
+    zero = config.get("zero_optimization", {})
+    engine = getattr(run.trainer, "model_wrapped", run.model)
+    setups = {
+        "NVMe offload of parameters (offload_param)": (zero.get("offload_param") or {}).get("device")
+        == "nvme",
+        "ZeRO's quantized weights (zero_quantized_weights)": zero.get("zero_quantized_weights"),
+        "ZeRO's quantized weights (zero_quantized_nontrainable_weights)": zero.get(
+            "zero_quantized_nontrainable_weights"
+        ),
+        "DeepSpeed's tensor parallelism (autotp_size)": config.get("tensor_parallel", {}).get(
+            "autotp_size", 0
+        )
+        > 1,
+        "DeepSpeed's pipeline parallelism": type(unwrap(engine)).__name__ == "PipelineModule",
+        "XLA": run.args.device.type == "xla",
+    }
+    if found := [name for name, is_used in setups.items() if is_used]:
+        message = f"Saves cannot be proven under {found[0]}. Turn it off, or train without SafeAdapterSave."
+        raise fail(Code.UNSUPPORTED_SETUP, message)
+
+
+def begin(run: Run, meeting: Meeting, optimizer: Any) -> None:
+    """Every rank calls this."""
+    meeting.agree(lambda: refuse_unsupported(run))
+    run.memory.run_id = meeting.from_leader(lambda: uuid.uuid4().hex)
+    run.memory.progress.before_step(optimizer)
+    remember_best(run)
+    meeting.in_turn(run.writes, lambda: _clear_temporaries(run.directory()))
+    meeting.agree(lambda: _try_folder(run.directory()) if run.writes else None)
+    for target in run.targets:
+        _try_gather(run, meeting, target)
+    portability.check_at_start(run, meeting, optimizer)
+    if outside := _trained_outside(run, optimizer):
+        message = (
+            f"{len(outside)} trained parameters lie outside the PEFT model, and the Trainer does not save them "
+            "with it. Save them yourself, or move them into the base model and list them in modules_to_save."
+        )
+        run.warn_once(warning(Code.TRAINED_NOT_SAVED, message, tensors=outside))
+
+
+def remember_best(run: Run) -> None:
+    fields = ("best_metric", "best_global_step", "best_model_checkpoint")
+    run.memory.best = {name: getattr(run.state, name) for name in fields if hasattr(run.state, name)}
+
+
+def _clear_temporaries(directory: Path) -> None:
+    """Only our own folders: an unrelated job may be saving elsewhere under the same output_dir."""
+    atomic.clear_temporaries(directory)
+    for pattern in ("checkpoint-*", names.FINAL_ADAPTER, names.FAILED):
+        for path in directory.glob(f"{pattern}/**/{names.TEMPORARY_PREFIX}*"):
+            atomic.clear_temporaries(path.parent, all_abandoned=True)
+
+
+def _try_folder(directory: Path) -> None:
+    with atomic.Transaction() as transaction:
+        transaction.stage_chunks(directory / names.SEAL, [b"Is this folder writable?"])
+
+
+def _try_gather(run: Run, meeting: Meeting, target: Target) -> None:
+    view = meeting.agree(lambda: _first_view(run, target))
+    snapshot = take_snapshot(meeting, view, list(view.plan.adapters), run.writes)
+    learning = [
+        adapter
+        for adapter in view.active_adapters() or view.plan.adapters
+        if any(view.held(name).trainable for name in _own_tensors(view, adapter))
+    ]
+    for adapter in learning if run.writes else ():
+        run.memory.progress.watch((target.folder, adapter), snapshot.images[adapter].record)
+    if not learning:
+        message = (
+            "Nothing in the active adapter is trainable, so every save will hold the weights it has now. Load it "
+            "with is_trainable=True, or call set_adapter() on it after loading other adapters."
+        )
+        run.warn_once(warning(Code.NOTHING_TRAINABLE, message))
+    buffers = running_statistics(view) if run.options.contents.save_trained_base_weights else []
+    for finding in meaning_warnings(view, view.plan.adapters, buffers) + tokenizer_warnings(
+        view, run.processing_class
+    ):
+        view.history.warn_once(finding)
+
+
+def _own_tensors(view: View, adapter: str) -> set[str]:
+    plan = view.plan.adapters[adapter]
+    return set(plan.needs) - {plan.sources[key] for key in plan.base_keys}
+
+
+def _first_view(run: Run, target: Target) -> View:
+    view = run.view(target)
+    subdir = run.options.subdir
+    if subdir is not None and Path(subdir).parts[0] in view.folders().values():
+        raise fail(
+            Code.BAD_ARGUMENT, f"subdir={subdir!r} is the folder of the adapter of that name. Choose another."
+        )
+    remember_buffers(view)
+    return view
+
+
+def _trained_outside(run: Run, optimizer: Any) -> list[str]:
+    inside = {id(p) for target in run.targets for p in target.host.model.parameters()}
+    outer = unwrap(run.model)
+    trained = {n: p for n, p in outer.named_parameters() if p.requires_grad and id(p) not in inside}
+    saved = set(outer.state_dict()) if trained and _saves_state_dict(run, outer) else set()
+    outside = [name for name in trained if name not in saved]
+    # DeepSpeed's and FSDP's optimizers hold flat tensors of their own making.
+    if run.backend() in ("single", "ddp"):
+        known = {id(p) for p in run.model.parameters()}
+        foreign = [
+            p for g in getattr(optimizer, "param_groups", ()) for p in g["params"] if id(p) not in known
+        ]
+        outside += [
+            f"a parameter of shape {list(p.shape)} in the optimizer" for p in foreign if p.requires_grad
+        ]
+    return outside
+
+
+def _saves_state_dict(run: Run, outer: Any) -> bool:
+    """Whether the Trainer, given a wrapper around the PEFT model, writes all of the wrapper's state."""
+    if isinstance(outer, PreTrainedModel):
+        if type(outer).save_pretrained is not PreTrainedModel.save_pretrained:
+            return False
+    elif isinstance(outer, peft.PeftModel):
+        return False
+    if run.backend() == "zero3":
+        zero = (run.deepspeed_config() or {}).get("zero_optimization", {})
+        return bool(zero.get("stage3_gather_16bit_weights_on_model_save"))
+    plugin = getattr(getattr(getattr(run.trainer, "accelerator", None), "state", None), "fsdp_plugin", None)
+    return plugin is None or "FULL_STATE_DICT" in str(plugin.state_dict_type)
