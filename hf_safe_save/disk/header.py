@@ -38,7 +38,7 @@ def encode_header(tensors: Sequence[TensorInfo], metadata: Mapping[str, str]) ->
     return len(text).to_bytes(8, "little") + text
 
 
-def read_header(file: BinaryIO, path: Path) -> Header:
+def read_header(file: BinaryIO, path: Path, *, allow_cut_short: bool = False) -> Header:
     """Reads from the start of `file` up to the tensors. Refuses what safetensors would refuse."""
     size = os.fstat(file.fileno()).st_size
     if size == 0:
@@ -70,7 +70,7 @@ def read_header(file: BinaryIO, path: Path) -> Header:
         if start != offset:
             raise _invalid(path, "leaves a gap or an overlap between tensors")
         offset = end
-    if size < 8 + length + offset:
+    if size < 8 + length + offset and not allow_cut_short:
         raise _cut_short(path, size, 8 + length + offset)
     if size > 8 + length + offset:
         raise _invalid(path, f"does not account for the last {size_text(size - 8 - length - offset)}")
