@@ -105,7 +105,7 @@ class AdapterConfig:
 
     def _matches(self, pattern: str, text: str) -> bool:
         # Unlike `re`, it can give up on a pattern that would take years.
-        import regex
+        import regex  # type: ignore[import-untyped,unused-ignore]
 
         started = time.process_time()
         try:

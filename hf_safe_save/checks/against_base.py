@@ -47,7 +47,7 @@ def check_against_base(subject: Subject, base: BaseModel, tokens: int) -> Iterat
     if unknown:
         message = f"{len(unknown)} adapted modules are not in {base.name}. "
         if base.renames_modules:
-            message += "transformers has changed this architecture's layout, so PEFT may translate the keys."
+            message += "This architecture's layout has changed, so PEFT may translate the keys."
             yield warning(Code.BASE_LACKS_MODULE, message, file=file, tensors=unknown)
         else:
             message += f"PEFT will not load their tensors. {_WRONG_BASE}"
@@ -55,9 +55,7 @@ def check_against_base(subject: Subject, base: BaseModel, tokens: int) -> Iterat
     elif not has_own_layout:
         yield from _check_complete(subject, base)
         if stray := [key for key, name in whole.items() if name not in base.shapes]:
-            message = (
-                f"{len(stray)} saved tensors are not in {base.name}. PEFT will skip them unless you add them."
-            )
+            message = f"{len(stray)} saved tensors are not in {base.name}, so PEFT will skip them."
             yield warning(Code.BASE_LACKS_MODULE, message, file=file, tensors=stray)
 
     wrong: dict[str, str] = {}

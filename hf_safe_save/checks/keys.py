@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from hf_safe_save.checks import methods
@@ -63,19 +63,7 @@ def parse_key(
 def check_keys(subject: Subject) -> tuple[list[Finding], dict[str, str]]:
     """The findings, and the right name for each key."""
     config, file = subject.config, subject.file
-    keys = {key: parse_key(key, config, subject.hint) for key in subject.tensors}
-    # A tensor without any prefix that is not the method's own may be a value head that was saved along.
-    saved = config.names("modules_to_save")
-    foreign = [
-        key
-        for key, parsed in keys.items()
-        if parsed.name == PREFIX + key
-        and not methods.split(key, config.prefix)
-        and not methods.is_embedding(key)
-        and not any(f".{name}." in f".{key}" for name in saved)
-    ]
-    for key in foreign:
-        keys[key] = Key(key, (), None)
+    keys, foreign = _parse_all(subject.tensors, config, subject.hint)
     findings = []
     if wrong := [key for key, parsed in keys.items() if parsed.faults]:
         faults = dict.fromkeys(fault for key in wrong for fault in keys[key].faults)
@@ -98,6 +86,30 @@ def check_keys(subject: Subject) -> tuple[list[Finding], dict[str, str]]:
         )
         findings.append(warning(Code.TENSORS_UNEXPECTED, message, file=file, tensors=foreign))
     return findings, {key: parsed.name for key, parsed in keys.items()}
+
+
+def right_names(keys: Iterable[str], config: AdapterConfig, hint: BaseHint) -> dict[str, str]:
+    return {key: parsed.name for key, parsed in _parse_all(keys, config, hint)[0].items()}
+
+
+def _parse_all(
+    names: Iterable[str], config: AdapterConfig, hint: BaseHint
+) -> tuple[dict[str, Key], list[str]]:
+    """Also gives the keys that are outside the PEFT model, which stay as they are."""
+    keys = {key: parse_key(key, config, hint) for key in names}
+    # A tensor without any prefix that is not the method's own may be a value head that was saved along.
+    saved = config.names("modules_to_save")
+    foreign = [
+        key
+        for key, parsed in keys.items()
+        if parsed.name == PREFIX + key
+        and not methods.split(key, config.prefix)
+        and not methods.is_embedding(key)
+        and not any(f".{name}." in f".{key}" for name in saved)
+    ]
+    for key in foreign:
+        keys[key] = Key(key, (), None)
+    return keys, foreign
 
 
 def _without_ambiguous(words: list[str], config: AdapterConfig, hint: BaseHint, faults: list[str]) -> str:

@@ -76,9 +76,14 @@ def _format_of(start: bytes, path: Path) -> str | None:
     return None
 
 
-def _open_safetensors(path: Path) -> TensorFile:
+def open_start_of(path: Path) -> TensorFile:
+    """A safetensors file that is cut short after its header. Its last tensors lie past its end."""
+    return _open_safetensors(path, cut_short=True)
+
+
+def _open_safetensors(path: Path, *, cut_short: bool = False) -> TensorFile:
     with open(path, "rb") as file:
-        header = read_header(file, path)
+        header = read_header(file, path, allow_cut_short=cut_short)
     tensors, start = {}, header.data_start
     for tensor in header.tensors:
         tensors[tensor.name] = StoredTensor(path, start, tensor.dtype, tensor.shape)

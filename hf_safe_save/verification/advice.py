@@ -42,7 +42,7 @@ def advise(examined: Examined, known: dict[Path, Examined]) -> None:
     if source or codes <= _MENDABLE | _NEEDS_CONFIG:
         advice = f"{source or ''} Run: {command}".strip()
     else:
-        advice = f"No other copy is in sight. To search further, or to find the newest sound checkpoint, run: {command}"
+        advice = f"No other copy is in sight. To search on, or find the last sound checkpoint, run: {command}"
     examined.findings[:] = [
         replace(finding, message=f"{finding.message} {advice}") if finding in errors else finding
         for finding in examined.findings

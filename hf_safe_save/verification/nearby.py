@@ -49,7 +49,9 @@ def places_near(folder: Path) -> Iterator[Place]:
             is_certain = is_same_step and not history.has_best_checkpoint and same is not Match.DOUBTFUL
             places.append(Place(other, other.name, Match.CERTAIN if is_certain else Match.DOUBTFUL))
         elif layout.holds_adapter(other):
-            match = same if layout.is_second_copy(other) else Match.DOUBTFUL
+            # Outside a checkpoint, two folders side by side may be two experiments.
+            is_copy = layout.is_second_copy(other) and (not is_inside or same is Match.CERTAIN)
+            match = same if is_copy else Match.DOUBTFUL
             places.append(Place(other, f"the {'folder' if is_inside else 'subfolder'} {other.name}", match))
     yield from sorted(places, key=lambda place: list(Match).index(place.match))
 

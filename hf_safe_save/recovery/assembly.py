@@ -1,0 +1,163 @@
+"""Reads an adapter out of one source, and refuses it unless it is whole, sound and the right one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hf_safe_save.checks import methods, rules, values
+from hf_safe_save.checks.adapter_config import AdapterConfig
+from hf_safe_save.checks.subject import BaseHint, Subject
+from hf_safe_save.disk.atomic import READ_BLOCK
+from hf_safe_save.disk.digests import DigestRecord, arithmetic_fields
+from hf_safe_save.disk.scan import Scanned, scan
+from hf_safe_save.disk.stored import failing_checksums
+from hf_safe_save.disk.tensors import BITS, TensorInfo, adapter_digest
+from hf_safe_save.errors import failure
+from hf_safe_save.findings import Code, Finding, errors_in, note, sample, warning
+from hf_safe_save.recovery.pieces import Piece, Source, can_cast, cast, unusable
+from hf_safe_save.recovery.remains import Remains, changes_with_every_step
+from hf_safe_save.verification.adapter import Advance
+from hf_safe_save.verification.nearby import Match, Place
+
+
+@dataclass
+class Rebuilt:
+    data: dict[str, memoryview]
+    record: DigestRecord
+    findings: list[Finding] = field(default_factory=list)
+
+
+class _Unrecorded(DigestRecord):
+    """Digests silence `verify`'s doubts, so a file with open doubts is written without them."""
+
+    def to_metadata(self) -> dict[str, str]:
+        return {"format": "pt"}
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The adapter that is wanted."""
+
+    config: AdapterConfig
+    hint: BaseHint
+    remains: Remains
+    is_surely_trained: bool
+
+
+def assemble(
+    source: Source, pieces: dict[str, Piece], place: Place, goal: Goal, advance: Advance | None
+) -> Rebuilt:
+    remains, path = goal.remains, source.path
+    has_own = any(methods.split(name, goal.config.prefix) or name == methods.PROMPT for name in pieces)
+    if not has_own and not (source.is_adapter_file and pieces):
+        raise unusable("It has no tensors of this adapter.", path)
+    if remains.record:
+        # A model's state may have more than was saved.
+        pieces = {name: piece for name, piece in pieces.items() if name in remains.names}
+    kept = _fill_in(pieces, remains, path)
+    if failing := failing_checksums(stored for piece in pieces.values() for stored in piece.stored):
+        raise unusable("Its bytes differ from the checksums that torch.save recorded.", min(failing)[0])
+    data, scanned = {}, {}
+    for name, piece in (pieces | kept).items():
+        whole = data[name] = piece.read()
+        blocks = (whole[at : at + READ_BLOCK] for at in range(0, len(whole), READ_BLOCK))
+        scanned[name] = scan(TensorInfo(name, piece.dtype, piece.shape), blocks, advance)
+
+    findings = [*source.caveats, *_check_identity(data, scanned, set(kept), place, goal, path)]
+    subject = Subject(str(path), scanned, goal.config, goal.hint)
+    known = remains.record or source.record
+    judged = rules.judge_recorded(subject, known, None) if known else rules.judge_unrecorded(subject, None)
+    if errors := errors_in(judged):
+        raise failure(*errors)
+    if goal.is_surely_trained and not known and values.is_untrained(subject):
+        raise unusable("Every B matrix in it is zero, although the run had been training.", path)
+    doubts = [finding for finding in judged if finding.code is not Code.CONFIG_EDITED]
+    findings += doubts
+
+    taken = [name for name in data if name not in kept]
+    where = f" in {place.description}" if place.description else ""
+    renamed = (
+        ", with its keys put right" if source.is_adapter_file and set(taken) - set(source.pieces) else ""
+    )
+    message = f"{len(taken)} tensors came from {source.description}{where}{renamed}."
+    findings.insert(0, note(Code.RECOVERED, message, file=path, tensors=taken))
+    if kept:
+        message = f"{len(kept)} tensors that it lacks came from the damaged file, where they are sound."
+        findings.insert(
+            1, note(Code.RECOVERED, message, file=next(iter(kept.values())).stored[0].path, tensors=kept)
+        )
+    record = _record(subject, known)
+    is_doubted = bool(doubts) or (not known and values.is_untrained(subject))
+    return Rebuilt(data, _Unrecorded(record.tensors) if is_doubted else record, findings)
+
+
+def _fill_in(pieces: dict[str, Piece], remains: Remains, path: Path) -> dict[str, Piece]:
+    lacking = sorted(name for name in remains.names if name not in pieces or pieces[name].shape == (0,))
+    usable = remains.sound if remains.can_fill_in else {}
+    if missing := [name for name in lacking if name not in usable and name not in pieces]:
+        raise unusable(
+            f"It lacks {len(missing)} tensors that the adapter had: {sample(missing, 2)}. DeepSpeed and FSDP "
+            "leave frozen tensors, such as resized embeddings, out of a PEFT run's files.",
+            path,
+        )
+    return {name: Piece.of(usable[name][0]) for name in lacking if name in usable}
+
+
+def _check_identity(
+    data: dict[str, memoryview],
+    scanned: dict[str, Scanned],
+    kept: set[str],
+    place: Place,
+    goal: Goal,
+    path: Path,
+) -> list[Finding]:
+    remains = goal.remains
+    if remains.has_digests:
+        if not remains.are_digests_of(scanned):
+            raise unusable("Its tensors do not match the digests that the adapter was saved with.", path)
+        return []
+    agreeing = []
+    for name, (stored, survivor) in remains.sound.items():
+        found = scanned.get(name)
+        if found is None or name in kept or found.info.shape != stored.shape or not survivor.filled_rows:
+            continue
+        types = (found.info.dtype, stored.dtype)
+        if types[0] == types[1]:
+            agrees = found.info.digest == survivor.info.digest
+        else:
+            narrow = min(types, key=BITS.__getitem__)
+            agrees = can_cast(*types) and cast(data[name], types[0], narrow) == cast(
+                stored.read(), types[1], narrow
+            )
+        if not agrees:
+            raise unusable(
+                f"It is another step or adapter: {name} differs from the damaged file's, which is sound.",
+                path,
+            )
+        agreeing.append(name)
+    if place.match is Match.CERTAIN or any(changes_with_every_step(name, goal.config) for name in agreeing):
+        return []
+    if place.match is Match.DOUBTFUL:
+        raise unusable(
+            "Nothing shows that it is this adapter at this step. If you know that it is, repair that.",
+            path,
+        )
+    message = (
+        "Nothing records the step of either folder. This one was taken for a second copy of the same save."
+    )
+    return [warning(Code.RECOVERED, message, file=path)]
+
+
+def _record(subject: Subject, known: DigestRecord | None) -> DigestRecord:
+    tensors = tuple(tensor.info for tensor in subject.tensors.values())
+    is_same = known is not None and adapter_digest(known.tensors) == adapter_digest(tensors)
+    origin = known if known and is_same else DigestRecord(())
+    return DigestRecord(
+        tensors,
+        arithmetic_fields(subject.config.fields),
+        origin.base_revision,
+        origin.base_vocabulary,
+        origin.base_tensors,
+        tuple(name for name, tensor in subject.tensors.items() if not tensor.is_finite),
+    )

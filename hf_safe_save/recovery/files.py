@@ -1,0 +1,65 @@
+"""Sources that hold whole tensors: adapter files, full models, and FSDP's full state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from hf_safe_save.disk import layout, names
+from hf_safe_save.disk.config_file import read_object
+from hf_safe_save.disk.digests import read_record
+from hf_safe_save.disk.tensor_files import open_tensors
+from hf_safe_save.errors import SafeSaveError
+from hf_safe_save.findings import Code
+from hf_safe_save.recovery.pieces import Piece, Source, unusable
+
+Opener = Callable[[], Source]
+
+# The last is what a save that was killed leaves on a mount without rename.
+_ADAPTER_FILES = (names.WEIGHTS, names.PICKLED_WEIGHTS, names.BACKUP_PREFIX + names.WEIGHTS)
+
+
+def adapter_files(folder: Path) -> Iterator[tuple[Path, Opener]]:
+    for name in _ADAPTER_FILES:
+        if (path := folder / name).is_file():
+            yield path, partial(open_adapter_file, path)
+
+
+def full_models(folder: Path) -> Iterator[tuple[Path, Opener]]:
+    for path in layout.full_model_files(folder):
+        yield path, partial(_open_state, path, "the full model's weights")
+
+
+def fsdp_full_state(folder: Path) -> Iterator[tuple[Path, Opener]]:
+    if (path := folder / "pytorch_model_fsdp.bin").is_file():
+        yield path, partial(_open_state, path, "FSDP's full state")
+
+
+def open_adapter_file(path: Path) -> Source:
+    tensors, metadata = open_tensors(path, whatever_its_name=True)
+    try:
+        record = read_record(metadata, path)
+    except SafeSaveError as refusal:
+        if refusal.findings[0].code is Code.FORMAT_TOO_NEW:
+            raise
+        raise unusable("Its header has changed since the save, so its tensors may have too.", path) from None
+    pieces = {name: Piece.of(tensor) for name, tensor in tensors.items()}
+    return Source(path, path.name, pieces, is_adapter_file=True, record=record)
+
+
+def _open_state(path: Path, description: str) -> Source:
+    files = [path]
+    if path.suffix == ".json":
+        placed = read_object(path).get("weight_map")
+        if not isinstance(placed, dict) or not all(is_plain_name(name) for name in placed.values()):
+            raise unusable("The index is unreadable, or names files outside its folder.", path)
+        files = [path.parent / name for name in sorted(set(placed.values()))]
+    tensors = {
+        name: t for file in files for name, t in open_tensors(file, whatever_its_name=True).tensors.items()
+    }
+    return Source(path, description, {name: Piece.of(tensor) for name, tensor in tensors.items()})
+
+
+def is_plain_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and not {"/", "\\"} & set(name)

@@ -1,0 +1,89 @@
+"""Writes the new folder. Under its final name it is whole and verified, or not there."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from hf_safe_save.disk import atomic, layout, names
+from hf_safe_save.disk.weights import stage_weights
+from hf_safe_save.errors import fail, failure
+from hf_safe_save.findings import Code, Finding, errors_in, note, sample
+from hf_safe_save.recovery.search import Found
+from hf_safe_save.verification.adapter import examine_plain_file, verify_adapter
+from hf_safe_save.verification.checkpoint import VALUE_HEAD
+
+# What a tokenizer or a processor saves, and the model card. No state for resuming, and no other weights.
+_COMPANIONS = re.compile(
+    r"README\.md|(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|spiece|sentencepiece"
+    r"|(pre|video_pre)?processor_config|generation_config|normalizer)[\w.]*\.(json|txt|model|jinja|tiktoken)"
+)
+
+
+def check_output(output: Path, source: Path) -> None:
+    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+        raise fail(Code.BAD_ARGUMENT, "The output exists already. Name a new or empty folder.", file=output)
+    if output.resolve().is_relative_to(source.resolve()) and source.is_dir():
+        message = f"The output is inside {source}, which repair never changes. Name a folder outside it."
+        raise fail(Code.BAD_ARGUMENT, message, file=output)
+
+
+def write_output(output: Path, adapters: Mapping[str, Found]) -> list[Finding]:
+    """`adapters` are by their folder inside `output`."""
+    target = output.resolve()
+    new_parents = [parent for parent in target.parents if not parent.exists()]
+    # A folder that exists may be a mount point or somebody's working directory, so it is filled in place.
+    existed = target.exists()
+    staging = atomic.temporary_name(target if existed else target.parent)
+    try:
+        findings = [
+            finding for inside, found in adapters.items() for finding in _write(staging / inside, found)
+        ]
+        if errors := errors_in(f for inside in adapters for f in verify_adapter(staging / inside).findings):
+            raise failure(*errors)
+        if existed:
+            for path in sorted(staging.iterdir(), key=lambda path: path.name == names.WEIGHTS):
+                shutil.move(path, target / path.name)
+            atomic.sync_path(target)
+        else:
+            atomic.move_folder(staging, target)
+        return findings
+    except OSError as error:
+        raise fail(Code.WRITE_FAILED, f"The output cannot be written: {error}.", file=output) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        for parent in new_parents:
+            # Only those that are still empty go.
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+
+
+def _write(folder: Path, found: Found) -> Iterator[Finding]:
+    config = json.dumps(found.config.fields, indent=2, sort_keys=True).encode()
+    with atomic.Transaction() as transaction:
+        transaction.stage_bytes(folder / names.CONFIG, config)
+        stage_weights(transaction, folder / names.WEIGHTS, found.rebuilt.record, found.rebuilt.data)
+        transaction.commit()
+    origins = list(found.folders)
+    if layout.is_second_copy(origins[0]):
+        origins.append(layout.folder_above(origins[0]))
+    for origin in dict.fromkeys(origins):
+        files = [
+            path for path in sorted(origin.iterdir()) if path.is_file() and not (folder / path.name).exists()
+        ]
+        copied = [
+            path
+            for path in files
+            if _COMPANIONS.fullmatch(path.name) or (path.name == VALUE_HEAD and not examine_plain_file(path))
+        ]
+        for path in copied:
+            atomic.copy_file(path, folder / path.name)
+        if copied:
+            yield note(
+                Code.RECOVERED, f"Copied along: {sample([path.name for path in copied], 12)}.", file=origin
+            )

@@ -1,0 +1,108 @@
+"""`repair`: find every adapter of a folder again, then write them all or none."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from hf_safe_save.disk import layout, names
+from hf_safe_save.disk.checkpoints import list_checkpoints
+from hf_safe_save.errors import SafeSaveError, fail
+from hf_safe_save.findings import Code, Finding, Report, error
+from hf_safe_save.recovery.configs import given_config
+from hf_safe_save.recovery.output import check_output, write_output
+from hf_safe_save.recovery.search import Begin, Found, Search
+from hf_safe_save.verification.adapter import examine
+from hf_safe_save.verification.nearby import run_of
+from hf_safe_save.verification.surroundings import check_surroundings
+from hf_safe_save.verification.tree import PathLike, as_path, verify
+
+
+def repair(path: PathLike, output: PathLike, *, config: PathLike | None = None) -> Report:
+    """Rebuilds the adapter at `path` in the new folder `output`, and verifies it. Never changes `path`.
+
+    `config` is the adapter_config.json that training used, for a folder that has none or a wrong one.
+    The report says where each part came from. If it is not `ok`, nothing was written, and it says why.
+    A wrong argument or an output that cannot be written raises SafeSaveError.
+    """
+    return repair_with_progress(path, output, config, lambda total: None)
+
+
+def repair_with_progress(path: PathLike, output: PathLike, config: PathLike | None, begin: Begin) -> Report:
+    source, target = as_path(path, "path"), as_path(output, "output")
+    given = None if config is None else given_config(as_path(config, "config"))
+    findings: list[Finding] = []
+    found: dict[str, Found] = {}
+    try:
+        if not os.path.lexists(source):
+            raise fail(Code.BAD_ARGUMENT, "There is no such file or folder.", file=source)
+        check_output(target, source)
+        wanted = _adapters_at(source)
+        for inside, (folder, weights) in wanted.items():
+            try:
+                # A config that was given is that of the only adapter, or of the one at the top.
+                applies = inside == "." or len(wanted) == 1
+                found[inside] = Search(examine(folder, weights), given if applies else None, begin).run()
+            except SafeSaveError as refusal:
+                findings += refusal.findings
+        if len(found) < len(wanted):
+            rebuildable = [wanted[inside][0] for inside in found]
+            return Report(os.fspath(path), (*findings, _give_up(source, rebuildable)))
+    except OSError as refusal:
+        raise fail(Code.CANNOT_CHECK, f"It cannot be read: {refusal}.", file=source) from refusal
+    for adapter in found.values():
+        findings += [*adapter.rebuilt.findings, adapter.config.origin]
+    if len(found) > 1:
+        findings += [
+            finding for finding in verify(source).findings if finding.code is Code.ADAPTERS_IDENTICAL
+        ]
+    findings += write_output(target, found)
+    for inside in found:
+        if subject := examine(target / inside).subject:
+            findings += check_surroundings(target / inside, subject)
+    return Report(os.fspath(output), tuple(findings))
+
+
+def _adapters_at(source: Path) -> dict[str, tuple[Path, Path | None]]:
+    """By their folder in the output: each adapter's folder, and its file if that was named."""
+    if not source.is_dir():
+        return {".": (source.parent, None if source.name == names.CONFIG else source)}
+    if source.name.startswith(("global_step", "pytorch_model_fsdp")):
+        return _adapters_at(layout.folder_above(source))
+    children = layout.subfolders(source)
+    # Beside checkpoints, a subfolder is a save of its own.
+    is_run = any(map(layout.is_checkpoint, children))
+    named = [
+        child
+        for child in children
+        if layout.holds_adapter(child)
+        and not (
+            layout.is_checkpoint(child) or layout.is_second_copy(child) or child.name == names.FINAL_ADAPTER
+        )
+        and not (is_run and (child / names.MODEL_CARD).exists())
+    ]
+    adapters: dict[str, tuple[Path, Path | None]] = {child.name: (child, None) for child in named}
+    return {".": (source, None)} | adapters if layout.holds_adapter(source) or not named else adapters
+
+
+def _give_up(source: Path, rebuildable: list[Path]) -> Finding:
+    message = "No source has the whole adapter, so nothing was written."
+    if rebuildable:
+        alone = ", ".join(
+            str(folder / names.CONFIG if folder == source else folder) for folder in rebuildable
+        )
+        message = (
+            f"Some adapters have no source, so nothing was written. These can be repaired alone: {alone}."
+        )
+    folder = source if source.is_dir() else source.parent
+    try:
+        checkpoints = [checkpoint.path for checkpoint in reversed(list_checkpoints(run_of(folder)))]
+    except OSError:
+        checkpoints = []
+    own = (folder.resolve(), folder.resolve().parent)
+    sound = next((path for path in checkpoints if path.resolve() not in own and verify(path).ok), None)
+    if sound:
+        message += f" The newest sound checkpoint is {sound}."
+    elif checkpoints:
+        message += " No other checkpoint of the run is sound as it stands; repair may rebuild one."
+    return error(Code.NOT_REPAIRABLE, message, file=source)

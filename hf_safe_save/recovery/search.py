@@ -1,0 +1,181 @@
+"""Tries each source of one adapter, the most exact first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from hf_safe_save.checks import values
+from hf_safe_save.checks.adapter_config import AdapterConfig
+from hf_safe_save.disk import layout, names
+from hf_safe_save.disk.digests import arithmetic_fields
+from hf_safe_save.disk.history import read_history
+from hf_safe_save.errors import failure
+from hf_safe_save.findings import Code, Finding, Severity, error, errors_in, warning
+from hf_safe_save.recovery import configs, files
+from hf_safe_save.recovery.assembly import Goal, Rebuilt, assemble
+from hf_safe_save.recovery.configs import ChosenConfig
+from hf_safe_save.recovery.fsdp import fsdp_shards
+from hf_safe_save.recovery.pieces import Source, unusable
+from hf_safe_save.recovery.remains import Remains, changes_with_every_step, find_remains
+from hf_safe_save.recovery.selection import adapters_in, select
+from hf_safe_save.recovery.zero import zero_shards
+from hf_safe_save.verification.adapter import Advance, Examined, reported
+from hf_safe_save.verification.base_hint import find_base_hint
+from hf_safe_save.verification.nearby import Match, Place, places_near
+
+Begin = Callable[[int], Advance | None]
+
+# Each is given a folder, and yields the path of every source in it with a function that opens it.
+SOURCES = (files.adapter_files, files.full_models, zero_shards, fsdp_shards, files.fsdp_full_state)
+_DEFAULT = "default"
+
+
+@dataclass
+class Found:
+    rebuilt: Rebuilt
+    config: ChosenConfig
+    # Where the tokenizer and the model card may be.
+    folders: tuple[Path, ...]
+
+
+class Search:
+    def __init__(self, damaged: Examined, given: ChosenConfig | None, begin: Begin) -> None:
+        self.damaged, self.begin, self.is_config_given = damaged, begin, given is not None
+        self.config = given or configs.own_config(damaged)
+        self.rejected: list[Finding] = []
+        self.implied: str | None = None
+        folder, above = damaged.folder, layout.folder_above(damaged.folder)
+        is_inside = not layout.is_checkpoint(folder) and (
+            layout.is_checkpoint(above) or layout.holds_adapter(above)
+        )
+        self.name = folder.resolve().name if is_inside and not layout.is_second_copy(folder) else _DEFAULT
+        # Of several adapters, any may be frozen at its start.
+        others = folder.is_dir() and any(
+            layout.holds_adapter(path) and not layout.is_second_copy(path)
+            for path in layout.subfolders(folder)
+        )
+        history = read_history(above if is_inside else folder)
+        self.is_surely_trained = history.is_surely_trained and self.name == _DEFAULT and not others
+        config = AdapterConfig(self.config.fields if self.config else damaged.config.fields)
+        self.remains = find_remains(damaged, config, find_base_hint(config))
+        # Only digests or trained values can tell a doubtful source from the right one.
+        self.can_tell = self.remains.has_digests or any(
+            changes_with_every_step(name, config) and found.filled_rows
+            for name, (_, found) in self.remains.sound.items()
+        )
+
+    def run(self) -> Found:
+        """Raises with the reason why each source was of no use."""
+        for place, path, open_source in self._candidates():
+            refusals: list[Finding] = []
+            with reported(refusals, path):
+                found = self._try(open_source(), place)
+                found.rebuilt.findings += [f for f in self.rejected if f.file != str(self.damaged.weights)]
+                return found
+            self.rejected += [
+                replace(
+                    f, code=Code.SOURCE_REJECTED, severity=Severity.INFO, message=f"Not used: {f.message}"
+                )
+                for f in refusals
+            ]
+        damage = errors_in(self.damaged.findings)
+        told = {(finding.file, f"Not used: {finding.message}") for finding in damage}
+        reasons = [f for f in dict.fromkeys(self.rejected) if (f.file, f.message) not in told]
+        raise failure(*damage, *reasons, *self._ask_for_config())
+
+    def _candidates(self) -> Iterator[tuple[Place, Path, files.Opener]]:
+        damaged = self.damaged
+        here = Place(damaged.folder, "", Match.CERTAIN)
+        weights = damaged.weights
+        own = [(here, weights, partial(files.open_adapter_file, weights))] if weights else []
+        # Where only the config is wrong, the weights at hand are the ones to keep.
+        suspect = any(
+            f.file == str(damaged.weights) and f.code is not Code.RANK_MISMATCH for f in damaged.findings
+        )
+        suspect |= damaged.subject is not None and values.is_untrained(damaged.subject)
+        yield from [] if suspect else own
+        places = [here, *places_near(damaged.folder)]
+        for is_doubtful in (False, True):
+            for finder in SOURCES:
+                for place in places:
+                    if (place.match is Match.DOUBTFUL) == is_doubtful and place.folder.is_dir():
+                        found = finder(place.folder) if self._is_worth_opening(place) else ()
+                        yield from ((place, *entry) for entry in found if entry[0] != damaged.weights)
+            yield from own if suspect and not is_doubtful else []
+
+    def _is_worth_opening(self, place: Place) -> bool:
+        is_above = place.folder == layout.folder_above(self.damaged.folder)
+        return place.match is not Match.DOUBTFUL or self.can_tell or is_above
+
+    def _try(self, source: Source, place: Place) -> Found:
+        beside = configs.config_beside(place.folder) if place.folder != self.damaged.folder else None
+        chosen = self.config or beside
+        if chosen is None:
+            self.implied = self.implied or configs.implied_fields(source.pieces)
+            raise unusable("There is no config to go with it.", source.path)
+        config = AdapterConfig(chosen.fields)
+        hint = find_base_hint(config)
+        remains = self.remains
+        differs = beside and arithmetic_fields(beside.fields) != arithmetic_fields(chosen.fields)
+        if differs and source.is_adapter_file and not self.is_config_given and not self.can_tell:
+            raise unusable("It is another adapter: its config differs.", source.path)
+
+        name, caveats = self.name, list(source.caveats)
+        named = adapters_in(source, config, hint)
+        if (
+            name != _DEFAULT
+            and not source.is_adapter_file
+            and name in named
+            and layout.is_checkpoint(place.folder)
+        ):
+            # The keys say whose tensors they are.
+            place = place._replace(
+                match=Match.CERTAIN
+                if place.folder == layout.folder_above(self.damaged.folder)
+                else place.match
+            )
+        elif named and name not in named:
+            name = self._stand_in(named, source, place)
+        if name == _DEFAULT and (
+            unsaved := sorted(n for n in named - {name} if not (place.folder / n).is_dir())
+        ):
+            message = f"It also has tensors of the adapters {unsaved[:10]}, which were left out."
+            caveats.append(warning(Code.RECOVERED, message, file=source.path))
+        pieces = select(source, name, config, hint, remains.names)
+        if source.path == self.damaged.weights and not remains.has_digests:
+            remains = Remains()
+        goal = Goal(config, hint, remains, self.is_surely_trained)
+        advance = self.begin(sum(piece.size for piece in pieces.values()))
+        rebuilt = assemble(source._replace(caveats=tuple(caveats)), pieces, place, goal, advance)
+        return Found(rebuilt, chosen, (self.damaged.folder, place.folder))
+
+    def _stand_in(self, named: set[str], source: Source, place: Place) -> str:
+        """The name under which a source may have this adapter, when it does not have it under ours."""
+        if len(named) == 1:
+            (only,) = named
+            is_own_file = source.is_adapter_file and place.folder == self.damaged.folder
+            # An adapter with a subfolder of its own is another one.
+            if (
+                is_own_file
+                or not layout.holds_adapter(place.folder / only)
+                or not layout.holds_adapter(self.damaged.folder)
+            ):
+                return only
+        raise unusable(
+            f"It has the adapters {sorted(named)[:10]}, and not {self.name}. DeepSpeed and FSDP leave a "
+            "frozen adapter out of their files.",
+            source.path,
+        )
+
+    def _ask_for_config(self) -> list[Finding]:
+        if self.config is not None:
+            return []
+        message = (
+            f"The adapter needs the {names.CONFIG} that training used: pass --config. Another checkpoint "
+            "of the run may have it, or LoraConfig(...).save_pretrained(folder) writes one. "
+            f"{self.implied or ''}"
+        )
+        return [error(Code.CONFIG_MISSING, message.strip(), file=self.damaged.folder)]

@@ -1,0 +1,140 @@
+"""Picks one adapter's tensors out of a source, under the keys that PEFT saves."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from functools import partial
+
+from hf_safe_save.checks import methods
+from hf_safe_save.checks.adapter_config import AdapterConfig
+from hf_safe_save.checks.keys import PREFIX, Key, parse_key
+from hf_safe_save.checks.subject import BaseHint
+from hf_safe_save.recovery.pieces import Piece, Source, as_array, as_bytes, unusable
+
+# What a live model calls the tensors of prompt learning. The other methods save their encoder's output.
+_PROMPT_KEYS = {
+    "prompt_encoder.embedding.weight": methods.PROMPT,
+    "prompt_encoder.prefix_task_cols": "prefix_task_cols",
+    "prompt_encoder.prefix_task_rows": "prefix_task_rows",
+}
+_SAVES_ITS_EMBEDDING = ("PROMPT_TUNING", "PREFIX_TUNING", "MULTITASK_PROMPT_TUNING")
+_NEVER_SAVED = re.compile(
+    r"\.original_module\.|\.ranknum(\.|$)|^word_embeddings\.|\.token_adapter\.base_layer\."
+)
+
+
+def adapters_in(source: Source, config: AdapterConfig, hint: BaseHint) -> set[str]:
+    """The names that the source's keys give away."""
+    return {name for key in source.pieces if (name := parse_key(key, config, hint).adapter)}
+
+
+def select(
+    source: Source, adapter: str, config: AdapterConfig, hint: BaseHint, expected: Collection[str]
+) -> dict[str, Piece]:
+    """`expected` has the names that the damaged file is known to have had."""
+    if source.record:
+        return dict(source.pieces)
+    keys = {key: parse_key(key, config, hint, (adapter, "default")) for key in source.pieces}
+    has_base = not source.is_adapter_file and _holds_the_base(keys, config)
+    is_named = any(parsed.adapter for parsed in keys.values()) and not source.is_adapter_file
+    chosen: dict[str, Piece] = {}
+    for key, parsed in keys.items():
+        name, piece = _saved_name(parsed.name, config), source.pieces[key]
+        if parsed.adapter not in (None, adapter) or (_NEVER_SAVED.search(name) and name not in expected):
+            continue
+        # Among live keys, a saved module without an adapter's name is the base's own.
+        is_saved = not (is_named and has_base) and _is_saved_module(name, config)
+        is_own = parsed.adapter or is_saved or methods.split(name, config.prefix)
+        if not is_own and name == PREFIX + key and not methods.is_embedding(key):
+            # Outside the PEFT model, as a value head is.
+            if source.is_adapter_file:
+                chosen[key] = piece
+            continue
+        if (
+            not is_own
+            and has_base
+            and name not in expected
+            and not _peft_saves(name, piece, config, hint, expected)
+        ):
+            continue
+        chosen[name] = _reconcile(name, chosen[name], piece, source) if name in chosen else piece
+    if encoder := [name for name in chosen if name.startswith("prompt_encoder.")]:
+        if methods.PROMPT not in chosen or config.fields.get("prefix_projection"):
+            reason = (
+                f"{config.method} saves the output of its encoder, and this has only the encoder's weights."
+            )
+            raise unusable(reason, source.path)
+        chosen = {name: piece for name, piece in chosen.items() if name not in encoder}
+    return _without_pruned_ranks(chosen, config) if is_named and config.method == "ADALORA" else chosen
+
+
+def _saved_name(name: str, config: AdapterConfig) -> str:
+    if config.method in _SAVES_ITS_EMBEDDING and not config.fields.get("prefix_projection"):
+        return _PROMPT_KEYS.get(name, name)
+    # Each module refers to what the method keeps once.
+    found = methods.split(name, config.prefix)
+    shared = methods.SHARED.get(config.method or "", (None, ()))[1]
+    if found and (found.part in shared or found.part.startswith("tinylora_v.")):
+        return f"base_model.{found.part}"
+    return name
+
+
+def _is_saved_module(name: str, config: AdapterConfig) -> bool:
+    return any(f"{listed}." in name for listed in config.names("modules_to_save"))
+
+
+def _holds_the_base(keys: Mapping[str, Key], config: AdapterConfig) -> bool:
+    """Otherwise the source has only what was trained or what PEFT chose, and all of it is wanted."""
+    names = {parsed.name for parsed in keys.values()}
+    if config.method in methods.PROMPT_METHODS:
+        return any(".layers." in name or ".h." in name or ".block." in name for name in names)
+    modules = {found.module for name in names if (found := methods.split(name, config.prefix))}
+    weights = [f"{module}.{inner}weight" for module in modules for inner in ("base_layer.", "")]
+    return not modules or any(name in names and not methods.is_embedding(name) for name in weights)
+
+
+def _peft_saves(
+    name: str, piece: Piece, config: AdapterConfig, hint: BaseHint, expected: Collection[str]
+) -> bool:
+    if name.endswith(".bias"):
+        bias = config.text("bias") or "none"
+        return bias == "all" or (bias.endswith("_only") and name.endswith(".base_layer.bias"))
+    if not methods.is_embedding(name):
+        return False
+    if vocabulary := hint.size("vocab_size"):
+        is_resized = piece.shape[:1] != (vocabulary,) and piece.shape != (0,)
+        return is_resized or (".base_layer." in name and not expected)
+    # Nothing says whether the vocabulary was resized, and leaving resized embeddings out would lose them.
+    return not expected and piece.shape != (0,)
+
+
+def _reconcile(name: str, first: Piece, second: Piece, source: Source) -> Piece:
+    """Two keys for one tensor, as in a file that mixes conventions."""
+    if not first.size or not second.size:
+        return first if first.size else second
+    if first[:2] != second[:2] or first.read() != second.read():
+        raise unusable(
+            f"It has two keys for {name}, with different values, and nothing says which is right.",
+            source.path,
+        )
+    return first
+
+
+def _without_pruned_ranks(pieces: dict[str, Piece], config: AdapterConfig) -> dict[str, Piece]:
+    """AdaLoRA keeps every rank in the live model, and saves those that its masks keep."""
+    for pattern, mask in config.mapping("rank_pattern").items():
+        module = PREFIX + pattern.partition(".lora_E")[0]
+        for part, axis in (("lora_A", 0), ("lora_B", 1), ("lora_E", 0)):
+            piece = pieces.get(f"{module}.{part}")
+            if piece and isinstance(mask, list) and len(piece.shape) == 2 and piece.shape[axis] == len(mask):
+                kept = [index for index, keep in enumerate(mask) if keep]
+                shape = (len(kept), piece.shape[1]) if axis == 0 else (piece.shape[0], len(kept))
+                pieces[f"{module}.{part}"] = piece._replace(
+                    shape=shape, read=partial(_take, piece, kept, axis)
+                )
+    return pieces
+
+
+def _take(piece: Piece, indices: list[int], axis: int) -> memoryview:
+    return as_bytes(as_array(piece.read(), piece.dtype, piece.shape).take(indices, axis))

@@ -1,0 +1,200 @@
+"""DeepSpeed's global_step folders.
+
+The model state names the trained parameters and gives their shapes and live types. Under ZeRO-1 and -2
+it holds their values too. Otherwise those are in each rank's optimizer state, as flat master weights:
+
+    ZeRO-3     each parameter is cut into equal slices; a rank's vector is its slice of each, in order
+    ZeRO-1, 2  a group's parameters are joined into one vector; each rank has one stretch of it
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from hf_safe_save.disk import bounded_json, layout
+from hf_safe_save.disk.history import read_history
+from hf_safe_save.disk.inert_pickle import Named
+from hf_safe_save.disk.stored import StoredTensor
+from hf_safe_save.disk.tensors import BITS
+from hf_safe_save.disk.torch_file import MALFORMED, TorchFile, dimensions
+from hf_safe_save.findings import Code, Finding, sample, warning
+from hf_safe_save.recovery.files import Opener
+from hf_safe_save.recovery.pieces import Piece, Source, can_cast, cast, unusable
+
+_TAG = re.compile(r"global_step([0-9]+)")
+_OPTIMIZER_STATE = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]+)_mp_rank_00_optim_states\.pt")
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def zero_shards(folder: Path) -> Iterator[tuple[Path, Opener]]:
+    tags = {int(match[1]): path for path in folder.iterdir() if (match := _TAG.fullmatch(path.name))}
+    if tags:
+        yield max(tags.items())[1], partial(_open, folder, tags)
+
+
+def _open(folder: Path, tags: dict[int, Path]) -> Source:
+    shards, caveats = _of_this_step(folder, tags)
+    try:
+        description, pieces = _read(shards)
+    except MALFORMED:
+        raise unusable("Its files are not laid out as DeepSpeed's ZeRO checkpoints are.", shards) from None
+    return Source(shards, description, pieces, caveats=tuple(caveats))
+
+
+def _of_this_step(folder: Path, tags: dict[int, Path]) -> tuple[Path, list[Finding]]:
+    step = read_history(folder).step
+    if step in tags:
+        return tags[step], []
+    latest = folder / "latest"
+    named = bounded_json.read_bytes(latest, 200).decode(errors="replace").strip() if latest.is_file() else ""
+    number = next((number for number, path in tags.items() if path.name == named), None)
+    if step is None and (number is not None or len(tags) == 1):
+        return tags[max(tags) if number is None else number], []
+    # DeepSpeed's count falls a little behind the Trainer's when an epoch ends within an accumulation.
+    lags = number is not None and step is not None and 0.8 * step <= number < step
+    if number is None or not lags or (layout.folder_above(folder) / f"checkpoint-{number}").exists():
+        raise unusable(
+            f"DeepSpeed's files are of step {sample(sorted(map(str, tags)))}, not of this one.", folder
+        )
+    message = f"DeepSpeed counts {number} steps and the Trainer {step}. The file `latest` names these shards."
+    return tags[number], [warning(Code.RECOVERED, message, file=tags[number])]
+
+
+def _read(shards: Path) -> tuple[str, dict[str, Piece]]:
+    states = sorted(shards.glob("*mp_rank_*_model_states.pt"))
+    if not states:
+        raise unusable("DeepSpeed's model state, which names the parameters, is missing.", shards)
+    if any("mp_rank_00_" not in path.name for path in states):
+        raise unusable("The model was split by DeepSpeed's tensor, pipeline or expert parallelism.", shards)
+    model = TorchFile(states[0])
+    live = {name: t for name, value in (model.root["module"] or {}).items() if (t := model.tensor(value))}
+    groups = model.root.get("param_shapes") or []
+    groups = [groups] if isinstance(groups, dict) else groups
+    trained = [{name: dimensions(shape) for name, shape in group.items()} for group in groups]
+    if not all(isinstance(name, str) for name in chain(live, *trained)):
+        raise ValueError("a name is not text")
+    pieces = {name: Piece.of(tensor) for name, tensor in live.items()}
+    is_whole = not states[0].name.startswith("zero_pp_rank_") and all(
+        name in live and live[name].shape == shape for group in trained for name, shape in group.items()
+    )
+    if is_whole:
+        return "DeepSpeed's model state", pieces
+
+    stage, ranks = _optimizer_states(shards)
+    masters = dict(_slices_of_stage_3(ranks, trained) if stage == 3 else _stretches(ranks, trained))
+    for name, (shape, parts) in masters.items():
+        dtype = live[name].dtype if name in live else _configured_type(model.root)
+        if not all(can_cast(part.dtype, dtype) for part in parts):
+            raise unusable(
+                f"{name} has the type {dtype}, which cannot be rebuilt from master weights.", shards
+            )
+        pieces[name] = Piece(dtype, shape, partial(_join, parts, dtype), tuple(parts))
+    for alias, name in dict(model.root.get("shared_params") or {}).items():
+        if isinstance(alias, str) and name in masters:
+            pieces[alias] = pieces[name]
+    count = f"{len(ranks)} rank{'s' if len(ranks) > 1 else ''}"
+    return f"DeepSpeed's ZeRO-{stage} shards of {count}, in the live model's types", pieces
+
+
+def _optimizer_states(shards: Path) -> tuple[int, list[TorchFile]]:
+    paths = {
+        int(match[1]): path for path in shards.iterdir() if (match := _OPTIMIZER_STATE.fullmatch(path.name))
+    }
+    if not paths:
+        raise unusable("DeepSpeed's optimizer shards, which hold the weights, have been deleted.", shards)
+    first = TorchFile(paths[min(paths)])
+    state = first.root["optimizer_state_dict"]
+    count, stage = state["partition_count"], state.get("zero_stage", 1)
+    world_size = max(map(_whole_number, count)) if isinstance(count, list) else _whole_number(count)
+    if missing := [str(rank) for rank in range(min(world_size, 100_000)) if rank not in paths]:
+        raise unusable(
+            f"The shards of rank {sample(missing)} of {world_size} are missing. If each node had a disk of "
+            "its own, copy every node's files into this folder.",
+            shards,
+        )
+    stage = _whole_number(stage.arguments[0] if isinstance(stage, Named) else stage)
+    return stage, [first, *(TorchFile(paths[rank]) for rank in range(1, world_size))]
+
+
+def _whole_number(value: Any) -> int:
+    if type(value) is not int or value < 1:
+        raise ValueError("not a count")
+    return value
+
+
+def _vectors(rank: TorchFile, key: str) -> list[StoredTensor]:
+    vectors = [rank.tensor(value) for value in rank.root["optimizer_state_dict"][key]]
+    flat = [vector for vector in vectors if vector and len(vector.shape) == 1 and vector.strides is None]
+    if len(flat) < len(vectors):
+        raise unusable("The master weights are not in the shard, as happens with NVMe offload.", rank.path)
+    return flat
+
+
+Located = tuple[str, tuple[tuple[int, ...], list[StoredTensor]]]
+
+
+def _slices_of_stage_3(ranks: list[TorchFile], groups: list[Shapes]) -> Iterator[Located]:
+    vectors = [_vectors(rank, "fp32_flat_groups") for rank in ranks]
+    offset = 0
+    for name, shape in (entry for group in groups for entry in group.items()):
+        count = math.prod(shape)
+        width = -(-count // len(ranks))
+        # The last slices end in padding, or are nothing else.
+        lengths = (min(width, count - index * width) for index in range(len(ranks)))
+        yield (
+            name,
+            (shape, [p for own, n in zip(vectors, lengths, strict=True) for p in _cut(own, offset, n)]),
+        )
+        offset += width
+    if any(sum(vector.shape[0] for vector in own) != offset for own in vectors):
+        raise unusable("The shards' sizes do not add up to the parameters' sizes.", ranks[0].path.parent)
+
+
+def _stretches(ranks: list[TorchFile], groups: list[Shapes]) -> Iterator[Located]:
+    vectors = [_vectors(rank, "single_partition_of_fp32_groups") for rank in ranks]
+    paddings = ranks[0].root["optimizer_state_dict"].get("param_alignment_paddings")
+    for index, group in enumerate(groups):
+        joined, offset = [own[index] for own in vectors], 0
+        gaps = [dimensions([gap])[0] for gap in paddings[index]] if paddings else [0] * len(group)
+        for (name, shape), gap in zip(group.items(), gaps, strict=True):
+            yield name, (shape, _cut(joined, offset, math.prod(shape)))
+            offset += math.prod(shape) + gap
+        # The vector is padded to a multiple of twice the number of ranks.
+        if abs(sum(vector.shape[0] for vector in joined) - offset) >= 2 * len(ranks):
+            raise unusable("The shards' sizes do not add up to the parameters' sizes.", ranks[0].path.parent)
+
+
+def _cut(vectors: Sequence[StoredTensor], offset: int, count: int) -> list[StoredTensor]:
+    """`count` elements from `offset` on, of the vectors laid end to end."""
+    parts = []
+    for vector in vectors:
+        taken = min(count, vector.shape[0] - offset)
+        if taken > 0:
+            parts.append(
+                vector._replace(start=vector.start + offset * BITS[vector.dtype] // 8, shape=(taken,))
+            )
+            count -= taken
+        offset = max(0, offset - vector.shape[0])
+    if count > 0:
+        raise ValueError("past the end of the shard")
+    return parts
+
+
+def _join(parts: list[StoredTensor], dtype: str) -> memoryview:
+    return memoryview(b"".join(cast(part.read(), part.dtype, dtype) for part in parts))
+
+
+def _configured_type(state: dict[str, Any]) -> str:
+    """For a model whose state_dict was overridden, so that DeepSpeed saved no tensor under this name."""
+    config = state.get("ds_config") or {}
+    for section, dtype in (("bf16", "BF16"), ("bfloat16", "BF16"), ("fp16", "F16")):
+        if (config.get(section) or {}).get("enabled") is True:
+            return dtype
+    return "F32"
