@@ -13,6 +13,8 @@ from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, error, warning
 
 MAX_PATTERN_SECONDS = 5
+# A model of transformers, or a wrapper around one.
+_FAMILIAR_PACKAGES = ("transformers.", "peft.", "trl.", "torch.nn.parallel.")
 _PLAIN = re.compile(r"[\w.]+")
 _LAYER = re.compile(r"\.(\d{1,9})\.")
 
@@ -36,7 +38,7 @@ class AdapterConfig:
         """Whether the base is known to be a model of transformers, whose module names are conventional."""
         mapping = self.mapping("auto_mapping")
         if mapping:
-            return str(mapping.get("parent_library")).startswith(("transformers.", "peft.", "trl.", "torch."))
+            return str(mapping.get("parent_library")).startswith(_FAMILIAR_PACKAGES)
         return bool(self.text("base_model_name_or_path") or self.text("task_type"))
 
     def text(self, key: str) -> str | None:

@@ -10,8 +10,6 @@ from hf_safe_save.checks.subject import Subject
 from hf_safe_save.findings import Code, Finding, error, warning
 
 Shape = tuple[int, ...]
-# Their first dimension is the number of labels, which the adapter's user chooses.
-_HEADS = frozenset({"classifier", "score", "qa_outputs"})
 _WRONG_BASE = "Likely cause: the adapter was trained on another model."
 
 
@@ -54,7 +52,9 @@ def check_against_base(subject: Subject, base: BaseModel, tokens: int) -> Iterat
             yield error(Code.BASE_LACKS_MODULE, message, file=file, tensors=unknown)
     elif not has_own_layout:
         yield from _check_complete(subject, base)
-        if stray := [key for key, name in whole.items() if name not in base.shapes]:
+        if stray := [
+            key for key, name in whole.items() if name not in base.shapes and ".token_adapter." not in name
+        ]:
             message = f"{len(stray)} saved tensors are not in {base.name}, so PEFT will skip them."
             yield warning(Code.BASE_LACKS_MODULE, message, file=file, tensors=stray)
 
@@ -112,7 +112,7 @@ def _check_complete(subject: Subject, base: BaseModel) -> Iterator[Finding]:
     saved = {_whole_name(key) for key in subject.others}
     is_tied = config.fields.get("ensure_weight_tying")
     for listed in config.names("modules_to_save"):
-        owners = [f"{module}." for module in base.modules if module.endswith(listed)]
+        owners = [f"{module}." for module in base.modules if f".{module}".endswith(f".{listed}")]
         for owner in owners:
             has_tensors = any(name.startswith(owner) for name in base.shapes)
             is_saved = any(name.startswith(owner) for name in saved)
@@ -133,7 +133,8 @@ def _comparisons(
     for key, name in whole.items():
         found, expected = subject.tensors[key].info.shape, base.shapes.get(name)
         if expected is not None:
-            if expected and _HEADS.intersection(name.split(".")):
+            # The number of labels is for the adapter's user to choose.
+            if expected and methods.HEADS.intersection(name.split(".")):
                 expected = found[:1] + expected[1:]
             yield key, found, expected, 0 if name.rpartition(".")[0] in base.embeddings else None
     for key, expected in base.adapter_shapes.items():

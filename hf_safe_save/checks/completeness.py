@@ -9,8 +9,6 @@ from hf_safe_save.checks.keys import PREFIX
 from hf_safe_save.checks.subject import Subject
 from hf_safe_save.findings import Code, Finding, error, sample, warning
 
-# PEFT lists all of these for a task, and a model has one.
-_HEADS = frozenset({"classifier", "score", "qa_outputs"})
 _CAUSE = "Likely cause: the state_dict was filtered by hand, or gathered only in part."
 
 
@@ -68,8 +66,8 @@ def check_saved_modules(subject: Subject) -> Iterator[Finding]:
     # PEFT matches the end of a module's name, with no regard for dots.
     keys = "\n".join(subject.tensors)
     absent = [name for name in listed if f"{name}." not in keys]
-    if any(name in _HEADS and name not in absent for name in listed):
-        absent = [name for name in absent if name not in _HEADS]
+    if any(name in methods.HEADS and name not in absent for name in listed):
+        absent = [name for name in absent if name not in methods.HEADS]
     if subject.config.fields.get("ensure_weight_tying") and any(map(methods.is_embedding, subject.tensors)):
         absent = [name for name in absent if name not in methods.EMBEDDINGS]
     if not absent:

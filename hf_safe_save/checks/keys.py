@@ -124,7 +124,9 @@ def _without_ambiguous(words: list[str], config: AdapterConfig, hint: BaseHint, 
     else:
         certain = words.index("model", own) if "model" in words[own:head] else own
     bare = ".".join(word for word in words if word not in _AMBIGUOUS)
-    if config.names_transformers_model and not any(config.mentions(word) for word in _AMBIGUOUS):
+    # A user's own wrapper may be given a task type too, but it has no name_or_path.
+    is_stock = config.text("base_model_name_or_path") or config.mapping("auto_mapping")
+    if is_stock and config.names_transformers_model and not any(map(config.mentions, _AMBIGUOUS)):
         if hint.is_uniform and _CONVENTIONAL_PATH.match(bare):
             certain = len(words)
         elif _CONVENTIONAL_ROOT.match(methods.in_base(bare)):

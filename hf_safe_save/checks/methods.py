@@ -66,6 +66,9 @@ RANK_AXES = {
 # The factors that start at zero, so that a new adapter changes nothing.
 STARTS_AT_ZERO = frozenset({"lora_B.weight", "lora_embedding_A", "lora_E", "vera_lambda_b"})
 
+# PEFT lists all of a task's heads in modules_to_save, whichever of them the model has.
+HEADS = frozenset({"classifier", "pre_classifier", "qa_outputs", "score"})
+
 EMBEDDINGS = frozenset(
     {"embed_tokens", "lm_head", "wte", "word_embeddings", "embed_in", "embed_out", "shared", "tok_embeddings"}
 )

@@ -37,7 +37,15 @@ def check_for_vllm(subject: Subject) -> Iterator[Finding]:
         return
     refused = [feature for key, feature in _REFUSED_FIELDS.items() if config.fields.get(key)]
     if saved := [name for name in config.names("modules_to_save") if name not in _HEADS]:
-        refused.append(f"modules_to_save ({sample(saved)})")
+        # Newer releases of PEFT list heads that the model lacks, and vLLM goes by the list.
+        keys = "\n".join(subject.tensors)
+        if unused := [name for name in saved if f"{name}." not in keys]:
+            message = (
+                f"{SERVER} refuses {sample(unused)} in modules_to_save. The file has no tensors for it: "
+            )
+            yield warning(Code.SERVER_REFUSES, f"{message}take it out of the config.", file=file)
+        if saved := [name for name in saved if name not in unused]:
+            refused.append(f"modules_to_save ({sample(saved)})")
     if config.fields.get("bias", "none") != "none":
         refused.append("trained biases")
     if (start := config.text("init_lora_weights")) and start.lower() not in _PLAIN_INITIALIZATIONS:

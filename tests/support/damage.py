@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from operator import methodcaller
 from pathlib import Path
 
 import peft
@@ -108,7 +109,7 @@ def add_seal(folder, digest, state="complete", inside="."):
 def snapshot(folder):
     """Changes if anything under `folder` is written, added or removed."""
     return {
-        path: (path.stat().st_mtime_ns, path.is_file() and hashlib.sha1(path.read_bytes()).digest())
+        path: (path.lstat().st_mtime_ns, path.is_file() and hashlib.sha1(path.read_bytes()).digest())
         for path in [folder, *folder.rglob("*")]
     }
 
@@ -139,7 +140,7 @@ def _mixed(key):
 
 WRONG_KEYS = {
     **{
-        f"{word} {where}": each_key(lambda key, old=old, new=new.format(word): key.replace(old, new, 1))
+        f"{word} {where}": each_key(methodcaller("replace", old, new.format(word), 1))
         for word in (
             "_orig_mod",
             "module",

@@ -97,8 +97,10 @@ def test_for_vllm(base, tmp_path, options, code, text):
 def test_vllm_takes_plain_lora_and_a_task_head(base, adapter, tmp_path):
     damage.assert_clean(verify(adapter, server="vllm"))
     auto = transformers.AutoModelForSequenceClassification
-    damage.assert_clean(
-        verify(damage.save_lora(base, tmp_path / "head", auto=auto, task_type="SEQ_CLS"), server="vllm")
-    )
+    head = damage.save_lora(base, tmp_path / "head", auto=auto, task_type="SEQ_CLS")
+    damage.edit_config(head, modules_to_save=["classifier", "score"])
+    damage.assert_clean(verify(head, server="vllm"))
+    damage.edit_config(head, modules_to_save=["classifier", "score", "pre_classifier"])
+    assert "take it out of the config" in told(verify(head, server="vllm"))
     with pytest.raises(SafeSaveError, match="vllm"):
         verify(adapter, server="other")

@@ -68,8 +68,8 @@ def test_pickles_are_read_as_torch_reads_them(tmp_path, options):
     marked.ds_id = 3
     tensors = {
         "whole": whole, "transposed": whole.T, "window": whole[1:4, 2:7:2], "scalar": torch.tensor(3),
-        "empty": torch.empty(0), "bf16": whole.bfloat16(), "expanded": whole[0].expand(3, 8), "flags": whole > 0,
-        "parameter": torch.nn.Parameter(whole[2]), "with attributes": marked,
+        "empty": torch.empty(0), "bf16": whole.bfloat16(), "expanded": whole[0].expand(3, 8),
+        "flags": whole > 0, "parameter": torch.nn.Parameter(whole[2]), "with attributes": marked,
     }  # fmt: skip
     torch.save(tensors, tmp_path / PICKLED, **options)
     stored = open_tensors(tmp_path / PICKLED).tensors
