@@ -51,6 +51,8 @@ class Code(_Text):
     RESTORED_WRONGLY = "restored-wrongly"
     RESUME_INEXACT = "resume-inexact"
     BACKEND_CHANGED = "backend-changed"
+    CHECKPOINT_MISFIT = "checkpoint-misfit"
+    PORTABLE_DAMAGED = "portable-damaged"
 
     # Files
     FORMAT_TOO_NEW = "format-too-new"
