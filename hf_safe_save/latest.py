@@ -16,6 +16,7 @@ from hf_safe_save.disk.weights import read_digests, weights_in
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, errors_in, printable
 from hf_safe_save.verification import verify_adapter
+from hf_safe_save.verification.adapter import examine_plain_file
 
 
 class Choice(NamedTuple):
@@ -35,7 +36,8 @@ def choose_checkpoint(run: Path, excluding: frozenset[str] = frozenset()) -> Cho
         newest_first = list_checkpoints(run)[::-1]
     except OSError as error:
         raise fail(Code.BAD_ARGUMENT, f"The folder cannot be listed: {error}.", file=run) from error
-    skipped, last_resort = [], None
+    skipped: list[tuple[Path, str]] = []
+    last_resort = None
     for checkpoint in newest_first:
         if checkpoint.path.name in excluding:
             continue
@@ -60,6 +62,7 @@ def why_not_resumable(checkpoint: Path) -> str | None:
         reasons = resume_obstacles(checkpoint, seal) or (
             _sealed_damage(checkpoint, seal) if seal and seal.adapters else _unsealed_damage(checkpoint)
         )
+        reasons = reasons or _value_head_damage(checkpoint, seal)
     except (SafeSaveError, OSError) as error:
         reasons = [str(error)]
     return printable("; ".join(reason.rstrip(".") for reason in reasons)) or None
@@ -99,5 +102,13 @@ def _unsealed_damage(checkpoint: Path) -> list[str]:
     for path in full_model:
         if path.suffix == ".safetensors":
             with open(path, "rb") as file:
-                read_header(file, path)
+                if all(t.name.startswith("v_head.") for t in read_header(file, path).tensors):
+                    return ["it holds no adapter"]
     return [] if full_model else ["it holds no weights"]
+
+
+def _value_head_damage(checkpoint: Path, seal: Seal | None) -> list[str]:
+    head = checkpoint / names.VALUE_HEAD
+    if head.exists():
+        return [str(finding) for finding in errors_in(examine_plain_file(head))[:1]]
+    return ["it has lost its value head"] if seal and names.VALUE_HEAD in seal.files else []

@@ -4,6 +4,7 @@ WEIGHTS = "adapter_model.safetensors"
 PICKLED_WEIGHTS = "adapter_model.bin"
 CONFIG = "adapter_config.json"
 MODEL_CARD = "README.md"
+VALUE_HEAD = "value_head.safetensors"
 MODEL_CONFIG = "config.json"
 
 TRAINER_STATE = "trainer_state.json"

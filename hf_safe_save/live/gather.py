@@ -108,7 +108,7 @@ class Gather:
         if parts and all(part.device == outgoing.device for part in parts):
             torch.cat(parts, out=outgoing)
         elif parts:
-            for part, place in zip(parts, outgoing.split([len(part) for part in parts]), strict=True):
+            for part, place in zip(parts, torch.split(outgoing, [len(part) for part in parts]), strict=True):
                 place.copy_(part, non_blocking=outgoing.is_cuda)
 
     def _unpack(self, names: list[str], incoming: torch.Tensor, received: list[int]) -> None:

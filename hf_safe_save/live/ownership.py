@@ -5,7 +5,6 @@ This is the witness against PEFT's key filtering, which can return nothing witho
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 from torch import nn
@@ -23,7 +22,6 @@ class Ownership(NamedTuple):
     essential: set[str]
 
 
-@functools.cache
 def is_pefts(kind: type) -> bool:
     return any(parent.__module__.startswith("peft.") for parent in kind.__mro__)
 

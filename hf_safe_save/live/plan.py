@@ -77,7 +77,7 @@ def make_plan(modules: list[nn.Module], holdings: Holdings, history: History, co
 
 class _Planner:
     def __init__(self, modules: list[nn.Module], holdings: Holdings, history: History, contents: Contents):
-        _refuse_sliced_tensor_parallelism(modules)
+        _refuse_undeclared_sharding(modules)
         self.modules, self.history, self.contents = modules, history, contents
         self.slots = {slot.name: slot for slot in slots_of(modules, holdings)}
         self.kinds, self.trainable = {}, set()
@@ -156,7 +156,7 @@ class _Planner:
         weights = {self.source_of[id(p)]: layer for layer in layers for p in layer.parameters()}
         weights = {name: layer for name, layer in weights.items() if name not in self.owned}
         before = {self.source_of.get(id(tensor)) for tensor in tensors.values()}
-        replaced = {n for n, layer in weights.items() if adapter in layer._modules.get("modules_to_save", ())}
+        replaced = {n for n, layer in weights.items() if adapter in getattr(layer, "modules_to_save", ())}
         if self.in_doubt and weights.keys() <= replaced | before:
             return tensors, embeddings
         if not before & weights.keys():
@@ -219,7 +219,11 @@ class _Planner:
         )
 
 
-def _refuse_sliced_tensor_parallelism(modules: list[nn.Module]) -> None:
+def _refuse_undeclared_sharding(modules: list[nn.Module]) -> None:
+    """These leave each rank plain tensors, which look whole and are not the whole adapter."""
+    layout = getattr(getattr(modules[0], "config", None), "distributed_config", None)
+    if (getattr(layout, "pp_size", None) or 1) > 1:
+        raise fail(Code.UNSUPPORTED_SETUP, "Pipeline parallelism (pp_size) is not supported.")
     if any("_tp_info" in vars(module) for module in modules):
         raise fail(
             Code.UNSUPPORTED_SETUP,

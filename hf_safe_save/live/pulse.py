@@ -21,9 +21,11 @@ def global_rank() -> int:
 
 
 def open_store() -> Any:
+    from torch._C._distributed_c10d import PrefixStore  # Not in builds without torch.distributed.
+
     # torchrun's store outlives a restart of the workers.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"hf_safe_save/{attempt}", dist.distributed_c10d._get_default_store())
+    return PrefixStore(f"hf_safe_save/{attempt}", dist.distributed_c10d._get_default_store())
 
 
 def beat_interval(timeout: float) -> float:

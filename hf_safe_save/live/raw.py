@@ -59,7 +59,7 @@ def to_host(tensors: Sequence[torch.Tensor]) -> list[Bytes]:
         return [as_bytes(tensor).numpy() for tensor in tensors]
     size = sum(tensor.nbytes for tensor in on_device)
     buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_device[0].is_cuda)
-    places = iter(buffer.split([tensor.nbytes for tensor in on_device]))
+    places = iter(torch.split(buffer, [tensor.nbytes for tensor in on_device]))
     copies = [
         as_bytes(tensor)
         if tensor.is_cpu

@@ -49,7 +49,12 @@ class Snapshot:
     def warnings(self) -> list[Finding]:
         findings = meaning_warnings(self.view, self.adapters, self.buffers)
         if self.drifted:
-            message = "These frozen tensors differ between ranks. The first rank's are saved."
+            message = "These tensors differ between ranks, and nothing synchronizes them. Rank 0's are saved."
+            if any(self.view.held(name).trainable for name in self.drifted):
+                message += (
+                    " Each data-parallel group is training its own copy: transformers does not average the "
+                    "gradients of a tensor-parallel adapter. Use tp_size or fsdp_size alone."
+                )
             findings.append(warning(Code.REPLICAS_DIFFER, message, tensors=self.drifted))
         return findings
 
@@ -108,7 +113,7 @@ def take_snapshot(
 def require_sound(meeting: Meeting, snapshot: Snapshot, aside: Path | None) -> None:
     """Raises on every rank for NaN, infinity or drifted replicas. A writer leaves its weights in `aside`."""
     view = snapshot.view
-    drifted = [name for name in snapshot.drifted if view.held(name).trainable]
+    drifted = [name for name in snapshot.drifted if view.is_synchronized(name)]
     # Ranks agree on `unsound` and `drifted`, so either all leave here or none.
     if not snapshot.unsound and not snapshot.drifted:
         return

@@ -54,6 +54,16 @@ class View:
         """Whatever happens to be gathered at the moment."""
         return any(len(self.held(name).peers) > 1 for name in self.needs(adapters))
 
+    def is_synchronized(self, name: str) -> bool:
+        """Whether anything keeps the replicas of a tensor alike.
+
+        Nothing does for a frozen one. Nor for a tensor-parallel one that was added to a model which
+        transformers had already sharded over data-parallel ranks as well: it averages no DTensor's gradient.
+        """
+        held = self.held(name)
+        by_transformers = getattr(self.model, "is_distributed_loading_by_transformers", False)
+        return held.trainable and not (held.on_submesh and by_transformers)
+
     def active_adapters(self) -> list[str]:
         active = self.model.active_adapters
         return [name for name in (active() if callable(active) else active) if name in self.plan.adapters]

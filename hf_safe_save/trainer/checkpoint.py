@@ -43,6 +43,8 @@ class CheckpointSave:
         # What `save_model` wrote, by target, where no subclass had a hand in it.
         self.proofs: dict[str, Proofs] = {}
         self.push: Callable[[], object] | None = None
+        # Writes again the files beside the adapters, such as a value head, if a callback has changed them.
+        self.confirm_extras: Callable[[], object] = lambda: None
         # True until the Trainer's own `save_model` for this checkpoint has returned.
         self.in_trainer = False
         self._seal: Seal | None = None
@@ -140,7 +142,7 @@ class CheckpointSave:
             sequence,
             world_size,
             run.backend(),
-            _versions(),
+            library_versions(),
             outdates=outdates,
         )
 
@@ -181,6 +183,7 @@ class CheckpointSave:
 
     def _add_files(self) -> tuple[SealedAdapter, ...]:
         run, adapters = self.run, []
+        self.confirm_extras()
         if not self.guarded and not (self.folder / names.TRAINING_ARGUMENTS).exists():
             run.save_companions(self.folder)
         for target in run.targets:
@@ -252,7 +255,7 @@ def _copy_present(source: Path, target: Path, files: list[str]) -> None:
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     versions = {"hf_safe_save": __version__}
     for name in ("torch", "transformers", "peft", "accelerate", "deepspeed", "safetensors"):
         if version := getattr(sys.modules.get(name), "__version__", None):

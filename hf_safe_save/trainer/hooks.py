@@ -16,7 +16,7 @@ from hf_safe_save.trainer.callers import resumed_from, trainer_of
 from hf_safe_save.trainer.checkpoint import CheckpointSave
 from hf_safe_save.trainer.final import FinalSave
 from hf_safe_save.trainer.options import Options
-from hf_safe_save.trainer.restored import confirm_restored
+from hf_safe_save.trainer.restored import confirm_restored, drop_stray_adapters
 from hf_safe_save.trainer.run import Memory, Run
 
 
@@ -92,7 +92,9 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
         with run.meet("begin") as meeting:
             # Before other callbacks, which may change the weights on purpose.
             if run.state.global_step > 0:
-                confirm_restored(run, meeting, resumed_from(run.trainer), trains_on=True)
+                checkpoint = resumed_from(run.trainer)
+                meeting.agree(lambda: drop_stray_adapters(run, checkpoint))
+                confirm_restored(run, meeting, checkpoint, trains_on=True)
             yield
             start.begin(run, meeting, optimizer)
 

@@ -75,6 +75,19 @@ def confirm_restored(run: Run, meeting: Meeting, checkpoint: Path | None, *, tra
             _handle_inexact(run, differences.view, adapter, trains_on)
 
 
+def drop_stray_adapters(run: Run, checkpoint: Path | None) -> None:
+    """Unguarded, the Trainer has loaded every subfolder of the checkpoint as an adapter of that name."""
+    seal = checkpoint_at(checkpoint).seal if checkpoint else None
+    if checkpoint is None or seal is None:
+        return
+    real = {adapter.name for adapter in seal.adapters}
+    for model in (target.host.model for target in run.targets):
+        for name in [
+            name for name in model.peft_config if name not in real and weights_in(checkpoint / name)
+        ]:
+            model.delete_adapter(name)
+
+
 def _weights_files(view: View, home: Path) -> dict[str, Path]:
     folders = {name: home / relative for name, relative in view.folders().items()}
     if len(folders) == 1 and not any(map(weights_in, folders.values())):

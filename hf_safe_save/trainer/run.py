@@ -18,6 +18,7 @@ from hf_safe_save.live.meeting import Meeting, meet
 from hf_safe_save.live.tree import Host, find_hosts
 from hf_safe_save.live.view import View
 from hf_safe_save.log import logger
+from hf_safe_save.trainer import frameworks
 from hf_safe_save.trainer.options import Options
 from hf_safe_save.trainer.progress import Progress
 
@@ -57,6 +58,7 @@ class Run:
     @functools.cached_property
     def targets(self) -> list[Target]:
         hosts = find_hosts(self.model) if isinstance(self.model, torch.nn.Module) else []
+        hosts = frameworks.saved_hosts(self.trainer, hosts)
         if len(hosts) > 1:
             hosts = [host for host in hosts if any(p.requires_grad for p in host.model.parameters())] or hosts
         return [Target(host, host.path if len(hosts) > 1 else ".") for host in hosts]

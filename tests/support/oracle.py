@@ -1,6 +1,7 @@
 """Judges a save without any of our code: stock PEFT reloads it and computes what the live model did."""
 
 import contextlib
+import json
 import re
 from pathlib import Path
 
@@ -78,3 +79,26 @@ def assert_same_lora(folder, parameters, adapter="default"):
 def assert_holds(base, folder, observed, *, tolerance=1e-5, **options):
     assert_same_lora(folder, observed["parameters"])
     assert distance(base, folder, observed["logits"], **options) <= tolerance
+
+
+def assert_same_files(ours, theirs):
+    """Two folders have the same tensors and the same config."""
+    mine, other = (load_file(Path(folder, "adapter_model.safetensors")) for folder in (ours, theirs))
+    assert mine.keys() == other.keys()
+    for name, value in other.items():
+        assert mine[name].dtype == value.dtype, name
+        assert torch.equal(mine[name], value), name
+
+    def config(folder):
+        fields = json.loads(Path(folder, "adapter_config.json").read_text())
+        return {key: sorted(v, key=str) if isinstance(v, list) else v for key, v in fields.items()}
+
+    assert config(ours) == config(theirs)
+
+
+def is_wrong(base, folder, observed, **options):
+    """For the control: the same script without the callback."""
+    try:
+        return distance(base, folder, observed["logits"], **options) > 1e-3
+    except (RuntimeError, ValueError, KeyError, OSError):
+        return True

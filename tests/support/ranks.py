@@ -142,3 +142,10 @@ def _outcome(folder, index, was_running):
     if result.exists():
         return Outcome(log=log, **torch.load(result, weights_only=False))
     return Outcome("hung" if was_running else "killed", log)
+
+
+def become_a_world_of_one():
+    """As `torchrun --nproc_per_node 1` would."""
+    os.environ.update(
+        RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port())
+    )

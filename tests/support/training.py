@@ -78,3 +78,21 @@ def on(event, action, step=None):
             action(args, state, control, model)
 
     return type(f"UserCallback_{event}", (transformers.TrainerCallback,), {event: hook})()
+
+
+def resized(model, tokens=100, **config):
+    # The default puts new rows at the mean, where losing them changes too little to see.
+    model.resize_token_embeddings(tokens, mean_resizing=False)
+    return lora(model, **config)
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in folder.glob("checkpoint-*"))
+
+
+def own_slice(model, fragment="lora_B"):
+    """What this rank holds of the first parameter with `fragment` in its name, to damage in place."""
+    parameter = next(p for name, p in model.named_parameters() if fragment in name and p.requires_grad)
+    if hasattr(parameter, "ds_tensor"):
+        return parameter.ds_tensor
+    return getattr(parameter, "_local_tensor", parameter).detach().view(-1)

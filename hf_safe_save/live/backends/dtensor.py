@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from hf_safe_save.errors import fail
@@ -51,7 +52,10 @@ def hold(tensor: Any, rank: int, copy: torch.Tensor | None = None) -> Held:
             f"{list(own_shape)} here, and holds {list(local.shape)}.",
         )
     is_exact = copy is not None and not manages(copy) and copy.dtype == local.dtype and copy.shape == shape
-    return Held(shape, local.dtype, tensor.requires_grad, local, peers, region, copy if is_exact else None)
+    gathered, on_submesh = copy if is_exact else None, spec.mesh.size() < dist.get_world_size()
+    return Held(
+        shape, local.dtype, tensor.requires_grad, local, peers, region, gathered, on_submesh=on_submesh
+    )
 
 
 def _layout(

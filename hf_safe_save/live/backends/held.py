@@ -13,7 +13,7 @@ class Region(NamedTuple):
     """A part of a tensor: `index` selects it from the tensor viewed as `frame`, and gives `shape`."""
 
     frame: tuple[int, ...]
-    index: tuple[Any, ...]
+    index: tuple[Any, ...]  # type: ignore[assignment]
     shape: tuple[int, ...]
 
     @property
@@ -43,6 +43,9 @@ class Held(NamedTuple):
     strides: tuple[int, ...] | None = None
     # Drops the backend's caches of the tensor, after `local` was written to.
     forget: Callable[[], None] | None = None
+
+    # True for a DTensor whose mesh leaves out some of the job's ranks.
+    on_submesh: bool = False
 
     @property
     def size(self) -> int:

@@ -12,15 +12,13 @@ from typing import Any, SupportsIndex
 _ORIGINAL = "_hf_safe_save_original"
 
 
-def wrap(
-    instance: object, *, front: type | None = None, back: type | None = None, copied: bool = True
-) -> None:
+def wrap(instance: Any, *, front: type | None = None, back: type | None = None, copied: bool = True) -> None:
     """`front` overrides the object's class. `back` is where the `super()` calls of that class land.
 
     With `copied=False`, copies and pickles are of the original class and do not need this package.
     """
     if not any(layer is not None and isinstance(instance, layer) for layer in (front, back)):
-        instance.__class__ = _subclass(type(instance), front, back, copied)
+        instance.__class__ = _subclass(instance.__class__, front, back, copied)
 
 
 def unwrap(instance: object) -> None:
@@ -36,7 +34,7 @@ def original_class(instance: object) -> type:
 @functools.cache
 def _subclass(original: type, front: type | None, back: type | None, copied: bool) -> type:
     def __reduce_ex__(self: Any, protocol: SupportsIndex) -> Any:
-        reduced = original.__reduce_ex__(self, max(int(protocol), 2))  # type: ignore[call-arg,arg-type]
+        reduced = original.__reduce_ex__(self, max(int(protocol), 2))  # type: ignore[call-arg]
         if type(self) is not subclass or reduced[1][:1] != (subclass,):
             return reduced
         if copied:
@@ -55,8 +53,8 @@ def _subclass(original: type, front: type | None, back: type | None, copied: boo
     }
     subclass = type(original)(
         original.__name__, bases, {**names, _ORIGINAL: original, "__reduce_ex__": __reduce_ex__}
-    )  # type: ignore[misc]
-    return subclass  # type: ignore[no-any-return]
+    )
+    return subclass
 
 
 def _new(original: type, front: type | None, back: type | None) -> object:

@@ -1,7 +1,7 @@
 """The Trainer's methods that the guard takes over.
 
-A guarded Trainer's class is (_Front, its own class, _Back). A subclass's overrides thus run inside
-_Front's, and their `super()` calls land in _Back's.
+A guarded Trainer's class is (Front, its own class, Back). A subclass's overrides thus run inside
+Front's, and their `super()` calls land in Back's.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ RELIED_ON = (
 
 
 def guard_trainer(trainer: Any) -> None:
-    subclassing.wrap(trainer, front=_Front, back=_Back)
+    subclassing.wrap(trainer, front=Front, back=Back)
 
 
 def protected_run(trainer: Any) -> Run | None:
@@ -48,12 +48,12 @@ def protected_run(trainer: Any) -> Run | None:
     return run if run and run.targets else None
 
 
-def _open_checkpoint(trainer: Any) -> CheckpointSave | None:
+def open_checkpoint(trainer: Any) -> CheckpointSave | None:
     hooks = guarding_hooks(trainer.callback_handler.callbacks)
     return hooks._memory(trainer.args).checkpoint if hooks else None
 
 
-class _Front(Trainer):  # type: ignore[misc]
+class Front(Trainer):  # type: ignore[misc]
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if run := protected_run(self):
             refuse_unsupported(run)
@@ -61,7 +61,7 @@ class _Front(Trainer):  # type: ignore[misc]
         try:
             return super().train(*args, **kwargs)
         except BaseException as exception:
-            if checkpoint := _open_checkpoint(self):
+            if checkpoint := open_checkpoint(self):
                 checkpoint.close(exception)
             raise
 
@@ -91,7 +91,7 @@ class _Front(Trainer):  # type: ignore[misc]
 
     def save_model(self, *args: Any, **kwargs: Any) -> Any:
         result = super().save_model(*args, **kwargs)
-        checkpoint = _open_checkpoint(self)
+        checkpoint = open_checkpoint(self)
         if checkpoint is not None and checkpoint.in_trainer:
             checkpoint.in_trainer = False
             # The arguments are saved by now. Old checkpoints are deleted after the seal, and not by the Trainer.
@@ -103,7 +103,7 @@ class _Front(Trainer):  # type: ignore[misc]
 
     def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         push = functools.partial(super()._push_from_checkpoint, *args, **kwargs)
-        if checkpoint := _open_checkpoint(self):
+        if checkpoint := open_checkpoint(self):
             checkpoint.push = push
         else:
             push()
@@ -120,7 +120,7 @@ class _Front(Trainer):  # type: ignore[misc]
         return popped
 
 
-class _Back(Trainer):  # type: ignore[misc]
+class Back(Trainer):  # type: ignore[misc]
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         run = protected_run(self) if resume_from_checkpoint else None
         if run and (chosen := checkpoint_to_resume(run, resume_from_checkpoint)):

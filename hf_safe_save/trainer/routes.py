@@ -1,0 +1,163 @@
+"""Which files a resume must use: the backend's own, the portable ones, or none that there are."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hf_safe_save.disk.checkpoints import checkpoint_at, list_checkpoints
+from hf_safe_save.disk.resume_files import (
+    Origin,
+    backend_obstacles,
+    has_portable,
+    holds_backend_weights,
+    holds_optimizer_state,
+    origin_of,
+    portable_obstacles,
+)
+from hf_safe_save.errors import SafeSaveError, fail
+from hf_safe_save.findings import Code
+from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.trainer.run import Memory, Run
+
+_NAMES = {"single": "", "replicated": "", "zero": "ZeRO", "zero0": "DeepSpeed"}
+
+
+class Route(NamedTuple):
+    is_portable: bool
+    has_random_state: bool
+
+
+class _Seen(NamedTuple):
+    """What one node sees of a checkpoint. Nodes may have disks of their own."""
+
+    backend: str
+    world_size: int | None
+    is_whole: bool
+    has_state: bool
+    suits_settings: bool
+    has_portable: bool
+    random_states: list[str]
+
+
+def choose_route(run: Run, meeting: Meeting, checkpoint: Path) -> Route:
+    """Every rank calls this. Raises if neither kind of files will do."""
+    setup = setup_of(run)
+    answers: list[Any] = meeting.decide(lambda: _look(run, checkpoint) if run.leads_node else None, list)
+    nodes = [_Seen(*answer) for answer in answers if answer] or [_look(run, checkpoint)]
+    origin = Origin(nodes[0].backend, max(node.world_size or 0 for node in nodes) or None)
+    is_whole, has_state = all(node.is_whole for node in nodes), nodes[0].has_state
+    if origin == setup and is_whole and has_state and nodes[0].suits_settings:
+        return Route(False, True)
+    stock_can = is_whole and _stock_can_resume(run, origin, setup, has_state)
+    if not all(node.has_portable for node in nodes):
+        if stock_can:
+            return Route(False, True)
+        raise _needs_the_option(checkpoint, origin, setup)
+    try:
+        meeting.agree(lambda: _require_whole(checkpoint, origin, setup) if run.leads_node else None)
+    except SafeSaveError:
+        if stock_can and has_state and not meeting.broken:
+            return Route(False, True)
+        raise
+    ranks = {f"rng_state_{rank}.pth" for rank in range(run.args.world_size)}
+    present = {name for node in nodes for name in node.random_states}
+    return Route(True, is_whole and present == (ranks if len(ranks) > 1 else {"rng_state.pth"}))
+
+
+def best_needs_adapter_file(run: Run, best: Path) -> bool:
+    """Whether DeepSpeed or FSDP would find no files of their own to load `best` from."""
+    setup = setup_of(run)
+    if _family(setup.backend) == "replicated" or not best.is_dir():
+        return False
+    seen = _look(run, best)
+    is_own = (seen.backend, seen.world_size) == setup and seen.is_whole and seen.suits_settings
+    # Saved without us, the adapter beside a backend's own files may be empty.
+    return not holds_backend_weights(best) or (not is_own and checkpoint_at(best).seal is not None)
+
+
+def setup_of(run: Run) -> Origin:
+    """This run's backend and world size, also before the Trainer has wrapped the model."""
+    trainer: Any = run.trainer
+    if getattr(trainer, "is_fsdp_enabled", False):
+        backend = f"fsdp{getattr(trainer.accelerator.state.fsdp_plugin, 'fsdp_version', None) or 1}"
+    else:
+        backend = dataclasses.replace(run, memory=Memory()).backend()
+    return Origin(backend, run.args.world_size)
+
+
+def describe_setup(backend: str, world_size: int | None) -> str:
+    name = _NAMES.get(backend, re.sub("ZERO", "ZeRO-", backend.upper()))
+    where = "in one process" if world_size == 1 else f"on {world_size} ranks" if world_size else ""
+    return " ".join(filter(None, [name and f"under {name}", where])) or "without sharding"
+
+
+def _look(run: Run, checkpoint: Path) -> _Seen:
+    seal = checkpoint_at(checkpoint).seal
+    return _Seen(
+        *origin_of(checkpoint, seal),
+        is_whole=not backend_obstacles(checkpoint, seal),
+        has_state=holds_optimizer_state(checkpoint),
+        suits_settings=_suits_settings(run, checkpoint),
+        has_portable=has_portable(checkpoint),
+        random_states=[path.name for path in checkpoint.glob("rng_state*.pth")],
+    )
+
+
+def _suits_settings(run: Run, checkpoint: Path) -> bool:
+    """A backend looks for its files under names that depend on these settings."""
+    trainer: Any = run.trainer
+    if (config := run.deepspeed_config()) is not None:
+        shards = [path.name for path in checkpoint.glob("global_step*/*optim_states.pt")]
+        enabled = config.get("bf16", config.get("bfloat16", {})).get("enabled", False)
+        is_bf16 = bool(run.args.bf16 if enabled == "auto" else enabled)
+        return all(name.startswith("bf16_") == is_bf16 for name in shards)
+    if getattr(trainer, "is_fsdp_enabled", False):
+        is_full = "FULL_STATE_DICT" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+        return is_full == (checkpoint / "pytorch_model_fsdp.bin").exists()
+    return True
+
+
+def _family(backend: str) -> str:
+    return next((family for family in ("zero", "fsdp") if backend.startswith(family)), "replicated")
+
+
+def _stock_can_resume(run: Run, origin: Origin, setup: Origin, has_state: bool) -> bool:
+    """In doubt it can: the stack's own error is better than a false alarm."""
+    was, now = _family(origin.backend), _family(setup.backend)
+    if not has_state and now != "zero":
+        # save_only_model: the Trainer resumes from the weights alone.
+        return True
+    if was != now or not has_state:
+        return False
+    if now != "zero" or (run.deepspeed_config() or {}).get("checkpoint", {}).get("load_universal"):
+        return True
+    # ZeRO-1 and -2 write the same files. Stage 0 shards nothing.
+    stages = {backend.rstrip("12") for backend in (origin.backend, setup.backend)}
+    return len(stages) == 1 and (stages == {"zero0"} or origin.world_size in (None, setup.world_size))
+
+
+def _needs_the_option(checkpoint: Path, origin: Origin, setup: Origin) -> SafeSaveError:
+    message = (
+        f"The checkpoint was saved {describe_setup(*origin)}, and its optimizer state cannot be loaded "
+        f"{describe_setup(*setup)}. Only checkpoints saved with SafeAdapterSave(portable=True) resume on "
+        "another backend or world size. Resume once as it was saved, with portable=True, and go on from the "
+        "next checkpoint; or load the adapter with is_trainable=True and start a new run."
+    )
+    return fail(Code.BACKEND_CHANGED, message, file=checkpoint)
+
+
+def _require_whole(checkpoint: Path, origin: Origin, setup: Origin) -> None:
+    if obstacles := portable_obstacles(checkpoint, checkpoint_at(checkpoint).seal):
+        others = (c for c in list_checkpoints(checkpoint.parent)[::-1] if c.path != checkpoint and c.finished)
+        whole = next(
+            (c for c in others if has_portable(c.path) and not portable_obstacles(c.path, c.seal)), None
+        )
+        message = (
+            f"The checkpoint was saved {describe_setup(*origin)}. Resuming {describe_setup(*setup)} needs its "
+            f"portable files, but {'; '.join(obstacles)}. Nothing was loaded."
+        )
+        advice = f" Those of {whole.path} are whole: resume from there." if whole else ""
+        raise fail(Code.PORTABLE_DAMAGED, message + advice, file=checkpoint)

@@ -1,0 +1,81 @@
+"""Kills a real process at each file operation of a checkpoint, or makes that operation fail."""
+
+import itertools
+import random
+import shutil
+
+import pytest
+import torch
+import transformers
+from support import oracle, ranks
+from support.backends import world_of
+from support.faults import FileOperations
+from support.training import lora, train
+
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
+
+FAULTS = ("kill", "ENOSPC", "EIO")
+
+
+def job(backend, base, folder, callbacks=(), **options):
+    options.update(max_steps=3, save_steps=1, save_total_limit=1, adapt=lambda m: lora(m, lora_dropout=0.2))
+    return oracle.live_parameters(
+        train(backend, base, folder, [SafeAdapterSave(timeout=10), *callbacks], **options).model
+    )
+
+
+def struck(backend, base, folder, rank=None, at=None, fault=None):
+    """Watches the second checkpoint, from the end of its step to the start of the next."""
+    operations = FileOperations(folder, at if rank == ranks.rank() else None, fault)
+
+    class Window(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            operations.armed = state.global_step == 2
+
+        def on_step_begin(self, args, state, control, **kwargs):
+            operations.armed = False
+            if at is not None and state.global_step == 2:
+                raise KeyboardInterrupt("the checkpoint went through")
+
+    return job(backend, base, folder, [Window()]), operations.seen
+
+
+@pytest.mark.parametrize(
+    ("backend", "faults", "sample"),
+    [
+        *(("single", (fault,), None) for fault in FAULTS),
+        ("zero3", FAULTS, 9),
+        *(pytest.param("zero3", (fault,), None, marks=pytest.mark.exhaustive) for fault in FAULTS),
+    ],
+)
+def test_the_last_sealed_checkpoint_verifies_and_resumes(base, tmp_path, backend, faults, sample):
+    world = world_of(backend)
+    unbroken = ranks.run(world, lambda: struck(backend, base, tmp_path / "unbroken"))
+    points = [(rank, at) for rank, outcome in enumerate(unbroken) for at in range(len(outcome.value[1]))]
+    assert len(points) > 40
+    trials = list(itertools.product(points, faults))
+    newest = set()
+    for (rank, at), fault in random.Random(0).sample(trials, sample) if sample else trials:
+        folder = tmp_path / "run"
+        where = f"{fault} on rank {rank} at {unbroken[rank].value[1][at]}"
+        outcomes = ranks.launch(world, lambda: struck(backend, base, folder, rank, at, fault), grace=3)  # noqa: B023
+        assert outcomes[rank].logged("STRUCK"), where
+        assert outcomes[rank].ending == ("killed" if fault == "kill" else "raised"), where
+        went_through = outcomes[rank].error_type == "KeyboardInterrupt"
+        assert fault == "kill" or went_through or outcomes[rank].error_type == "SafeSaveError", where
+
+        latest = latest_checkpoint(folder)
+        assert latest in [
+            str(folder / f"checkpoint-{step}") for step in ((2,) if went_through else (1, 2))
+        ], where
+        assert verify(latest).ok, where
+        for weights in folder.glob("checkpoint-*/adapter_model.safetensors"):
+            assert len(oracle.load_file(weights)) == 8, where
+        newest.add(latest)
+
+        resumed = ranks.run(world, lambda: job(backend, base, folder, resume=True))[0].value  # noqa: B023
+        assert all(torch.equal(value, resumed[name]) for name, value in unbroken[0].value[0].items()), where
+        assert not list(folder.rglob("_safe_save_tmp*")), where
+        shutil.rmtree(folder)
+    assert len(newest) == 2
+    print(f"CRASH POINTS {backend}: {len(points)}")

@@ -1,0 +1,146 @@
+"""Which checkpoints stay, and what reaches the Hub."""
+
+import concurrent.futures
+import json
+import os
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from support import oracle, ranks
+from support.faults import FileOperations
+from support.training import Trainer, build_trainer, checkpoints, on, own_slice, train
+
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
+
+pytestmark = pytest.mark.core
+
+
+def run(base, folder, callbacks=None, **options):
+    callbacks = [SafeAdapterSave()] if callbacks is None else callbacks
+    return ranks.run(1, lambda: oracle.observe(train("single", base, folder, callbacks, **options)))[0]
+
+
+@pytest.mark.parametrize("protected_before", [True, False])
+def test_higher_numbers_from_an_earlier_run_do_not_win(base, tmp_path, protected_before):
+    run(base, tmp_path, None if protected_before else [], max_steps=9, save_steps=3)
+    live = run(base, tmp_path, max_steps=2, save_total_limit=2).value
+    assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-9"]
+    oracle.assert_holds(base, tmp_path / "checkpoint-2", live)
+    # A copy has other times, and the same order.
+    shutil.copytree(
+        tmp_path, tmp_path / "copy", ignore=shutil.ignore_patterns("copy"), copy_function=shutil.copy
+    )
+    assert latest_checkpoint(tmp_path / "copy") == str(tmp_path / "copy/checkpoint-2")
+
+
+def test_a_later_run_without_the_callback_is_newer(base, tmp_path):
+    run(base, tmp_path)
+    run(base, tmp_path, [], resume=True, max_steps=6)
+    assert latest_checkpoint(tmp_path) == str(tmp_path / "checkpoint-6")
+
+
+def test_the_limit_is_kept_and_recorded_and_other_folders_are_left(base, tmp_path):
+    (tmp_path / "checkpoint-1-merged").mkdir()
+    run(base, tmp_path, save_steps=1, save_total_limit=2)
+    assert checkpoints(tmp_path) == ["checkpoint-1-merged", "checkpoint-3", "checkpoint-4"]
+    assert torch.load(tmp_path / "checkpoint-4/training_args.bin", weights_only=False).save_total_limit == 2
+
+
+def test_the_best_checkpoint_is_kept(base, tmp_path):
+    best = {
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+        "metric_for_best_model": "loss",
+        "label_names": ["labels"],
+    }
+    rows = [{"input_ids": oracle.PROBE["input_ids"][0], "labels": oracle.PROBE["input_ids"][0]}] * 16
+    run(base, tmp_path, save_steps=1, save_total_limit=1, greater_is_better=True, rows=rows, **best)
+    assert checkpoints(tmp_path) == ["checkpoint-1", "checkpoint-4"]
+
+
+@pytest.mark.parametrize("fault", ["kill", "ENOSPC", None])
+def test_the_only_checkpoint_survives_a_failed_save_of_the_same_name(base, tmp_path, fault):
+    earlier = run(base, tmp_path, max_steps=2).value
+    (tmp_path / "checkpoint-2/notes.txt").write_text("mine")
+
+    def job():
+        operations = FileOperations(tmp_path, 12 if fault else None, fault)
+        arm = on("on_step_end", lambda *_: setattr(operations, "armed", True), step=2)
+        return oracle.observe(
+            train("single", base, tmp_path, [SafeAdapterSave(), arm], max_steps=2, learning_rate=0.5)
+        )
+
+    (later,) = ranks.launch(1, job)
+    assert later.logged("STRUCK") == bool(fault)
+    oracle.assert_holds(base, latest_checkpoint(tmp_path), earlier if fault else later.value)
+    run(base, tmp_path, resume=True, max_steps=3)
+    assert (tmp_path / "checkpoint-2/notes.txt").read_text() == "mine"
+    assert not (tmp_path / "_replaced").exists()
+
+
+def mock_hub():
+    """Each upload, as the verdict on the folder at that moment and the state of its seal."""
+    uploads = []
+
+    def upload_folder(*_, folder_path, run_as_future=False, **kwargs):
+        seal = Path(folder_path, "safe_save.json")
+        state = json.loads(seal.read_text())["state"] if seal.exists() else None
+        uploads.append(
+            (Path(folder_path).name, verify(Path(folder_path, "adapter_model.safetensors")).ok, state)
+        )
+        done = concurrent.futures.Future()
+        done.set_result(None)
+        return done
+
+    def create_repo(*_, **kwargs):
+        return SimpleNamespace(repo_id="someone/adapter")
+
+    huggingface_hub.HfApi.upload_folder, huggingface_hub.HfApi.create_repo = upload_folder, create_repo
+    for name, mock in (("upload_folder", upload_folder), ("create_repo", create_repo)):
+        if hasattr(transformers.trainer, name):
+            setattr(transformers.trainer, name, mock)
+    Trainer.create_model_card = lambda *args, **kwargs: None
+    return uploads
+
+
+def test_only_sealed_checkpoints_are_pushed_and_the_copy_is_atomic(base, tmp_path):
+    def job():
+        uploads, operations = mock_hub(), FileOperations(tmp_path)
+        operations.armed = True
+        damage = on(
+            "on_save",
+            lambda *_: os.truncate(tmp_path / "run/checkpoint-2/adapter_model.safetensors", 9),
+            step=2,
+        )
+        poison = on("on_step_end", lambda a, s, c, model: own_slice(model).fill_(float("nan")), step=4)
+        options = {"push_to_hub": True, "hub_strategy": "checkpoint"}
+        trainer = build_trainer(
+            "single", base, tmp_path / "run", [SafeAdapterSave(), damage, poison], **options
+        )
+        with pytest.raises(RuntimeError, match="not-finite"):
+            trainer.train()
+        with pytest.raises(RuntimeError, match="not-finite"):
+            trainer.push_to_hub()
+        assert "open /run/adapter_model.safetensors" not in operations.seen
+        return uploads
+
+    assert ranks.run(1, job)[0].value == [("run", True, None), ("checkpoint-2", True, "complete")]
+
+
+def test_pushing_on_rank_0_alone(base, tmp_path):
+    def job():
+        uploads = mock_hub()
+        trainer = train(
+            "ddp", base, tmp_path / "run", [SafeAdapterSave(timeout=5)], push_to_hub=True, hub_strategy="end"
+        )
+        if ranks.rank() == 0:
+            trainer.push_to_hub()
+            trainer.save_model()
+        return uploads
+
+    assert ranks.run(2, job)[0].value == [("run", True, None)] * 2
