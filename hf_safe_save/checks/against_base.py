@@ -79,8 +79,8 @@ def check_against_base(subject: Subject, base: BaseModel, tokens: int) -> Iterat
     if rows:
         saved, vocabulary = next(iter(rows.values()))
         message = (
-            f"The adapter has {saved:,} rows for tokens and {base.name} has {vocabulary:,}. If the vocabulary "
-            f"was resized for training, call resize_token_embeddings({saved}) on the base before loading."
+            f"The adapter has {saved:,} rows for tokens and {base.name} has {vocabulary:,}. If the "
+            f"vocabulary was resized, call resize_token_embeddings({saved}) on the base before loading."
         )
         # AutoPeftModel resizes the base to the tokenizer that it finds beside the adapter.
         report = warning if vocabulary < tokens <= saved else error

@@ -158,8 +158,10 @@ def _without_adapter_name(
     # PEFT itself leaves the name in the keys of this one method.
     if found and config.method != "SHADOW":
         first, *rest_words = found.part.split(".")
-        if rest_words and rest_words[0] in adapters:
-            return ".".join(filter(None, [found.module, first, *rest_words[1:]])), rest_words[0]
+        for index, word in enumerate(rest_words):
+            if word in adapters and index in (0, len(rest_words) - 1):
+                del rest_words[index]
+                return ".".join(filter(None, [found.module, first, *rest_words])), word
     return name, None
 
 

@@ -43,6 +43,7 @@ PARTNERS = (
     ("pvera_lambda_b", "pvera_lambda_d"),
     ("randlora_gamma", "randlora_lambda"),
     ("road_alpha", "road_theta"),
+    ("shira_weight", "shira_indices"),
     ("vblora_logits_A", "vblora_logits_B"),
     ("vera_lambda_b", "vera_lambda_d"),
 )

@@ -43,6 +43,8 @@ class Source(NamedTuple):
     is_adapter_file: bool = False
     record: DigestRecord | None = None
     caveats: tuple[Finding, ...] = ()
+    # The keys that the source knows to have been trained, which may be the base's own.
+    trained: frozenset[str] = frozenset()
 
 
 def unusable(reason: str, file: object) -> SafeSaveError:

@@ -35,8 +35,10 @@ def select(
     """`expected` has the names that the damaged file is known to have had."""
     if source.record:
         return dict(source.pieces)
+    if config.method == "XLORA" and not source.is_adapter_file:
+        raise unusable("An X-LoRA adapter cannot be picked out of a model's state.", source.path)
     keys = {key: parse_key(key, config, hint, (adapter, "default")) for key in source.pieces}
-    has_base = not source.is_adapter_file and _holds_the_base(keys, config)
+    has_base = not source.is_adapter_file and _holds_the_base(keys, source, config)
     is_named = any(parsed.adapter for parsed in keys.values()) and not source.is_adapter_file
     chosen: dict[str, Piece] = {}
     for key, parsed in keys.items():
@@ -45,8 +47,9 @@ def select(
             continue
         # Among live keys, a saved module without an adapter's name is the base's own.
         is_saved = not (is_named and has_base) and _is_saved_module(name, config)
-        is_own = parsed.adapter or is_saved or methods.split(name, config.prefix)
-        if not is_own and name == PREFIX + key and not methods.is_embedding(key):
+        is_own = parsed.adapter or is_saved or key in source.trained or methods.split(name, config.prefix)
+        is_outside = name == PREFIX + key and not methods.is_embedding(key)
+        if is_outside and not (parsed.adapter or is_saved or methods.split(name, config.prefix)):
             # Outside the PEFT model, as a value head is.
             if source.is_adapter_file:
                 chosen[key] = piece
@@ -84,14 +87,18 @@ def _is_saved_module(name: str, config: AdapterConfig) -> bool:
     return any(f"{listed}." in name for listed in config.names("modules_to_save"))
 
 
-def _holds_the_base(keys: Mapping[str, Key], config: AdapterConfig) -> bool:
+def _holds_the_base(keys: Mapping[str, Key], source: Source, config: AdapterConfig) -> bool:
     """Otherwise the source has only what was trained or what PEFT chose, and all of it is wanted."""
-    names = {parsed.name for parsed in keys.values()}
-    if config.method in methods.PROMPT_METHODS:
-        return any(".layers." in name or ".h." in name or ".block." in name for name in names)
-    modules = {found.module for name in names if (found := methods.split(name, config.prefix))}
-    weights = [f"{module}.{inner}weight" for module in modules for inner in ("base_layer.", "")]
-    return not modules or any(name in names and not methods.is_embedding(name) for name in weights)
+    return any(
+        key not in source.trained
+        and not parsed.adapter
+        and not key.startswith("v_head.")
+        and key.endswith(".weight")
+        and len(source.pieces[key].shape) > 1
+        and not (methods.split(parsed.name, config.prefix) or methods.is_embedding(parsed.name))
+        and not _is_saved_module(parsed.name, config)
+        for key, parsed in keys.items()
+    )
 
 
 def _peft_saves(
@@ -104,7 +111,8 @@ def _peft_saves(
         return False
     if vocabulary := hint.size("vocab_size"):
         is_resized = piece.shape[:1] != (vocabulary,) and piece.shape != (0,)
-        return is_resized or (".base_layer." in name and not expected)
+        is_targeted = ".base_layer." in name and config.method != "TRAINABLE_TOKENS"
+        return is_resized or (is_targeted and not expected)
     # Nothing says whether the vocabulary was resized, and leaving resized embeddings out would lose them.
     return not expected and piece.shape != (0,)
 

@@ -42,10 +42,9 @@ def zero_shards(folder: Path) -> Iterator[tuple[Path, Opener]]:
 def _open(folder: Path, tags: dict[int, Path]) -> Source:
     shards, caveats = _of_this_step(folder, tags)
     try:
-        description, pieces = _read(shards)
+        return _read(shards)._replace(caveats=tuple(caveats))
     except MALFORMED:
         raise unusable("Its files are not laid out as DeepSpeed's ZeRO checkpoints are.", shards) from None
-    return Source(shards, description, pieces, caveats=tuple(caveats))
 
 
 def _of_this_step(folder: Path, tags: dict[int, Path]) -> tuple[Path, list[Finding]]:
@@ -67,7 +66,7 @@ def _of_this_step(folder: Path, tags: dict[int, Path]) -> tuple[Path, list[Findi
     return tags[number], [warning(Code.RECOVERED, message, file=tags[number])]
 
 
-def _read(shards: Path) -> tuple[str, dict[str, Piece]]:
+def _read(shards: Path) -> Source:
     states = sorted(shards.glob("*mp_rank_*_model_states.pt"))
     if not states:
         raise unusable("DeepSpeed's model state, which names the parameters, is missing.", shards)
@@ -85,7 +84,7 @@ def _read(shards: Path) -> tuple[str, dict[str, Piece]]:
         name in live and live[name].shape == shape for group in trained for name, shape in group.items()
     )
     if is_whole:
-        return "DeepSpeed's model state", pieces
+        return Source(shards, "DeepSpeed's model state", pieces, trained=frozenset(chain(*trained)))
 
     stage, ranks = _optimizer_states(shards)
     masters = dict(_slices_of_stage_3(ranks, trained) if stage == 3 else _stretches(ranks, trained))
@@ -100,7 +99,8 @@ def _read(shards: Path) -> tuple[str, dict[str, Piece]]:
         if isinstance(alias, str) and name in masters:
             pieces[alias] = pieces[name]
     count = f"{len(ranks)} rank{'s' if len(ranks) > 1 else ''}"
-    return f"DeepSpeed's ZeRO-{stage} shards of {count}, in the live model's types", pieces
+    description = f"DeepSpeed's ZeRO-{stage} shards of {count} (rounded to the live model's types)"
+    return Source(shards, description, pieces, trained=frozenset(masters))
 
 
 def _optimizer_states(shards: Path) -> tuple[int, list[TorchFile]]:

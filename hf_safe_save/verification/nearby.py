@@ -7,7 +7,7 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
-from hf_safe_save.disk import layout
+from hf_safe_save.disk import layout, names
 from hf_safe_save.disk.checkpoints import step_of
 from hf_safe_save.disk.history import read_history
 
@@ -32,7 +32,10 @@ def places_near(folder: Path) -> Iterator[Place]:
     """The surest first."""
     above = layout.folder_above(folder)
     is_inside = not layout.is_checkpoint(folder) and (
-        layout.is_checkpoint(above) or layout.holds_adapter(above) or layout.is_second_copy(folder)
+        layout.is_checkpoint(above)
+        or layout.holds_adapter(above)
+        or layout.is_second_copy(folder)
+        or _is_run(above)
     )
     top = above if is_inside else folder
     same = Match.CERTAIN if layout.is_checkpoint(top) else Match.PRESUMED
@@ -53,6 +56,10 @@ def places_near(folder: Path) -> Iterator[Place]:
             is_copy = layout.is_second_copy(other) and (not is_inside or same is Match.CERTAIN)
             match = same if is_copy else Match.DOUBTFUL
             places.append(Place(other, f"the {'folder' if is_inside else 'subfolder'} {other.name}", match))
+    if layout.is_checkpoint(top) and (run := layout.folder_above(top)).is_dir():
+        # The final adapter may be the last checkpoint's.
+        finals = [path for path in (run, run / names.FINAL_ADAPTER) if layout.holds_adapter(path)]
+        places += [Place(path, str(path), Match.DOUBTFUL) for path in finals]
     yield from sorted(places, key=lambda place: list(Match).index(place.match))
 
 
@@ -63,5 +70,8 @@ def run_of(folder: Path) -> Path:
         return above
     if layout.is_checkpoint(above):
         return layout.folder_above(above)
-    has_checkpoints = folder.is_dir() and any(map(layout.is_checkpoint, layout.subfolders(folder)))
-    return folder if has_checkpoints else above
+    return folder if _is_run(folder) else above
+
+
+def _is_run(folder: Path) -> bool:
+    return any(step_of(path) is not None for path in folder.glob("checkpoint-*"))
