@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import zipfile
 from pathlib import Path
@@ -15,16 +16,18 @@ from hf_safe_save.findings import sample
 
 # The log history of a long run is in it.
 MAX_STATE_BYTES = 1_000_000_000
+PORTABLE_INDEX = f"{names.PORTABLE}/index.json"
 
 _FOR_RESUMING = re.compile(
     r"(optimizer(_\d+)?(\.pt|\.bin)?|scheduler\.pt|scaler\.pt|rng_state(_\d+)?\.pth|latest|global_step\d+"
     rf"|pytorch_model_fsdp[^/]*|{names.PORTABLE})(/.*)?"
 )
 _ZERO_SHARD = re.compile(r"zero_pp_rank_(\d+)_mp_rank_\d+_(optim|model)_states\.pt")
+_RANDOM_STATE = re.compile(r"rng_state(?:_(\d+))?\.pth")
 
 
 class Origin(NamedTuple):
-    """What wrote a checkpoint. Without a seal, `backend` is "zero", "fsdp" or "replicated"."""
+    """What wrote a checkpoint. Without a seal, `backend` may be just "zero", "fsdp" or "replicated"."""
 
     backend: str
     world_size: int | None
@@ -39,21 +42,61 @@ def holds_backend_weights(checkpoint: Path) -> bool:
     return any(checkpoint.glob("global_step*")) or any(checkpoint.glob("pytorch_model_fsdp*"))
 
 
+def holds_optimizer_state(checkpoint: Path) -> bool:
+    """In the backend's own form."""
+    return any(checkpoint.glob("optimizer*")) or any(checkpoint.glob("global_step*"))
+
+
+def has_portable(checkpoint: Path) -> bool:
+    return os.path.lexists(checkpoint / PORTABLE_INDEX)
+
+
 def origin_of(checkpoint: Path, seal: Seal | None) -> Origin:
     if seal:
         return Origin(seal.backend, seal.world_size)
-    world_size = len(list(checkpoint.glob("rng_state*.pth"))) or None
+    shards = [match for path in checkpoint.glob("global_step*/*") if (match := _ZERO_SHARD.search(path.name))]
+    states = [
+        match for path in checkpoint.glob("rng_state*") if (match := _RANDOM_STATE.fullmatch(path.name))
+    ]
+    world_size = max((int(match[1] or 0) + 1 for match in shards or states), default=None)
     if any(checkpoint.glob("global_step*")):
-        return Origin("zero", world_size)
+        stage = 3 if any(match[2] == "model" for match in shards) else 1 if shards else 0
+        return Origin("zero" if stage == 1 else f"zero{stage}", world_size)
     return Origin("fsdp" if holds_backend_weights(checkpoint) else "replicated", world_size)
 
 
 def resume_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
-    """Each reason why training cannot go on from `checkpoint`, as a clause."""
-    obstacles = _state_obstacles(checkpoint)
+    """Each reason why training cannot go on from `checkpoint`, as a clause.
+
+    The backend's own files will do without the portable ones, and these without those.
+    """
+    obstacles = backend_obstacles(checkpoint, seal)
+    was_portable = has_portable(checkpoint) or (seal is not None and PORTABLE_INDEX in seal.files)
+    if was_portable and (obstacles or not holds_optimizer_state(checkpoint)):
+        damage = portable_obstacles(checkpoint, seal)
+        obstacles = obstacles + damage if damage else []
+    if seal is None and (checkpoint / names.SIGTERM_MARKER).exists():
+        obstacles = ["the Trainer marked it as incomplete"]
+    return _state_obstacles(checkpoint) + obstacles
+
+
+def portable_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
+    """Reads the portable files in full."""
+    # Imported here, so that only those who use the option load it.
+    from hf_safe_save.portable.check import portable_damage
+
+    return [
+        f"{Path(finding.file or '').name} is unusable ({finding.message.rstrip('.')})"
+        for finding in portable_damage(checkpoint, seal)[:4]
+    ]
+
+
+def backend_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
+    """What is wrong with the files that the Trainer, DeepSpeed or FSDP wrote for themselves."""
     if seal is None:
-        return obstacles + _unsealed_obstacles(checkpoint)
-    needed = {name: size for name, size in seal.files.items() if is_for_resuming(name)}
+        return _unsealed_obstacles(checkpoint)
+    obstacles = []
+    needed = {name: size for name, size in seal.files.items() if _is_the_backends(name)}
     if missing := [name for name in needed if not (checkpoint / name).is_file()]:
         obstacles.append(f"it has lost {sample(missing)}")
     present = [name for name in needed if name not in missing]
@@ -65,6 +108,10 @@ def resume_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
     if seal.backend.startswith("zero") and not needed:
         obstacles.append("DeepSpeed cannot resume from a checkpoint made with save_only_model")
     return obstacles
+
+
+def _is_the_backends(relative_path: str) -> bool:
+    return is_for_resuming(relative_path) and not relative_path.startswith(f"{names.PORTABLE}/")
 
 
 def _state_obstacles(checkpoint: Path) -> list[str]:
@@ -79,10 +126,8 @@ def _state_obstacles(checkpoint: Path) -> list[str]:
 
 
 def _unsealed_obstacles(checkpoint: Path) -> list[str]:
-    if (checkpoint / names.SIGTERM_MARKER).exists():
-        return ["the Trainer marked it as incomplete"]
     every = (path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file())
-    files = sorted(name for name in every if is_for_resuming(name))
+    files = sorted(name for name in every if _is_the_backends(name))
     if not files:
         # save_only_model: the Trainer resumes from the weights alone.
         return []

@@ -3,27 +3,77 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hf_safe_save.errors import fail
-from hf_safe_save.findings import Code
+from hf_safe_save.disk import names
+from hf_safe_save.disk.config_file import read_object
+from hf_safe_save.disk.resume_files import MAX_STATE_BYTES, has_portable
 from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.trainer.callers import resumed_from
+from hf_safe_save.trainer.routes import best_needs_adapter_file, choose_route
 from hf_safe_save.trainer.run import Run
+
+if TYPE_CHECKING:
+    from hf_safe_save.portable.resume import Resume
+
+# The Trainers that are inside `resuming`. None stands for a resume from the backend's own files.
+_RESUMING: weakref.WeakKeyDictionary[Any, Resume | None] = weakref.WeakKeyDictionary()
 
 
 def check_at_start(run: Run, meeting: Meeting, optimizer: Any) -> None:
     """Every rank calls this when training begins."""
+    resume = None
+    if run.trainer is not None and run.trainer in _RESUMING:
+        resume = _RESUMING[run.trainer]
+    elif run.state.global_step > 0 and (checkpoint := resumed_from(run.trainer)):
+        # No guard was there when the Trainer resumed. Finding no optimizer.pt, it goes on without a word.
+        resume = _plan(run, meeting, checkpoint)
+    if resume:
+        resume.begin(run, meeting)
     if run.options.portable:
-        raise fail(Code.UNSUPPORTED_SETUP, "portable=True is not available yet.")
+        from hf_safe_save.portable.save import require_portable
+
+        meeting.agree(lambda: require_portable(run))
 
 
 def add_to_checkpoint(run: Run, meeting: Meeting, folder: Path) -> None:
     """Every rank calls this once per checkpoint, after the Trainer's files and before the seal."""
+    if run.options.portable:
+        from hf_safe_save.portable.save import save_portable
+
+        save_portable(run, meeting, folder)
 
 
 @contextlib.contextmanager
 def resuming(run: Run, checkpoint: Path) -> Iterator[None]:
     """On every rank, around a `train()` that resumes from `checkpoint`."""
-    yield
+    with run.meet("route") as meeting:
+        resume = _plan(run, meeting, checkpoint)
+        takes_over = resume is not None or meeting.from_leader(lambda: _best_is_foreign(run, checkpoint))
+    with contextlib.ExitStack() as stack:
+        if takes_over:
+            from hf_safe_save.portable.takeover import taken_over
+
+            stack.enter_context(taken_over(run, resume))
+        _RESUMING[run.trainer] = resume
+        stack.callback(_RESUMING.pop, run.trainer, None)
+        yield
+
+
+def _plan(run: Run, meeting: Meeting, checkpoint: Path) -> Resume | None:
+    route = choose_route(run, meeting, checkpoint)
+    if not meeting.decide(lambda: has_portable(checkpoint), any):
+        return None
+    from hf_safe_save.portable.resume import plan_resume
+
+    return plan_resume(run, meeting, checkpoint, route)
+
+
+def _best_is_foreign(run: Run, checkpoint: Path) -> bool:
+    if not getattr(run.args, "load_best_model_at_end", False):
+        return False
+    best = read_object(checkpoint / names.TRAINER_STATE, MAX_STATE_BYTES).get("best_model_checkpoint")
+    return isinstance(best, str) and best_needs_adapter_file(run, Path(best))

@@ -51,7 +51,7 @@ def choose_route(run: Run, meeting: Meeting, checkpoint: Path) -> Route:
     is_whole, has_state = all(node.is_whole for node in nodes), nodes[0].has_state
     if origin == setup and is_whole and has_state and nodes[0].suits_settings:
         return Route(False, True)
-    stock_can = is_whole and _stock_can_resume(run, origin, setup, has_state)
+    stock_can = _stock_can_resume(run, origin, setup, has_state)
     if not all(node.has_portable for node in nodes):
         if stock_can:
             return Route(False, True)
@@ -59,7 +59,7 @@ def choose_route(run: Run, meeting: Meeting, checkpoint: Path) -> Route:
     try:
         meeting.agree(lambda: _require_whole(checkpoint, origin, setup) if run.leads_node else None)
     except SafeSaveError:
-        if stock_can and has_state and not meeting.broken:
+        if stock_can and is_whole and has_state and not meeting.broken:
             return Route(False, True)
         raise
     ranks = {f"rng_state_{rank}.pth" for rank in range(run.args.world_size)}
@@ -156,8 +156,8 @@ def _require_whole(checkpoint: Path, origin: Origin, setup: Origin) -> None:
             (c for c in others if has_portable(c.path) and not portable_obstacles(c.path, c.seal)), None
         )
         message = (
-            f"The checkpoint was saved {describe_setup(*origin)}. Resuming {describe_setup(*setup)} needs its "
-            f"portable files, but {'; '.join(obstacles)}. Nothing was loaded."
+            f"The checkpoint was saved {describe_setup(*origin)}. Resuming {describe_setup(*setup)} needs "
+            f"its portable files, but {'; '.join(obstacles)}. Nothing was loaded."
         )
         advice = f" Those of {whole.path} are whole: resume from there." if whole else ""
         raise fail(Code.PORTABLE_DAMAGED, message + advice, file=checkpoint)

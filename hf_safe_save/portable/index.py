@@ -1,0 +1,164 @@
+"""portable/index.json: everything but the tensors, and where those are. docs/portable.md has the fields."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from hf_safe_save.disk import atomic, bounded_json
+from hf_safe_save.disk.resume_files import PORTABLE_INDEX
+from hf_safe_save.disk.tensors import digest_of
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+
+VERSION = 1
+MAX_BYTES = 100_000_000
+FILE_NAME = re.compile(r"state-\d{5,}\.safetensors")
+
+# The fp32 copy that the optimizer steps, where the model's own parameter is narrower.
+MASTER = "master"
+# The parameter itself, where no adapter file holds it.
+WEIGHT = "weight"
+
+
+class Parameter(NamedTuple):
+    shape: tuple[int, ...]
+    # Its place in `Index.groups`. None if it is trainable and the optimizer does not have it.
+    group: int | None
+    # Such as `step`.
+    counters: dict[str, float]
+    # For each of its tensors, the place of the file in `Index.files`.
+    tensors: dict[str, int]
+    # The adapter's folder and the key that hold the parameter, if `tensors` does not.
+    adapter: tuple[str, str] | None
+
+
+class File(NamedTuple):
+    name: str
+    size: int
+    digest: str
+
+
+class Schedule(NamedTuple):
+    kind: str
+    steps: int
+    state: dict[str, Any]
+
+
+class LossScale(NamedTuple):
+    scale: float
+    steps_without_overflow: int
+    # How many more overflows DeepSpeed would take before it lowers the scale.
+    hysteresis: int | None
+
+
+@dataclass(frozen=True)
+class Index:
+    step: int
+    run_id: str
+    backend: str
+    world_size: int
+    global_batch: int
+    # What the state is, whichever implementation keeps it.
+    optimizer: str
+    groups: list[dict[str, Any]]
+    scheduler: Schedule | None
+    loss_scale: LossScale | None
+    engine: dict[str, int]
+    files: list[File]
+    parameters: dict[str, Parameter]
+
+
+def key_of(parameter: str, tensor: str) -> str:
+    return f"{parameter}/{tensor}"
+
+
+def file_name(place: int) -> str:
+    return f"state-{place + 1:05}.safetensors"
+
+
+def write_index(checkpoint: Path, index: Index) -> None:
+    fields = {"format_version": VERSION, **_as_json(vars(index))}
+    text = json.dumps({**fields, "digest": _digest(fields)}, separators=(",", ":"), allow_nan=False)
+    atomic.write_bytes(checkpoint / PORTABLE_INDEX, text.encode() + b"\n")
+
+
+def read_index(checkpoint: Path) -> Index:
+    path = checkpoint / PORTABLE_INDEX
+    try:
+        fields = bounded_json.parse(bounded_json.read_bytes(path, MAX_BYTES), path)
+        if fields["format_version"] > VERSION:
+            message = (
+                f"The index has format version {fields['format_version']}. Upgrade hf_safe_save to read it."
+            )
+            raise fail(Code.FORMAT_TOO_NEW, message, file=path)
+        if fields.pop("digest") != _digest(fields):
+            raise ValueError("it changed after it was saved")
+        return _from_fields(fields)
+    except (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        message = f"The index is unreadable ({type(error).__name__}: {str(error)[:200]})."
+        raise fail(Code.PORTABLE_DAMAGED, message, file=path) from None
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    return [_as_json(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+def _digest(fields: dict[str, Any]) -> str:
+    """Of the values and not of the text, which a copy may have given other line ends."""
+    return digest_of(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _from_fields(fields: dict[str, Any]) -> Index:
+    files = [File(file["name"], int(file["size"]), str(file["digest"])) for file in fields["files"]]
+    if not all(FILE_NAME.fullmatch(file.name) for file in files):
+        raise ValueError("it names a file that is not one of ours")
+    groups = [dict(group) for group in fields["groups"]]
+    schedule, scale = fields["scheduler"], fields["loss_scale"]
+    return Index(
+        int(fields["step"]),
+        str(fields["run_id"]),
+        str(fields["backend"]),
+        int(fields["world_size"]),
+        int(fields["global_batch"]),
+        str(fields["optimizer"]),
+        groups,
+        Schedule(str(schedule["kind"]), int(schedule["steps"]), dict(schedule["state"]))
+        if schedule
+        else None,
+        _loss_scale(scale) if scale else None,
+        {name: int(count) for name, count in fields["engine"].items()},
+        files,
+        {name: _parameter(entry, len(groups), len(files)) for name, entry in fields["parameters"].items()},
+    )
+
+
+def _loss_scale(fields: dict[str, Any]) -> LossScale:
+    scale, hysteresis = float(fields["scale"]), fields["hysteresis"]
+    if not math.isfinite(scale):
+        raise ValueError("its loss scale is not finite")
+    return LossScale(scale, int(fields["steps_without_overflow"]), hysteresis and int(hysteresis))
+
+
+def _parameter(fields: dict[str, Any], groups: int, files: int) -> Parameter:
+    adapter = None
+    if fields["adapter"] is not None:
+        folder, key = fields["adapter"]
+        if PurePosixPath(folder).is_absolute() or ".." in PurePosixPath(folder.replace("\\", "/")).parts:
+            raise ValueError(f"the path {folder!r} leads outside the checkpoint")
+        adapter = folder, str(key)
+    return Parameter(
+        tuple(int(length) for length in fields["shape"]),
+        None if fields["group"] is None else range(groups)[fields["group"]],
+        {name: float(value) for name, value in fields["counters"].items()},
+        {name: range(files)[place] for name, place in fields["tensors"].items()},
+        adapter,
+    )
