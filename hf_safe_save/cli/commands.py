@@ -22,6 +22,9 @@ _INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    # DeepSpeed's launcher puts this first. LOCAL_RANK in the environment says the same.
+    if words and words[0].startswith(("--local_rank=", "--local-rank=")):
+        del words[0]
     if words[:1] == ["llamafactory"]:
         return _llamafactory(words[1:])
     for stream in (sys.stdout, sys.stderr):
