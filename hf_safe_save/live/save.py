@@ -26,6 +26,7 @@ from hf_safe_save.live.options import Contents, checked_timeout
 from hf_safe_save.live.peft_format import PEFT_PREFIX
 from hf_safe_save.live.snapshot import Snapshot, require_sound, take_snapshot
 from hf_safe_save.live.tree import Host, find_hosts
+from hf_safe_save.live.value_head import ValueHead, trl_head_file, writing_head
 from hf_safe_save.live.view import View
 from hf_safe_save.live.write import write_adapters
 from hf_safe_save.log import logger
@@ -67,6 +68,7 @@ def save_adapter(
 
     Call it on every rank if the adapter is sharded. If it is whole, no other rank is needed. The
     arguments that `PeftModel.save_pretrained` has mean the same here. The report holds the warnings.
+    Given TRL's value-head wrapper, it saves the head too, where that wrapper's `from_pretrained` looks.
     """
     initial = path_initial_model_for_weight_conversion
     request = Request(
@@ -104,25 +106,25 @@ def save(
         view = alone.agree(lambda: View(host, contents))
         adapters = list(view.folders(request.selected_adapters))
         given = alone.agree(lambda: given_tensors(view, adapters, request.state_dict))
-        is_sharded = not all(name in given or view.is_whole(name) for name in view.needs(adapters))
-        if not is_sharded:
+        head = alone.agree(lambda: ValueHead(host, request.state_dict))
+        if head.is_whole and all(name in given or view.is_whole(name) for name in view.needs(adapters)):
             with pulse.beating(timeout):
                 snapshot = take_snapshot(alone, view, adapters, request.is_main_process, given)
-                report = _finish(alone, snapshot, request, request.is_main_process, started)
+                report = _finish(alone, snapshot, head, request, request.is_main_process, started)
             _note(request)
             return report
 
     advice = every_rank_advice("save_pretrained() or save_adapter()")
-    if request.passes_state_dict and gathered_elsewhere.saved_by_first_rank(_PURPOSE, timeout, advice):
+    got_nothing = request.passes_state_dict and not (request.state_dict and request.is_main_process)
+    if got_nothing and gathered_elsewhere.saved_by_first_rank(_PURPOSE, timeout, advice):
         return Report(str(request.directory))
     with meet(_PURPOSE, timeout, advice) as meeting:
-        gathered_elsewhere.forget_notes()
         node = int(os.environ.get("LOCAL_RANK", 0)) - meeting.rank if each_node else 0
         wish = [os.path.abspath(request.directory), node] if request.is_main_process else None
         # The first of the ranks that name the same folder writes it.
         writers = meeting.decide(lambda: wish, lambda wishes: [wishes.index(w) for w in wishes if w])
         snapshot = take_snapshot(meeting, view, adapters, meeting.rank in writers, given)
-        return _finish(meeting, snapshot, request, meeting.rank in writers, started)
+        return _finish(meeting, snapshot, head, request, meeting.rank in writers, started)
 
 
 def every_rank_advice(call: str) -> str:
@@ -163,9 +165,19 @@ def log_saved(directory: Path, images: Iterable[Image], ranks: int, started: flo
     )
 
 
-def _finish(meeting: Meeting, snapshot: Snapshot, request: Request, writes: bool, started: float) -> Report:
+def _finish(
+    meeting: Meeting, snapshot: Snapshot, head: ValueHead, request: Request, writes: bool, started: float
+) -> Report:
     require_sound(meeting, snapshot, request.aside or request.directory / names.FAILED)
-    written = meeting.agree(lambda: write_snapshot(snapshot, request) if writes else {})
+    head_values = head.gather(meeting, writes)
+
+    def write() -> dict[str, Image]:
+        if not head_values:
+            return write_snapshot(snapshot, request)
+        with writing_head(trl_head_file(request.directory), head_values):
+            return write_snapshot(snapshot, request)
+
+    written = meeting.agree(lambda: write() if writes else {})
     findings = snapshot.warnings()
     for finding in findings:
         snapshot.view.history.warn_once(finding)

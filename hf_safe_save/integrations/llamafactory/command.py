@@ -1,0 +1,128 @@
+"""`hf-safe-save llamafactory train`. LLaMA-Factory's one door for callbacks is `run_exp`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import threading
+from typing import Any
+
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+from hf_safe_save.integrations.llamafactory.config import KEY, callback_for, read_config
+from hf_safe_save.log import logger
+
+_USAGE = f"""usage: hf-safe-save llamafactory train CONFIG.yaml [key=value ...]
+
+Runs `llamafactory-cli train` with SafeAdapterSave. Its options go in the config under `{KEY}:`.
+For everything but training, use llamafactory-cli itself."""
+
+# By the variable or key that selects them. These save through code that is not the Trainer's.
+_UNPROTECTED_MODES = {
+    "USE_RAY": "Ray",
+    "USE_MCA": "the Megatron backend",
+    "USE_KT": "KTransformers",
+    "use_mca": "the Megatron backend",
+    "use_kt": "KTransformers",
+    "use_hyper_parallel": "HyperParallel",
+}
+
+
+def main(argv: list[str]) -> int:
+    """Gives the exit status. LLaMA-Factory's own errors pass through, as from its own command."""
+    if argv[:1] != ["train"] or len(argv) < 2:
+        asks_for_help = argv[:1] in (["-h"], ["--help"])
+        print(_USAGE, file=sys.stdout if asks_for_help else sys.stderr)
+        return 0 if asks_for_help else 2
+    if importlib.util.find_spec("llamafactory") is None:
+        raise fail(Code.UNSUPPORTED_SETUP, "LLaMA-Factory is not installed in this environment.")
+    if _is_enabled("USE_V1"):
+        message = (
+            "Saves cannot be proven under LLaMA-Factory's v1 trainer. Unset USE_V1, or use llamafactory-cli."
+        )
+        raise fail(Code.UNSUPPORTED_SETUP, message)
+    config = read_config(argv[1:])
+    callback = callback_for(config.pop(KEY, True) if isinstance(config, dict) else True)
+    if callback is not None:
+        _refuse_unprotected_modes(config)
+    if _needs_torchrun():
+        return _run_to_its_end([*_torchrun(), "-m", "hf_safe_save", "llamafactory", *argv])
+    if callback is None and os.environ.get("RANK", "0") == "0":
+        logger.info("%s is false, so this run's saves are not protected.", KEY)
+
+    from llamafactory.train.tuner import run_exp
+
+    run_exp(config, callbacks=[] if callback is None else [callback])
+    return 0
+
+
+def _is_enabled(variable: str, default: str = "0") -> bool:
+    return os.environ.get(variable, default).lower() in ("true", "y", "1")
+
+
+def _refuse_unprotected_modes(config: dict[str, Any] | list[str]) -> None:
+    for switch, mode in _UNPROTECTED_MODES.items():
+        is_given = config.get(switch) if isinstance(config, dict) else f"--{switch}" in config
+        if _is_enabled(switch) if switch.isupper() else is_given:
+            message = (
+                f"Saves cannot be proven under {mode} ({switch}). Turn it off, or set `{KEY}: false` to train "
+                "without protection."
+            )
+            raise fail(Code.UNSUPPORTED_SETUP, message)
+
+
+def _needs_torchrun() -> bool:
+    # Set by torchrun, deepspeed and accelerate, whether we started them or the user did.
+    if "LOCAL_RANK" in os.environ:
+        return False
+    from llamafactory.extras.misc import get_device_count
+
+    if _is_enabled("FORCE_TORCHRUN") or _is_enabled("USE_MCA"):
+        return True
+    return get_device_count() > 1 and not _is_enabled("USE_RAY") and not _is_enabled("USE_KT")
+
+
+def _torchrun() -> list[str]:
+    """What LLaMA-Factory's launcher makes of the environment. That one can only start its own file."""
+    from llamafactory.extras.misc import find_available_port, get_device_count
+
+    setting = os.environ.get
+    address, port = setting("MASTER_ADDR", "127.0.0.1"), setting("MASTER_PORT") or find_available_port()
+    options = {
+        "nnodes": setting("NNODES", "1"),
+        "nproc_per_node": setting("NPROC_PER_NODE", get_device_count()),
+    }
+    if "RDZV_ID" in os.environ:
+        if "MIN_NNODES" in os.environ and "MAX_NNODES" in os.environ:
+            options["nnodes"] = f"{setting('MIN_NNODES')}:{setting('MAX_NNODES')}"
+        options.update(
+            rdzv_id=setting("RDZV_ID"),
+            rdzv_backend="c10d",
+            rdzv_endpoint=f"{address}:{port}",
+            max_restarts=setting("MAX_RESTARTS", "0"),
+        )
+    else:
+        options.update(node_rank=setting("NODE_RANK", "0"), master_addr=address, master_port=port)
+    return [sys.executable, "-m", "torch.distributed.run", *(f"--{k}={v}" for k, v in options.items())]
+
+
+def _run_to_its_end(command: list[str]) -> int:
+    environment = dict(os.environ)
+    if _is_enabled("OPTIM_TORCH", "1"):
+        environment.update(
+            PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True", TORCH_NCCL_AVOID_RECORD_STREAMS="1"
+        )
+    with subprocess.Popen(command, env=environment) as process:
+        if threading.current_thread() is not threading.main_thread():
+            status = process.wait()
+        else:
+            # A scheduler's SIGTERM must reach the ranks, which may save on it.
+            former = signal.signal(signal.SIGTERM, lambda number, _: process.send_signal(number))
+            try:
+                status = process.wait()
+            finally:
+                signal.signal(signal.SIGTERM, former)
+    return status if status >= 0 else 128 - status

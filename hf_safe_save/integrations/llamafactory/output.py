@@ -1,0 +1,45 @@
+"""The seal on output_dir, where LLaMA-Factory leaves the final adapter. Writers call these."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from hf_safe_save.disk import atomic, names
+from hf_safe_save.disk.seal import COMPLETE, Seal, SealedAdapter, write_seal
+from hf_safe_save.disk.tensors import adapter_digest
+from hf_safe_save.disk.weights import weights_in
+from hf_safe_save.errors import fail, failure
+from hf_safe_save.findings import Code, errors_in
+from hf_safe_save.live.write import describe_file
+from hf_safe_save.trainer.checkpoint import library_versions
+from hf_safe_save.trainer.confirm import adapter_home
+from hf_safe_save.trainer.run import Run
+from hf_safe_save.verification import verify_adapter
+
+
+def unseal_output(run: Run) -> None:
+    """Until the new seal, the folder is judged by its contents: an earlier run's adapter may still be sound."""
+    Path(run.args.output_dir, names.SEAL).unlink(missing_ok=True)
+
+
+def seal_output(run: Run) -> None:
+    """The adapters were proven when they were written, and are now read against the digests that they carry."""
+    directory, adapters = Path(run.args.output_dir), []
+    files = {path for path in directory.iterdir() if path.is_file()}
+    for name, relative in run.view(run.targets[0]).folders().items():
+        folder = adapter_home(directory) / relative
+        if problems := errors_in(verify_adapter(folder).findings):
+            raise failure(*problems)
+        if (weights := weights_in(folder)) is None:
+            raise fail(Code.WEIGHTS_MISSING, "The adapter that was just saved is gone.", file=folder)
+        digest = adapter_digest(describe_file(weights))
+        adapters.append(SealedAdapter(name, folder.relative_to(directory).as_posix(), digest, digest))
+        files |= {weights, folder / names.CONFIG}
+    sizes = {
+        path.relative_to(directory).as_posix(): atomic.sync_path(path)
+        for path in sorted(files)
+        if path.name != names.SEAL and not path.name.startswith(names.TEMPORARY_PREFIX)
+    }
+    # Sequence numbers order the checkpoints of a folder, and this is none of them.
+    origin = run.state.global_step, run.memory.run_id, 0, run.args.world_size, run.backend()
+    write_seal(directory, Seal(COMPLETE, *origin, library_versions(), tuple(adapters), sizes))

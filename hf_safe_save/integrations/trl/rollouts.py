@@ -1,0 +1,108 @@
+"""Every rank's rollouts in one Parquet file, written by rank 0 alone."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import itertools
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_safe_save.disk import atomic
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code, Report, size_text
+from hf_safe_save.live import pulse
+from hf_safe_save.live.backends.held import Held, Region, flat_region
+from hf_safe_save.live.gather import LARGEST_BUCKET, Gather
+from hf_safe_save.live.meeting import Meeting, meet
+from hf_safe_save.live.options import checked_timeout
+from hf_safe_save.log import logger
+
+_ADVICE = "Every rank must call save_rollouts(), with empty columns if it has no rows; only one rank writes."
+
+
+def save_rollouts(
+    columns: Mapping[str, Any], path: str | os.PathLike[str], *, timeout: float | None = None
+) -> Report:
+    """Writes all ranks' rows to the Parquet file `path`, in the order of the ranks, or every rank raises.
+
+    Every rank calls it with its own rows. Each column is a list, tensor or array with one entry a row;
+    entries may be of any length. A file that is already there stays until the new one is proven.
+    """
+    started = time.perf_counter()
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not pulse.is_distributed():
+        message = (
+            "This is one of several processes, but they have no process group, so each would write over the "
+            "others' rows. Create the Accelerator or the Trainer first, or call init_process_group()."
+        )
+        raise fail(Code.UNSUPPORTED_SETUP, message)
+    with meet("rollouts", checked_timeout(timeout), _ADVICE) as meeting:
+        file = meeting.agree(lambda: _checked_file(path))
+        # Imports pyarrow, which TRL's users have and others need not.
+        from hf_safe_save.integrations.trl import tables
+
+        table = meeting.agree(lambda: tables.table_of(columns))
+        meeting.decide(lambda: table.column_names, tables.require_same_columns)
+        parts = _collect(meeting, meeting.agree(lambda: tables.serialize(table)))
+
+        def write() -> None:
+            whole = tables.join(parts)
+            with atomic.Transaction() as transaction:
+                atomic.clear_temporaries(file.parent)
+                tables.stage_parquet(transaction, file, whole)
+                transaction.commit()
+            logger.info(
+                "Saved and verified %d rollouts (%s) from %d rank%s in %.2f s: %s",
+                whole.num_rows,
+                size_text(file.stat().st_size),
+                meeting.size,
+                "s" if meeting.size > 1 else "",
+                time.perf_counter() - started,
+                file,
+            )
+
+        meeting.from_leader(write)
+    return Report(str(file))
+
+
+def _checked_file(path: object) -> Path:
+    if importlib.util.find_spec("pyarrow") is None:
+        raise fail(Code.UNSUPPORTED_SETUP, "save_rollouts() needs pyarrow, which is not installed.")
+    if not isinstance(path, (str, os.PathLike)) or os.path.isdir(path):
+        raise fail(Code.BAD_ARGUMENT, f"path must be the name of a file, not {path!r:.200}.")
+    return Path(path)
+
+
+def _collect(meeting: Meeting, own: bytearray) -> list[bytes]:
+    """On the leader, each rank's bytes. They go over the process group: nodes need not share a disk."""
+    if meeting.size == 1:
+        return [bytes(own)]
+    sizes: list[int] = meeting.decide(lambda: len(own), list)
+    data, step = torch.frombuffer(own, dtype=torch.uint8), LARGEST_BUCKET // meeting.size
+    # Each piece is a tensor sharded over the ranks, no larger than the device memory that a save may take.
+    pieces, bounds = {}, {}
+    for start in range(0, max(sizes), step):
+        name = str(start)
+        bounds[name] = [0, *itertools.accumulate(min(max(size - start, 0), step) for size in sizes)]
+        region = functools.partial(_share, bounds[name])
+        local, peers = data[start : start + step], tuple(range(meeting.size))
+        pieces[name] = Held((bounds[name][-1],), torch.uint8, False, local, peers, region)
+    gather = meeting.agree(lambda: Gather(pieces, meeting.rank, meeting.size, [meeting.leader]))
+    gather.run()
+    meeting.agree(gather.check)
+
+    def bytes_of(rank: int) -> bytes:
+        shares = [gather.whole[name][ends[rank] : ends[rank + 1]] for name, ends in bounds.items()]
+        return np.concatenate(shares).tobytes()
+
+    return meeting.agree(lambda: [bytes_of(rank) for rank in range(meeting.size)] if meeting.leads else [])
+
+
+def _share(bounds: list[int], rank: int) -> Region:
+    return flat_region(bounds[-1], bounds[rank], bounds[rank + 1])

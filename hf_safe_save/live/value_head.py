@@ -1,0 +1,156 @@
+"""The value head that TRL's wrapper keeps beside a PeftModel. It is trained, and PEFT does not know of it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_safe_save.disk import layout, names
+from hf_safe_save.disk.atomic import Transaction
+from hf_safe_save.disk.digests import DigestRecord
+from hf_safe_save.disk.header import read_header
+from hf_safe_save.disk.tensors import TensorInfo
+from hf_safe_save.disk.weights import stage_weights
+from hf_safe_save.errors import fail, failure
+from hf_safe_save.findings import Code, Finding, Severity
+from hf_safe_save.live import raw
+from hf_safe_save.live.backends import Holdings
+from hf_safe_save.live.backends.held import Held
+from hf_safe_save.live.gather import Gather
+from hf_safe_save.live.image import Image, Value, value_from, value_of
+from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.live.tree import Host, modules_of, slots_of
+from hf_safe_save.live.write import stage_pickle
+
+_ATTRIBUTE = "v_head"
+
+
+def has_value_head(host: Host) -> bool:
+    return _head_module(host) is not None
+
+
+class ValueHead:
+    """What this rank holds of it, good until the model is next used. Empty for a model without one."""
+
+    def __init__(self, host: Host, state_dict: Mapping[str, Any] | None = None) -> None:
+        """Whole tensors in `state_dict` stand in for the live ones."""
+        self.held: dict[str, Held] = {}
+        if (head := _head_module(host)) is not None:
+            modules = modules_of(head)
+            holdings = Holdings([*host.ancestors, *modules])
+            for slot in slots_of(modules, holdings):
+                self.held[f"{_ATTRIBUTE}.{slot.name}"] = holdings.hold(modules[slot.module], slot.attribute)
+        self._given = {
+            name: tensor
+            for name, held in self.held.items()
+            for key, tensor in (state_dict or {}).items()
+            if f".{key}".endswith(f".{name}") and type(tensor) is torch.Tensor and tensor.shape == held.shape
+        }
+
+    @property
+    def is_whole(self) -> bool:
+        return all(self._whole(name) is not None for name in self.held)
+
+    def gather(self, meeting: Meeting, writes: bool) -> dict[str, Value]:
+        """Every rank of the meeting calls this, and raises for NaN or drift. Writers get the values."""
+        if not self.held:
+            return {}
+        values: dict[str, Value] = {}
+        gather = None
+        if meeting.size > 1:
+            writers = meeting.decide(lambda: writes, lambda flags: [r for r, f in enumerate(flags) if f])
+            gather = meeting.agree(lambda: Gather(self.held, meeting.rank, meeting.size, writers))
+            gather.run()
+
+        def look() -> dict[str, Any]:
+            if gather is None:
+                values.update({name: value_from(self._required(name)) for name in self.held})
+                return {"unsound": [n for n, value in values.items() if not value.is_sound], "replicas": {}}
+            gather.check()
+            for name, data in gather.whole.items():
+                held, given = self.held[name], self._given.get(name)
+                values[name] = value_of(data, held.dtype, held.shape) if given is None else value_from(given)
+            unsound = [name for name, value in values.items() if name in self._given and not value.is_sound]
+            unsound += [name for name, held in self.held.items() if not value_from(held.local).is_sound]
+            replicas = {n: [self.held[n].peers.index(meeting.rank), d] for n, d in gather.digests.items()}
+            return {"unsound": unsound, "replicas": replicas}
+
+        meeting.decide(look, _require_sound)
+        return values if writes else {}
+
+    def _whole(self, name: str) -> torch.Tensor | None:
+        held = self.held[name]
+        return self._given.get(name, held.local.view(held.shape) if len(held.peers) == 1 else held.gathered)
+
+    def _required(self, name: str) -> torch.Tensor:
+        if (tensor := self._whole(name)) is None:
+            message = "The value head is sharded over ranks that take no part in this save."
+            raise fail(Code.RANKS_MISSING, message, tensors=[name])
+        return tensor
+
+
+@contextlib.contextmanager
+def writing_head(path: Path, values: Mapping[str, Value]) -> Iterator[None]:
+    """On a writer, around the writing of the adapter: the head is proven before it, and put in place after."""
+    with Transaction() as transaction:
+        record = DigestRecord(describe_head(values))
+        if path.suffix == ".safetensors":
+            stage_weights(transaction, path, record, {name: v.data.data for name, v in values.items()})
+        else:
+            stage_pickle(transaction, path, Image(_ATTRIBUTE, dict(values), {}, record))
+        yield
+        transaction.commit()
+
+
+def trl_head_file(directory: Path) -> Path:
+    """Where TRL's `from_pretrained` looks for the head. These are also the names of a full model's weights."""
+    present = [directory / name for name in layout.FULL_MODELS if (directory / name).is_file()]
+    for path in present:
+        if (directory / names.MODEL_CONFIG).exists() or (path.suffix == ".safetensors" and _holds_more(path)):
+            message = (
+                "TRL keeps the value head under this name, which other weights have. Save to another folder."
+            )
+            raise fail(Code.BESIDE_FULL_MODEL, message, file=path)
+    # It prefers an older model.safetensors, and itself writes the other.
+    return present[0] if present else directory / layout.FULL_MODELS[1]
+
+
+def describe_head(values: Mapping[str, Value]) -> tuple[TensorInfo, ...]:
+    return tuple(TensorInfo(name, raw.dtype_name(v.dtype), v.shape, v.digest) for name, v in values.items())
+
+
+def _holds_more(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return not all(tensor.name.startswith(f"{_ATTRIBUTE}.") for tensor in read_header(file, path).tensors)
+
+
+def _head_module(host: Host) -> nn.Module | None:
+    wrappers = (module for module in reversed(host.ancestors) if "pretrained_model" in module._modules)
+    return next((wrapper._modules.get(_ATTRIBUTE) for wrapper in wrappers), None)
+
+
+def _require_sound(answers: list[dict[str, Any]]) -> None:
+    unsound = {rank: answer["unsound"] for rank, answer in enumerate(answers)}
+    message = "The value head holds NaN or infinity, so nothing was saved. Likely cause: training diverged."
+    _refuse(Code.NOT_FINITE, message, unsound)
+    first: dict[tuple[str, int], str] = {}
+    drifted = {
+        rank: [n for n, (place, d) in answer["replicas"].items() if first.setdefault((n, place), d) != d]
+        for rank, answer in enumerate(answers)
+    }
+    message = (
+        "The value head differs from its replica on rank 0 or its peers, so nothing was saved. Likely cause: "
+        "gradients are not synchronized."
+    )
+    _refuse(Code.REPLICAS_DIFFER, message, drifted)
+
+
+def _refuse(code: Code, message: str, names_by_rank: dict[int, list[str]]) -> None:
+    if tensors := sorted({name for found in names_by_rank.values() for name in found}):
+        ranks = tuple(rank for rank, found in names_by_rank.items() if found and len(names_by_rank) > 1)
+        raise failure(Finding(code, Severity.ERROR, message, None, tuple(tensors), ranks))
