@@ -51,6 +51,11 @@ def has_portable(checkpoint: Path) -> bool:
     return os.path.lexists(checkpoint / PORTABLE_INDEX)
 
 
+def was_portable(checkpoint: Path, seal: Seal | None) -> bool:
+    """Also when the portable files have been deleted since."""
+    return has_portable(checkpoint) or (seal is not None and PORTABLE_INDEX in seal.files)
+
+
 def origin_of(checkpoint: Path, seal: Seal | None) -> Origin:
     if seal:
         return Origin(seal.backend, seal.world_size)
@@ -71,8 +76,7 @@ def resume_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
     The backend's own files will do without the portable ones, and these without those.
     """
     obstacles = backend_obstacles(checkpoint, seal)
-    was_portable = has_portable(checkpoint) or (seal is not None and PORTABLE_INDEX in seal.files)
-    if was_portable and (obstacles or not holds_optimizer_state(checkpoint)):
+    if was_portable(checkpoint, seal) and (obstacles or not holds_optimizer_state(checkpoint)):
         damage = portable_obstacles(checkpoint, seal)
         obstacles = obstacles + damage if damage else []
     if seal is None and (checkpoint / names.SIGTERM_MARKER).exists():

@@ -206,8 +206,8 @@ def _write(gathers: list[Gather], held: dict[str, Held], path: Path) -> File | N
     tensors = [TensorInfo(key, raw.dtype_name(held[key].dtype), held[key].shape) for key in keys]
     header, digest = encode_header(tensors, {"format": "pt"}), xxhash.xxh3_64()
 
-    def chunks() -> Iterator[bytes | memoryview]:
-        for chunk in (header, *(data[key].data for key in keys)):
+    def chunks() -> Iterator[memoryview]:
+        for chunk in [memoryview(header), *(data[key].data for key in keys)]:
             digest.update(chunk)
             yield chunk
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from hf_safe_save.checks import values
 from hf_safe_save.disk import layout, names
 from hf_safe_save.disk.history import History, read_history
-from hf_safe_save.disk.resume_files import resume_obstacles
+from hf_safe_save.disk.resume_files import resume_obstacles, was_portable
 from hf_safe_save.disk.seal import SAVED, WRITING, Seal, read_seal
 from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note, warning
 from hf_safe_save.verification.adapter import Advance, Examined, examine, examine_plain_file, reported
@@ -34,7 +34,9 @@ class Judged:
 
     def report(self) -> Report:
         findings = (*self.findings, *(f for adapter in self.adapters for f in adapter.findings))
-        stopped = errors_in(findings) or any(finding.code is Code.NOT_RESUMABLE for finding in findings)
+        # Damaged portable files stop nothing while the backend's own are whole.
+        errors = [finding for finding in errors_in(findings) if finding.code is not Code.PORTABLE_DAMAGED]
+        stopped = errors or any(finding.code is Code.NOT_RESUMABLE for finding in findings)
         return Report(
             str(self.folder),
             findings,
@@ -124,7 +126,15 @@ def _check_value_head(folder: Path, seal: Seal | None, advance: Advance | None) 
     return examine_plain_file(path, advance)
 
 
-FILE_CHECKS: list[FileCheck] = [_check_value_head]
+def _check_portable(folder: Path, seal: Seal | None, advance: Advance | None) -> list[Finding]:
+    if not was_portable(folder, seal) or (seal and seal.state == WRITING):
+        return []
+    from hf_safe_save.portable.check import check_portable
+
+    return check_portable(folder, seal, advance)
+
+
+FILE_CHECKS: list[FileCheck] = [_check_value_head, _check_portable]
 
 
 def _all_untrained(judged: Judged) -> bool:
