@@ -15,6 +15,7 @@ from hf_safe_save.findings import Code, Finding, error, warning
 MAX_PATTERN_SECONDS = 5
 # A model of transformers, or a wrapper around one.
 _FAMILIAR_PACKAGES = ("transformers.", "peft.", "trl.", "torch.nn.parallel.")
+_MAX_WORDS = 64
 _PLAIN = re.compile(r"[\w.]+")
 _LAYER = re.compile(r"\.(\d{1,9})\.")
 
@@ -68,11 +69,11 @@ class AdapterConfig:
 
     def ranks_of(self, module: str) -> set[int]:
         """Releases of PEFT differ in which pattern wins when several match, so each is accepted."""
-        ranks = {
-            rank
-            for pattern, rank in self.mapping("rank_pattern").items()
-            if type(rank) is int and self._ends_with(pattern, module)
-        }
+        by_name, by_pattern = self._rank_patterns
+        words = module.split(".")
+        endings = (".".join(words[start:]) for start in range(len(words))[-_MAX_WORDS:]) if by_name else ()
+        ranks = {by_name[ending] for ending in endings if ending in by_name}
+        ranks |= {rank for key, rank in by_pattern.items() if self._matches(rf"(.*\.)?({key})$", module)}
         rank = self.number("r")
         return ranks or (set() if rank is None else {rank})
 
@@ -100,10 +101,12 @@ class AdapterConfig:
             return (key, pattern) == ("target_modules", "all-linear") or self._matches(pattern, module)
         return any(module == name or module.endswith(f".{name}") for name in self.names(key))
 
-    def _ends_with(self, pattern: str, module: str) -> bool:
-        if _PLAIN.fullmatch(pattern):
-            return module == pattern or module.endswith(f".{pattern}")
-        return self._matches(rf"(.*\.)?({pattern})$", module)
+    @cached_property
+    def _rank_patterns(self) -> tuple[dict[str, int], dict[str, int]]:
+        """Plain names, of which EVA writes one for each module, and regular expressions."""
+        ranks = {key: rank for key, rank in self.mapping("rank_pattern").items() if type(rank) is int}
+        plain = {key: rank for key, rank in ranks.items() if _PLAIN.fullmatch(key)}
+        return plain, {key: rank for key, rank in ranks.items() if key not in plain}
 
     def _matches(self, pattern: str, text: str) -> bool:
         # Unlike `re`, it can give up on a pattern that would take years.

@@ -36,7 +36,7 @@ def check_layers(subject: Subject) -> Iterator[Finding]:
     for name, stack in stacks.items():
         if subject.hint.is_uniform and len(stacks) == 1:
             _against_uniform_base(subject, name, stack, certain, likely)
-        else:
+        elif not subject.hint.is_hybrid:
             _by_pattern(subject, name, stack, certain, likely)
     if certain:
         message = (
@@ -77,6 +77,8 @@ def _by_pattern(subject: Subject, name: str, stack: Stack, certain: list[str], l
     for inner, present in stack.items():
         # A layer with modules that never come with this one is a layer of another kind.
         other_kind = set().union(*(indices for indices in kinds if indices.isdisjoint(present)))
+        # With a second index these may be stages of different depths, so only an empty layer counts.
+        other_kind |= filled if re.search(r"\d\.", inner) else set()
         gaps = sorted(
             n for n in every - present - other_kind if subject.config.targets(f"{name}.{n}.{inner}")
         )
@@ -84,10 +86,7 @@ def _by_pattern(subject: Subject, name: str, stack: Stack, certain: list[str], l
             continue
         modules = [f"{name}.{index}.{inner}" for index in gaps]
         is_hole = len(gaps) == 1 and min(present) < gaps[0] < max(present)
-        if subject.hint.fields or re.search(r"\d\.", inner):
-            # The base is known, and not as uniform; or these are stages of different depths.
-            likely += modules if is_hole and not subject.hint.fields else []
-        elif is_hole and len(present) >= 3:
+        if is_hole and len(present) >= 3:
             certain += modules
         elif is_hole or "att" in inner.lower():
             likely += modules

@@ -95,6 +95,11 @@ def in_base(name: str) -> str:
     return name.removeprefix("base_model.").removeprefix("model.") if name.startswith("base_model.") else name
 
 
+def is_redundant(name: str) -> bool:
+    """With a resized vocabulary, PEFT also writes a saved module's inner keys, and loads without them."""
+    return ".original_module." in name or name.endswith((".modules_to_save.weight", ".modules_to_save.bias"))
+
+
 def is_embedding(name: str) -> bool:
     module, _, leaf = name.replace(".base_layer.", ".").rpartition(".")
     return leaf == "weight" and module.rpartition(".")[2] in EMBEDDINGS

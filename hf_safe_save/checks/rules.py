@@ -15,6 +15,7 @@ _XLORA_KEYS = ("base_model.internal_xlora_classifier.", "base_model.lora_model."
 _INFERENCES = (
     shapes.check_empty,
     shapes.check_gathered,
+    shapes.check_odd_ones_out,
     shapes.check_ranks,
     completeness.check_own_tensors,
     completeness.check_partners,

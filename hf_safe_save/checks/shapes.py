@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from hf_safe_save.checks import methods
@@ -13,6 +14,7 @@ _FACTORS = (
     ("lora_embedding_A", "lora_embedding_B"),
     ("lora_A", "lora_B"),
 )
+_EXPERT_STACKS = (".experts", ".experts.base_layer")
 _MATRICES = frozenset(methods.RANK_AXES).union(*_FACTORS) - {"vera_lambda_d"}
 
 
@@ -69,12 +71,13 @@ def check_ranks(subject: Subject) -> Iterator[Finding]:
         sliced = {methods.split(name, config.prefix) for name in unequal_factors(subject)}
         skipped = {methods.in_base(found.module) for found in sliced if found}
         for module, parts in subject.modules.items():
+            on_experts = bool(config.fields.get("target_parameters")) or module.endswith(_EXPERT_STACKS)
             for part, tensor in parts.items():
                 axis, shape = _rank_axis(part, config.method), tensor.info.shape
                 if axis is None or module in skipped or len(shape) < 1 + (part in _MATRICES) or shape == (0,):
                     continue
-                ranks = _expected_ranks(subject, module, part)
-                if ranks and not _fits(shape[axis], ranks, subject, len(shape)):
+                ranks = _expected_ranks(subject, module)
+                if ranks and not _fits(shape[axis], ranks, len(shape), on_experts):
                     wrong.append(tensor.info.name)
                     example = f"rank {shape[axis]} where the config says {min(ranks)}"
     if wrong:
@@ -104,7 +107,7 @@ def _rank_axis(part: str, method: str) -> int | None:
     return {"lora_A": 0, "lora_B": 1}.get(part) if method == "ADALORA" else methods.RANK_AXES.get(part)
 
 
-def _expected_ranks(subject: Subject, module: str, part: str) -> set[int]:
+def _expected_ranks(subject: Subject, module: str) -> set[int]:
     config = subject.config
     if config.method == "ADALORA":
         # Once the budget is allocated, the pattern holds a mask for each module.
@@ -115,14 +118,13 @@ def _expected_ranks(subject: Subject, module: str, part: str) -> set[int]:
     return config.ranks_of(module) | {rank for rank in parameters if type(rank) is int}
 
 
-def _fits(found: int, ranks: set[int], subject: Subject, dimensions: int) -> bool:
+def _fits(found: int, ranks: set[int], dimensions: int, on_experts: bool) -> bool:
     if found in ranks:
         return True
     if dimensions > 2:
         return found > 0 and any(rank % found == 0 for rank in ranks)
     # On a stack of experts, the rank axis has r entries for each.
-    on_experts = subject.config.names("target_parameters") or any(".experts" in m for m in subject.modules)
-    return bool(on_experts) and found > 0 and any(rank > 0 and found % rank == 0 for rank in ranks)
+    return on_experts and found > 0 and any(rank > 0 and found % rank == 0 for rank in ranks)
 
 
 def _widths(hint: BaseHint) -> dict[str, tuple[int, int]]:
@@ -141,18 +143,49 @@ def _fractions_of_the_base(subject: Subject) -> Iterator[str]:
     fields = subject.config.fields
     if not subject.hint.is_llama_like or fields.get("use_bdlora") or fields.get("use_qalora"):
         return
-    widths, fractions = _widths(subject.hint), []
+    widths = _widths(subject.hint)
+    fractions: dict[str, str] = {}
+    fitting = set()
     for module, parts in subject.modules.items():
-        expected = widths.get(module.rpartition(".")[2]) if module.startswith("model.layers.") else None
+        kind = module.rpartition(".")[2]
         pair = [
             parts[part].info for part in _FACTORS[0] if part in parts and len(parts[part].info.shape) == 2
         ]
-        if not expected or len(pair) < 2 or (found := (pair[0].shape[1], pair[1].shape[0])) == expected:
+        if kind not in widths or not module.startswith("model.layers.") or len(pair) < 2:
             continue
+        found, expected = (pair[0].shape[1], pair[1].shape[0]), widths[kind]
         side = int(found[0] == expected[0])
-        if found[1 - side] != expected[1 - side] or not 0 < found[side] < expected[side]:
+        if found == expected:
+            fitting.add(kind)
+        elif found[1 - side] == expected[1 - side] and found[side] and expected[side] % found[side] == 0:
+            fractions[pair[side].name] = kind
+        else:
             # The adapter is for another model than the one that it names.
             return
-        if expected[side] % found[side] == 0:
-            fractions.append(pair[side].name)
-    yield from fractions
+    # So it is when one kind of module fits and another never does, as with fewer key heads.
+    if not fitting or fitting.intersection(fractions.values()):
+        yield from fractions
+
+
+def check_odd_ones_out(subject: Subject) -> Iterator[Finding]:
+    """Where no base is at hand: one factor that is a fraction of its like in all the other layers."""
+    if subject.hint.fields:
+        return
+    alike: dict[tuple[str, str], dict[str, int]] = {}
+    for module, parts in subject.modules.items():
+        for part, axis in (("lora_A.weight", 1), ("lora_B.weight", 0)):
+            kind, indices = re.subn(r"\.\d+\.", ".*.", module)
+            if part in parts and indices == 1 and len((info := parts[part].info).shape) == 2:
+                alike.setdefault((kind, part), {})[info.name] = info.shape[axis]
+    odd = []
+    for widths in alike.values():
+        narrowest, *others = sorted(widths, key=widths.__getitem__)
+        width, usual = widths[narrowest], {widths[name] for name in others}
+        if len(others) >= 3 and len(usual) == 1 and 0 < width < min(usual) and min(usual) % width == 0:
+            odd.append(narrowest)
+    if odd:
+        message = (
+            f"{len(odd)} tensors are a fraction of the width that they have in all other layers. Unless the "
+            "model is built so, they are one rank's slice: `--base MODEL` settles it."
+        )
+        yield warning(Code.SHAPE_MISMATCH, message, file=subject.file, tensors=odd)

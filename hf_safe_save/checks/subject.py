@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +20,12 @@ _UNIFORM = _LLAMA_LIKE | {
 }  # fmt: skip
 
 
+_LAYERS_DIFFER = re.compile(
+    r"hybrid|mamba|block_(configs|types?)|cross_attention_layers|(attn|expert|moe)_layer|full_att|kv_shared"
+    r"|k_eq_v|dense_(replace|layers)|mlp_only_layers"
+)
+
+
 @dataclass(frozen=True)
 class BaseHint:
     """config.json of the base that the adapter names, when it happens to be on this machine."""
@@ -32,6 +39,18 @@ class BaseHint:
     @property
     def is_llama_like(self) -> bool:
         return str(self.fields.get("model_type")) in _LLAMA_LIKE
+
+    @cached_property
+    def is_hybrid(self) -> bool:
+        """Whether the config has a field by which some layers differ from others."""
+        inner = self.fields.get("text_config")
+        fields = {**self.fields, **(inner if isinstance(inner, dict) else {})}
+        kinds = fields.get("layer_types")
+        if isinstance(kinds, list) and any(
+            kind not in ("full_attention", "sliding_attention") for kind in kinds
+        ):
+            return True
+        return any(value and _LAYERS_DIFFER.search(key) for key, value in fields.items())
 
     def size(self, *keys: str) -> int:
         """The first of `keys` that the config has, or 0."""

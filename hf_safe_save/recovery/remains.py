@@ -77,7 +77,7 @@ def find_remains(damaged: Examined, config: AdapterConfig, hint: BaseHint) -> Re
     remains.names = {
         name
         for key, name in right.items()
-        if ".original_module." not in key and not key.endswith("_flat_param")
+        if not methods.is_redundant(name) and not key.endswith("_flat_param")
     }
     remains.can_fill_in = Code.NOT_GATHERED not in codes
     # An untrained file is a stale copy, whose A matrices are no longer the model's either.

@@ -19,9 +19,7 @@ _PROMPT_KEYS = {
     "prompt_encoder.prefix_task_rows": "prefix_task_rows",
 }
 _SAVES_ITS_EMBEDDING = ("PROMPT_TUNING", "PREFIX_TUNING", "MULTITASK_PROMPT_TUNING")
-_NEVER_SAVED = re.compile(
-    r"\.original_module\.|\.ranknum(\.|$)|^word_embeddings\.|\.token_adapter\.base_layer\."
-)
+_NEVER_SAVED = re.compile(r"\.ranknum(\.|$)|^word_embeddings\.|\.token_adapter\.base_layer\.")
 
 
 def adapters_in(source: Source, config: AdapterConfig, hint: BaseHint) -> set[str]:
@@ -45,6 +43,12 @@ def select(
         name, piece = _saved_name(parsed.name, config), source.pieces[key]
         if parsed.adapter not in (None, adapter) or (_NEVER_SAVED.search(name) and name not in expected):
             continue
+        if (
+            methods.is_redundant(name)
+            and name not in expected
+            and not (source.is_adapter_file and piece.size)
+        ):
+            continue
         # Among live keys, a saved module without an adapter's name is the base's own.
         is_saved = not (is_named and has_base) and _is_saved_module(name, config)
         is_own = parsed.adapter or is_saved or key in source.trained or methods.split(name, config.prefix)
@@ -62,6 +66,9 @@ def select(
         ):
             continue
         chosen[name] = _reconcile(name, chosen[name], piece, source) if name in chosen else piece
+    for name in expected:
+        if name not in chosen and (plain := name.replace(".modules_to_save.", ".")) in chosen:
+            chosen[name] = chosen[plain]
     if encoder := [name for name in chosen if name.startswith("prompt_encoder.")]:
         if methods.PROMPT not in chosen or config.fields.get("prefix_projection"):
             reason = (

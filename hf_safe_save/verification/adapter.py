@@ -11,7 +11,7 @@ from pathlib import Path
 from hf_safe_save.checks import rules, shapes, values
 from hf_safe_save.checks.adapter_config import AdapterConfig, check_fields
 from hf_safe_save.checks.subject import Subject
-from hf_safe_save.disk import names
+from hf_safe_save.disk import layout, names
 from hf_safe_save.disk.config_file import read_config
 from hf_safe_save.disk.digests import DigestRecord, read_record
 from hf_safe_save.disk.scan import scan_stored
@@ -123,6 +123,8 @@ def _no_weights(folder: Path) -> Finding:
         cause = "FSDP's sharded state dict writes none: the weights are in its own files."
     elif any(name.startswith("global_step") for name in present):
         cause = "ZeRO-3 writes none unless it gathers on save: the weights are in DeepSpeed's own files."
+    elif layout.full_model_files(folder):
+        cause = "There are full model weights instead, which may have the adapter among them."
     elif names.WEIGHTS in present or names.PICKLED_WEIGHTS in present:
         cause = "Its name is a link to a file that is gone: copy the folder with `cp -L`."
     elif any(name.startswith("adapter_model") for name in present):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.against_base import BaseModel, Shape, adapted_modules
 from hf_safe_save.checks.subject import Subject
+from hf_safe_save.disk import names
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 
@@ -35,6 +37,9 @@ class Base:
     def __init__(self, name: str) -> None:
         self.name = name
         self._models: dict[str, Any] = {}
+        # Older releases of transformers guess a model from such a folder's name.
+        if os.path.isdir(name) and not os.path.isfile(os.path.join(name, names.MODEL_CONFIG)):
+            raise fail(Code.CANNOT_CHECK, f"The base model's folder has no {names.MODEL_CONFIG}.", file=name)
         try:
             self._config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         # Each release of transformers and of the Hub's client raises other classes.

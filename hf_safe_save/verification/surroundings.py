@@ -48,7 +48,7 @@ def tokenizer_size(folder: Path) -> int:
     ids += [n for n in read_object(folder / "added_tokens.json").values() if type(n) is int]
     if (path := folder / "tokenizer.json").is_file():
         with open(path, "rb") as file:
-            start = file.read(_ADDED_TOKENS_BYTES).partition(b'"normalizer":')[0]
+            start = file.read(min(_ADDED_TOKENS_BYTES, path.stat().st_size)).partition(b'"normalizer":')[0]
         ids += map(int, re.findall(rb'"id": ?([0-9]{1,9}),\s*"content"', start))
     return max(ids, default=-1) + 1
 

@@ -200,7 +200,7 @@ def test_every_stage_gives_the_live_bits(base, tmp_path, backend, world, options
         oracle.assert_same_lora(tmp_path / "from-masters", live["parameters"])
 
 
-@pytest.mark.parametrize("method", ["PROMPT_TUNING", "VERA", "LOHA"])
+@pytest.mark.parametrize("method", ["PROMPT_TUNING", pytest.param("VERA", marks=needs_newest), "IA3"])
 def test_other_methods_from_zero(base, tmp_path, method):
     def adapt(model):
         return peft.get_peft_model(model, method_config(method))

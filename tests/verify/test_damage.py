@@ -221,6 +221,29 @@ def test_a_missing_task_head_is_an_error(base, tmp_path):
     assert codes(verify(tmp_path)) == {"tensors-missing"}
 
 
+def test_a_layer_missing_in_an_encoder_decoder(tmp_path):
+    config = transformers.T5Config(d_model=16, d_ff=16, d_kv=8, num_layers=4, num_heads=2, vocab_size=8)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "base")
+    options = {"auto": transformers.AutoModelForSeq2SeqLM, "task_type": "SEQ_2_SEQ_LM"}
+    without("decoder.block.2.")(
+        damage.save_lora(tmp_path / "base", tmp_path / "saved", target_modules=None, **options)
+    )
+    assert codes(verify(tmp_path / "saved")) == {"tensors-missing"}
+
+
+def test_one_sliced_tensor(adapter):
+    each_tensor(lambda k, v: v.chunk(2)[0] if k.startswith(f"{Q0}.lora_B") else v)(adapter)
+    assert codes(verify(adapter)) == {"not-gathered"}
+    no_base(adapter)
+    assert codes(verify(adapter), "warning") == {"shape-mismatch"}
+
+
+def test_two_named_adapters_with_the_same_weights(adapter, tmp_path):
+    checkpoint = shutil.copytree(adapter, tmp_path / "checkpoint-2")
+    shutil.copytree(adapter, checkpoint / "frozen", ignore=shutil.ignore_patterns("README.md"))
+    assert codes(verify(checkpoint), "warning") == {"adapters-identical"}
+
+
 def test_what_is_only_likely_is_a_warning(adapter):
     without(".layers.3.")(adapter)
     edit_config(adapter, modules_to_save=["projector"])

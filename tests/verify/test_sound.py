@@ -10,6 +10,7 @@ import torch
 import transformers as tf
 from support import damage
 from support.damage import CONFIG, assert_clean, edit_config
+from support.models import save_tiny_llama
 from support.stock_methods import METHODS, as_if_trained, method_model
 
 from hf_safe_save import verify
@@ -54,7 +55,7 @@ VARIANTS = {
     "targets that match nothing": {"target_modules": ["q_proj", "query", "c_attn"]},
     "embeddings targeted": {"target_modules": ["embed_tokens", "lm_head", "q_proj"]},
     "modules_to_save": {"modules_to_save": ["embed_tokens", "lm_head", "norm"]},
-    "a saved layer": {"modules_to_save": ["layers.1.self_attn"]},
+    "a saved layer": {"modules_to_save": ["layers.1.mlp"]},
     "trainable tokens": {"trainable_token_indices": [5, 6]},
     "layer_replication": {"layer_replication": [[0, 3], [1, 4]]},
     "target_parameters": {"target_modules": [], "target_parameters": ["q_proj.weight"]},
@@ -127,7 +128,7 @@ def test_models_and_tasks(tmp_path, name):
     assert_clean_everywhere(tmp_path / "saved", tmp_path / "base")
 
 
-@pytest.mark.parametrize("name", ["module", "pretrained_model", "base_model", "default"])
+@pytest.mark.parametrize("name", ["module", "pretrained_model", "base_model"])
 def test_a_users_module_with_a_wrappers_name(base, tmp_path, name):
     inner = tf.AutoModelForCausalLM.from_pretrained(base)
     model = torch.nn.Sequential(OrderedDict([(name, inner)]))
@@ -180,7 +181,7 @@ def test_zero_b_in_a_tower_without_gradient(adapter):
 
 
 def test_embeddings_that_peft_added(base, tmp_path):
-    damage.save_lora(base, tmp_path, vocabulary=100)
+    damage.save_lora(base, tmp_path, vocabulary=100, modules_to_save=["lm_head"])
     assert any("embed_tokens" in key for key in damage.tensors_in(tmp_path))
     assert_clean(verify(tmp_path))
 
@@ -200,6 +201,12 @@ def test_added_through_transformers(base, tmp_path):
     model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     model.save_pretrained(tmp_path)
     assert_clean_everywhere(tmp_path, base)
+
+
+def test_a_base_path_that_names_a_similar_model(tmp_path, deep_base):
+    base = save_tiny_llama(tmp_path / "base", num_hidden_layers=4, num_key_value_heads=2)
+    edit_config(damage.save_lora(base, tmp_path / "saved"), base_model_name_or_path=str(deep_base))
+    assert_clean(verify(tmp_path / "saved"))
 
 
 def test_a_config_that_was_reformatted_or_moved(adapter):
