@@ -96,7 +96,7 @@ class ValueHead:
 
 @contextlib.contextmanager
 def writing_head(path: Path, values: Mapping[str, Value]) -> Iterator[None]:
-    """On a writer, around the writing of the adapter: the head is proven before it, and put in place after."""
+    """On a writer, around the adapter's writing: the head is proven before it, and put in place after."""
     with Transaction() as transaction:
         record = DigestRecord(describe_head(values))
         if path.suffix == ".safetensors":
@@ -108,7 +108,7 @@ def writing_head(path: Path, values: Mapping[str, Value]) -> Iterator[None]:
 
 
 def trl_head_file(directory: Path) -> Path:
-    """Where TRL's `from_pretrained` looks for the head. These are also the names of a full model's weights."""
+    """Where TRL's `from_pretrained` looks for the head: under the name of a full model's weights."""
     present = [directory / name for name in layout.FULL_MODELS if (directory / name).is_file()]
     for path in present:
         if (directory / names.MODEL_CONFIG).exists() or (path.suffix == ".safetensors" and _holds_more(path)):

@@ -68,8 +68,8 @@ def _refuse_unprotected_modes(config: dict[str, Any] | list[str]) -> None:
         is_given = config.get(switch) if isinstance(config, dict) else f"--{switch}" in config
         if _is_enabled(switch) if switch.isupper() else is_given:
             message = (
-                f"Saves cannot be proven under {mode} ({switch}). Turn it off, or set `{KEY}: false` to train "
-                "without protection."
+                f"Saves cannot be proven under {mode} ({switch}). Turn it off, or set "
+                f"`{KEY}: false` to train without protection."
             )
             raise fail(Code.UNSUPPORTED_SETUP, message)
 

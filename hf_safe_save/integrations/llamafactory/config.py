@@ -50,6 +50,7 @@ def callback_for(setting: object) -> SafeAdapterSave | None:
         guess = "".join(
             f" Did you mean {near!r}?" for near in difflib.get_close_matches(unknown[0], known, 1)
         )
-        message = f"{KEY} has no option {', '.join(map(repr, unknown))}.{guess} The options are: {', '.join(known)}."
+        names = ", ".join(map(repr, unknown))
+        message = f"{KEY} has no option {names}.{guess} The options are: {', '.join(known)}."
         raise fail(Code.BAD_ARGUMENT, message)
     return SafeAdapterSave(**options)

@@ -18,12 +18,12 @@ from hf_safe_save.verification import verify_adapter
 
 
 def unseal_output(run: Run) -> None:
-    """Until the new seal, the folder is judged by its contents: an earlier run's adapter may still be sound."""
+    """Until the new seal, the folder is judged by its contents: an earlier adapter may still be sound."""
     Path(run.args.output_dir, names.SEAL).unlink(missing_ok=True)
 
 
 def seal_output(run: Run) -> None:
-    """The adapters were proven when they were written, and are now read against the digests that they carry."""
+    """The adapters were proven when they were written, and are now read against their own digests."""
     directory, adapters = Path(run.args.output_dir), []
     files = {path for path in directory.iterdir() if path.is_file()}
     for name, relative in run.view(run.targets[0]).folders().items():

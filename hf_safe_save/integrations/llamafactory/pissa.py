@@ -1,4 +1,4 @@
-"""`pissa_convert`. LLaMA-Factory's callback saves and reloads on rank 0 alone, which sharding does not allow."""
+"""`pissa_convert`. LLaMA-Factory's callback saves and reloads on rank 0 alone, which sharding forbids."""
 
 from __future__ import annotations
 

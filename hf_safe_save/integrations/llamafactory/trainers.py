@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from pathlib import Path
-from typing import Any
 
 from transformers import Trainer
 
-from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code
 from hf_safe_save.integrations.llamafactory.output import seal_output, unseal_output
 from hf_safe_save.integrations.llamafactory.pissa import PissaOnEveryRank
-from hf_safe_save.integrations.llamafactory.value_head import HeadCallback, WithValueHead, prepare_value_head
-from hf_safe_save.integrations.llamafactory.workflow import chose_checkpoint_itself, meet_to_save
+from hf_safe_save.integrations.llamafactory.resuming import (
+    ResumingNewest,
+    ResumingWithValueHead,
+    prepare_to_resume,
+)
+from hf_safe_save.integrations.llamafactory.value_head import HeadCallback, WithValueHead
+from hf_safe_save.integrations.llamafactory.workflow import meet_to_save
 from hf_safe_save.live.value_head import has_value_head
 from hf_safe_save.trainer.frameworks import derives_from
 from hf_safe_save.trainer.guard import subclassing
@@ -31,28 +33,16 @@ def guard_llamafactory(run: Run) -> None:
     has_head = has_value_head(run.targets[0].host)
     subclassing.wrap(trainer, front=_ValueHeadFront if has_head else _PlainFront, back=Back)
     if has_head:
-        prepare_value_head(run)
+        # The head is trained outside the PeftModel, and is saved.
+        run.memory.warned.add(Code.TRAINED_NOT_SAVED)
+        prepare_to_resume(run)
+    if run.writes and run.args.push_to_hub and run.args.do_train:
+        # Each push of a checkpoint copies its adapter over the one that was sealed.
+        unseal_output(run)
     for callback in trainer.callback_handler.callbacks:
         for name, layer in _CALLBACKS.items():
             if derives_from(callback, "llamafactory", name):
                 subclassing.wrap(callback, front=layer)
-
-
-class _Resuming(Trainer):  # type: ignore[misc]
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        run = protected_run(self)
-        if run and run.writes and run.args.push_to_hub:
-            # Each push of a checkpoint copies its adapter over the one that was sealed.
-            unseal_output(run)
-        if not (run and resume_from_checkpoint and chose_checkpoint_itself()):
-            return super().train(resume_from_checkpoint, *args, **kwargs)
-        try:
-            return super().train(True, *args, **kwargs)
-        except SafeSaveError as error:
-            if [finding.code for finding in error.findings] != [Code.NOT_RESUMABLE]:
-                raise
-            message = f"{error.findings[0].message} In LLaMA-Factory that is `overwrite_output_dir: true`."
-            raise failure(dataclasses.replace(error.findings[0], message=message)) from None
 
 
 class _Sealing(Trainer):  # type: ignore[misc]
@@ -69,9 +59,9 @@ class _Sealing(Trainer):  # type: ignore[misc]
             meeting.agree(lambda: seal_output(run) if run.writes else None)
 
 
-class _PlainFront(Front, _Resuming, _Sealing):
+class _PlainFront(Front, ResumingNewest, _Sealing):
     pass
 
 
-class _ValueHeadFront(Front, _Resuming, WithValueHead):
+class _ValueHeadFront(Front, ResumingWithValueHead, WithValueHead):
     pass

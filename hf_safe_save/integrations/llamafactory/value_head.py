@@ -16,53 +16,30 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import Trainer, TrainerCallback
 
 from hf_safe_save.disk import layout, names
-from hf_safe_save.disk.resume_files import holds_backend_weights
-from hf_safe_save.errors import fail, failure
-from hf_safe_save.findings import Code, errors_in, warning
+from hf_safe_save.findings import Code, warning
 from hf_safe_save.integrations.llamafactory.output import seal_output, unseal_output
 from hf_safe_save.integrations.llamafactory.workflow import calling_run, meet_to_save
 from hf_safe_save.live.image import Value
 from hf_safe_save.live.meeting import Meeting
-from hf_safe_save.live.restore import assign
 from hf_safe_save.live.value_head import ValueHead, describe_head, writing_head
-from hf_safe_save.live.write import describe_file, load_tensors
+from hf_safe_save.live.write import describe_file
 from hf_safe_save.log import logger
-from hf_safe_save.trainer.callers import resumed_from
 from hf_safe_save.trainer.checkpoint import CheckpointSave
 from hf_safe_save.trainer.confirm import Proofs, sound_snapshot, write_all
 from hf_safe_save.trainer.guard.handler import others_listen
 from hf_safe_save.trainer.guard.model import guard_models, intercepting
 from hf_safe_save.trainer.guard.trainer import protected_run
-from hf_safe_save.trainer.restored import load_adapters
 from hf_safe_save.trainer.run import Run
-from hf_safe_save.verification.adapter import examine_plain_file
 
 Values = Mapping[str, Value]
 
 # In the order of layout.FULL_MODELS: with `save_safetensors`, and without.
-_HEAD_FILES = ("value_head.safetensors", "value_head.bin")
+HEAD_FILES = (names.VALUE_HEAD, "value_head.bin")
 # By trainer, what is left to do once the workflow has split the final save.
 _AFTER_SPLIT: weakref.WeakKeyDictionary[Any, contextlib.ExitStack] = weakref.WeakKeyDictionary()
-
-
-def prepare_value_head(run: Run) -> None:
-    # The head is trained outside the PeftModel, and is saved.
-    run.memory.warned.add(Code.TRAINED_NOT_SAVED)
-    for wrapper in run.targets[0].host.ancestors[-1:]:
-        if _forgive_missing_keys not in wrapper._load_state_dict_post_hooks.values():
-            wrapper.register_load_state_dict_post_hook(_forgive_missing_keys)  # type: ignore[no-untyped-call]
-
-
-def _forgive_missing_keys(wrapper: Any, keys: Any) -> None:
-    """The wrapper's `state_dict` leaves out the PeftModel, so DeepSpeed's strict loading could never succeed.
-
-    DeepSpeed restores the adapter from its optimizer's copies, and the callback then compares it.
-    """
-    keys.missing_keys[:] = [key for key in keys.missing_keys if "pretrained_model." not in key]
 
 
 class WithValueHead(Trainer):  # type: ignore[misc]
@@ -94,29 +71,9 @@ class WithValueHead(Trainer):  # type: ignore[misc]
             with meet_to_save(run) as meeting:
                 meeting.agree(_AFTER_SPLIT.pop(self, contextlib.ExitStack()).close)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        if not self._load_adapters(resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
-
-    def _load_best_model(self) -> None:
-        if not self._load_adapters(self.state.best_model_checkpoint):
-            super()._load_best_model()
-
-    def _load_adapters(self, checkpoint: str) -> bool:
-        """The Trainer would look for the file that the split has removed."""
-        run = protected_run(self)
-        if run is None or self.is_deepspeed_enabled or self.is_fsdp_enabled:
-            return False
-        return Meeting().agree(lambda: load_adapters(run, Path(checkpoint)))
-
 
 class HeadCallback(TrainerCallback):  # type: ignore[misc]
     """In front of LLaMA-Factory's FixValueHeadModelCallback, which has nothing left to split."""
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (run := calling_run(args)) and state.global_step > 0:
-            with run.meet("value_head") as meeting:
-                _restore_head(run, meeting, resumed_from(run.trainer))
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
         return None if calling_run(args) else super().on_save(args, state, control, **kwargs)
@@ -125,9 +82,7 @@ class HeadCallback(TrainerCallback):  # type: ignore[misc]
         if (run := calling_run(args)) is None:
             return
         with run.meet("value_head") as meeting:
-            if args.load_best_model_at_end and state.best_model_checkpoint:
-                _restore_head(run, meeting, Path(state.best_model_checkpoint))
-            head = _live_head(run, meeting).gather(meeting, run.writes)
+            head = live_head(run, meeting).gather(meeting, run.writes)
             final = run.directory() / (run.options.subdir or names.FINAL_ADAPTER)
             meeting.agree(lambda: _write_head(_head_file(run, final), head) if run.writes else None)
 
@@ -135,14 +90,14 @@ class HeadCallback(TrainerCallback):  # type: ignore[misc]
 def _save(run: Run, meeting: Meeting, folder: Path) -> tuple[Proofs, Values]:
     started = time.perf_counter()
     snapshot = sound_snapshot(run, meeting, run.targets[0])
-    head = _live_head(run, meeting).gather(meeting, run.writes)
+    head = live_head(run, meeting).gather(meeting, run.writes)
 
     def write() -> Proofs:
         with writing_head(_head_file(run, folder), head):
             proofs = write_all(run, snapshot, folder, started)
         if _is_pickled(run):
             # LLaMA-Factory would load an older safetensors file in place of this one.
-            (folder / _HEAD_FILES[0]).unlink(missing_ok=True)
+            (folder / HEAD_FILES[0]).unlink(missing_ok=True)
         run.save_companions(folder)
         return proofs
 
@@ -166,7 +121,7 @@ def _save_checkpoint(checkpoint: CheckpointSave) -> None:
 
 
 def _save_ppo_checkpoint(run: Run) -> None:
-    """Its loop calls `save_model` and then `on_save`, which seals. It keeps every checkpoint, and so do we."""
+    """Its loop calls `save_model`, then `on_save`, which seals. It keeps every checkpoint, and so do we."""
     arguments = copy.copy(run.args)
     arguments.save_total_limit = None
     checkpoint = CheckpointSave(
@@ -211,31 +166,7 @@ def _await_split(run: Run, head: Values) -> None:
     _AFTER_SPLIT[run.trainer] = after
 
 
-def _restore_head(run: Run, meeting: Meeting, checkpoint: Path | None) -> None:
-    """Only the leader's `checkpoint` counts. The head is one row of numbers, which the meeting can carry."""
-    live = _live_head(run, meeting).held
-
-    def read() -> dict[str, Any]:
-        files = [checkpoint / name for name in _HEAD_FILES if checkpoint and (checkpoint / name).exists()]
-        if checkpoint is None or (not files and holds_backend_weights(checkpoint)):
-            return {}
-        if not files:
-            raise fail(Code.RESTORED_WRONGLY, "The checkpoint has no value head.", file=checkpoint)
-        if problems := errors_in(examine_plain_file(files[0])):
-            raise failure(*problems)
-        saved = load_tensors(files[0])
-        if unfit := [
-            name for name, held in live.items() if name not in saved or saved[name].shape != held.shape
-        ]:
-            message = "The file does not fit the live value head."
-            raise fail(Code.RESTORED_WRONGLY, message, file=files[0], tensors=unfit)
-        return {name: saved[name].tolist() for name in live}
-
-    for name, numbers in meeting.from_leader(read).items():
-        assign(live[name], torch.tensor(numbers, dtype=live[name].dtype), meeting.rank)
-
-
-def _live_head(run: Run, meeting: Meeting) -> ValueHead:
+def live_head(run: Run, meeting: Meeting) -> ValueHead:
     return meeting.agree(lambda: ValueHead(run.targets[0].host))
 
 
@@ -244,7 +175,7 @@ def _is_pickled(run: Run) -> bool:
 
 
 def _head_file(run: Run, folder: Path) -> Path:
-    return folder / _HEAD_FILES[_is_pickled(run)]
+    return folder / HEAD_FILES[_is_pickled(run)]
 
 
 def _write_head(path: Path, head: Values) -> None:

@@ -1,0 +1,21 @@
+# From the top of the repository:
+#   hf-safe-save llamafactory train examples/llamafactory/rm.yaml
+stage: rm
+do_train: true
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+finetuning_type: lora
+lora_rank: 8
+lora_target: q_proj,v_proj
+
+dataset_dir: examples/llamafactory/data
+dataset: sums_ranked
+template: smollm2
+cutoff_len: 128
+
+output_dir: outputs/llamafactory/rm
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 1
+learning_rate: 1.0e-4
+max_steps: 4
+save_steps: 2
+report_to: none

@@ -1,0 +1,115 @@
+"""SFT, DPO, GRPO and reward training on the newest TRL."""
+
+import pytest
+import torch
+import transformers
+from support import backends, oracle, ranks
+from support.backends import needs_newest, world_of
+from support.reinforcement import datasets, trl
+from support.training import ARGUMENTS, lora, on
+
+from hf_safe_save import SafeAdapterSave, verify
+
+pytestmark = needs_newest
+
+if backends.NEWEST:
+    # Loaded here, once, and not again in every forked rank.
+    KINDS = {
+        kind: (getattr(trl, f"{kind}Config"), getattr(trl, f"{kind}Trainer"))
+        for kind in ("SFT", "DPO", "GRPO", "Reward")
+    }
+
+exhaustive = pytest.mark.exhaustive
+
+
+def rows_for(kind):
+    rows = [
+        {"prompt": f"w{i} w{i + 1} ", "chosen": f"w{i + 2} w7", "rejected": f"w{60 - i} w9"}
+        for i in range(32)
+    ]
+    if kind == "SFT":
+        rows = [{"text": row["prompt"] + row["chosen"]} for row in rows]
+    return datasets.Dataset.from_list([{"prompt": row["prompt"]} for row in rows] if kind == "GRPO" else rows)
+
+
+def auto_for(kind):
+    if kind == "Reward":
+        return {"auto": transformers.AutoModelForSequenceClassification, "load": {"num_labels": 1}}
+    return {"auto": transformers.AutoModelForCausalLM, "load": {}}
+
+
+def train(kind, backend, base, run, *, seed=0, resume=None):
+    config_class, trainer_class = KINDS[kind]
+    options = {**ARGUMENTS, "bf16": False, "gradient_checkpointing": False, "max_steps": 3}
+    extra = {}
+    if kind == "GRPO":
+        options.update(num_generations=2, max_completion_length=4, beta=0.1)
+        extra["reward_funcs"] = lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids]
+    args = backends.training_arguments(backend, run, cls=config_class, **options)
+    torch.manual_seed(seed)
+    model = auto_for(kind)["auto"].from_pretrained(base, **auto_for(kind)["load"])
+    # Not zero at the start, so that the reference adapter differs from no adapter and from the trained one.
+    model = lora(model, init_lora_weights=False, task_type="SEQ_CLS" if kind == "Reward" else "CAUSAL_LM")
+    begun = {}
+    note = on(
+        "on_train_begin", lambda args, state, control, model: begun.update(oracle.live_parameters(model))
+    )
+    seen = {}
+    look = on(
+        "on_save", lambda args, state, control, model: seen.update(oracle.live_parameters(model)), step=2
+    )
+    trainer = trainer_class(
+        model=model,
+        args=args,
+        train_dataset=rows_for(kind),
+        processing_class=transformers.AutoTokenizer.from_pretrained(base),
+        callbacks=[SafeAdapterSave(), note, look],
+        **extra,
+    )
+    trainer.train(resume_from_checkpoint=resume)
+    backends.assert_really_running(trainer, backend)
+    trainer.save_model()
+    return {**oracle.observe(trainer), "begun": begun, "at_step_2": seen}
+
+
+def cases(kinds, in_ci):
+    every = [(kind, backend) for kind in kinds for backend in ("single", "ddp", "zero3")]
+    return [pytest.param(*case, marks=[] if case in in_ci else [exhaustive]) for case in every]
+
+
+def assert_good_run(kind, base, run, outcomes):
+    for folder in (run, run / "checkpoint-3"):
+        oracle.assert_holds(base, folder, outcomes[0].value, **auto_for(kind))
+        assert (folder / "tokenizer_config.json").exists()
+    report = verify(run)
+    assert report.proven
+    assert not [finding for finding in report.findings if finding.severity != "info"]
+    assert outcomes[0].logged("hf_safe_save: Saved and verified")
+    assert not any(rank.logged("hf_safe_save WARNING") for rank in outcomes)
+
+
+@pytest.mark.parametrize(("kind", "backend"), cases(["SFT", "Reward"], [("SFT", "ddp"), ("Reward", "zero3")]))
+def test_checkpoints_and_save_model_hold_the_live_adapter(base, tmp_path, kind, backend):
+    outcomes = ranks.run(world_of(backend), lambda: train(kind, backend, base, tmp_path))
+    assert_good_run(kind, base, tmp_path, outcomes)
+
+
+@pytest.mark.parametrize(("kind", "backend"), cases(["DPO", "GRPO"], [("DPO", "zero3"), ("GRPO", "single")]))
+def test_ref_holds_the_reference_adapter_and_resuming_restores_both(base, tmp_path, kind, backend):
+    outcomes = ranks.run(world_of(backend), lambda: train(kind, backend, base, tmp_path))
+    assert_good_run(kind, base, tmp_path, outcomes)
+    first = outcomes[0].value
+    for folder in (tmp_path, tmp_path / "checkpoint-2"):
+        oracle.assert_same_lora(folder / "ref", first["begun"], "ref")
+    assert oracle.distance(base, tmp_path / "ref", first["logits"]) > 1e-3
+
+    # Under another seed, so that an adapter which is not restored is another one.
+    checkpoint = str(tmp_path / "checkpoint-2")
+    resumed = ranks.run(
+        world_of(backend), lambda: train(kind, backend, base, tmp_path / "again", seed=1, resume=checkpoint)
+    )
+    for rank in resumed:
+        assert rank.value["begun"].keys() == first["at_step_2"].keys()
+        for name, value in first["at_step_2"].items():
+            assert torch.equal(rank.value["begun"][name], value), name
+    assert_good_run(kind, base, tmp_path / "again", resumed)
