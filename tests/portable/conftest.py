@@ -7,7 +7,7 @@ from support import portable
 
 @pytest.fixture(scope="session")
 def unbroken(base, tmp_path_factory):
-    """For a backend, its whole run with portable=True: the folder, the checkpoint halfway, the final weights."""
+    """A backend's whole run with portable=True: its folder, the checkpoint halfway, the final weights."""
 
     @functools.cache
     def run(backend):

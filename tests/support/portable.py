@@ -1,5 +1,6 @@
 """Runs that change backend halfway. Every setup has the same global batch, and so sees the same data."""
 
+import gc
 import os
 import shutil
 
@@ -23,6 +24,8 @@ def adapt(model):
 
 def build(backend, base, folder, *, portable=True, callback=None, others=(), accumulate=1, **options):
     """Call it inside a rank."""
+    # Building a Trainer collects garbage many times, which takes longer than these runs do.
+    gc.freeze()
     settings = {
         "adapt": adapt,
         "rows": token_rows(ROWS),
@@ -31,8 +34,6 @@ def build(backend, base, folder, *, portable=True, callback=None, others=(), acc
         "save_steps": BREAK,
         "warmup_steps": 2,
         "weight_decay": 0.1,
-        # Some backends clip before they average over accumulated batches.
-        "max_grad_norm": 0.0,
         "gradient_accumulation_steps": accumulate,
         "per_device_train_batch_size": GLOBAL_BATCH // ranks_here() // accumulate,
     }
@@ -48,7 +49,10 @@ def finish(backend, base, folder, resume=None, **options):
     """The trained parameters at the end of a run. Call it inside a rank."""
     trainer = build(backend, base, folder, **options)
     trainer.train(resume_from_checkpoint=resume if resume in (None, True) else str(resume))
-    backends.assert_really_running(trainer, backend)
+    if backend == "zero0":
+        assert trainer.model_wrapped.zero_optimization_stage() == 0
+    else:
+        backends.assert_really_running(trainer, backend)
     return trained(trainer)
 
 
