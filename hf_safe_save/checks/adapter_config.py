@@ -133,11 +133,15 @@ def check_fields(config: AdapterConfig, file: object) -> list[Finding]:
     fields, wrong = config.fields, []
     if config.method is None:
         wrong.append("it has no peft_type")
+    elif not re.fullmatch(r"[A-Z][A-Z0-9_]*", config.method):
+        wrong.append(f"peft_type is {config.method!r:.60}, which is not spelled as PEFT spells its methods")
     if config.method in ("LORA", "LORAPLUS"):
         if "r" in fields and (config.number("r") or 0) < 1:
             wrong.append("r is not a positive whole number")
-        if type(fields.get("lora_alpha", 1)) not in (int, float):
-            wrong.append("lora_alpha is not a number")
+        numbers = {key: fields.get(key, 0) for key in ("lora_alpha", "lora_dropout")}
+        wrong += [
+            f"{key} is not a number" for key, value in numbers.items() if type(value) not in (int, float)
+        ]
         if not isinstance(fields.get("target_modules"), (str, list, type(None))):
             wrong.append("target_modules is neither a list nor a pattern")
     if not wrong:

@@ -66,8 +66,8 @@ def _against_uniform_base(
         for index in range(max(seen, depth)):
             module = f"{name}.{index}.{inner}"
             if module not in subject.modules and subject.config.targets(module):
-                # The model may have been cut short before training, or the path may name another one.
-                (certain if index < seen else likely).append(module)
+                # With several layers missing at the end, the model may have been cut short before training.
+                (certain if index < seen or depth == seen + 1 else likely).append(module)
 
 
 def _by_pattern(subject: Subject, name: str, stack: Stack, certain: list[str], likely: list[str]) -> None:

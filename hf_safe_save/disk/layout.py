@@ -66,3 +66,8 @@ def subfolders(folder: Path) -> list[Path]:
 def folder_above(folder: Path) -> Path:
     """Keeps a path as the user wrote it, where that is possible."""
     return Path(os.path.abspath(folder)).parent if folder.name in ("", "..") else folder.parent
+
+
+def real(path: Path) -> Path:
+    """Unlike Path.resolve, it does not raise for links that lead in a circle."""
+    return Path(os.path.realpath(path))

@@ -24,6 +24,9 @@ def open_tensors(path: Path, *, whatever_its_name: bool = False) -> TensorFile:
         raise fail(Code.WEIGHTS_MISSING, f"This is {what}. Likely cause: an incomplete copy.", file=path)
     with open(path, "rb") as file:
         start = file.read(512)
+    if start[8:].startswith(b'{},"__metadata__"'):
+        message = "The file has no tensors, for which old releases of safetensors wrote an invalid header."
+        raise fail(Code.NO_TENSORS, f"{message} PEFT found none of the adapter's keys to save.", file=path)
     named = "safetensors" if path.suffix == ".safetensors" else "torch"
     found = _format_of(start, path) or named
     if found != named and not whatever_its_name:

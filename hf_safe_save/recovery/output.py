@@ -28,14 +28,14 @@ _COMPANIONS = re.compile(
 def check_output(output: Path, source: Path) -> None:
     if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
         raise fail(Code.BAD_ARGUMENT, "The output exists already. Name a new or empty folder.", file=output)
-    if output.resolve().is_relative_to(source.resolve()) and source.is_dir():
+    if layout.real(output).is_relative_to(layout.real(source)) and source.is_dir():
         message = f"The output is inside {source}, which repair never changes. Name a folder outside it."
         raise fail(Code.BAD_ARGUMENT, message, file=output)
 
 
 def write_output(output: Path, adapters: Mapping[str, Found]) -> list[Finding]:
     """`adapters` are by their folder inside `output`."""
-    target = output.resolve()
+    target = layout.real(output)
     new_parents = [parent for parent in target.parents if not parent.exists()]
     # A folder that exists may be a mount point or somebody's working directory, so it is filled in place.
     existed = target.exists()

@@ -66,7 +66,9 @@ def repair_with_progress(path: PathLike, output: PathLike, config: PathLike | No
 def _adapters_at(source: Path) -> dict[str, tuple[Path, Path | None]]:
     """By their folder in the output: each adapter's folder, and its file if that was named."""
     if not source.is_dir():
-        return {".": (source.parent, None if source.name == names.CONFIG else source)}
+        # These are sources of the folder's adapter, and not adapters themselves.
+        is_other = source.name.startswith((names.CONFIG, "pytorch_model_fsdp", *layout.FULL_MODELS))
+        return {".": (source.parent, None if is_other else source)}
     if source.name.startswith(("global_step", "pytorch_model_fsdp")):
         return _adapters_at(layout.folder_above(source))
     children = layout.subfolders(source)
@@ -99,8 +101,8 @@ def _give_up(source: Path, rebuildable: list[Path]) -> Finding:
         checkpoints = [checkpoint.path for checkpoint in reversed(list_checkpoints(run_of(folder)))]
     except OSError:
         checkpoints = []
-    own = (folder.resolve(), folder.resolve().parent)
-    sound = next((path for path in checkpoints if path.resolve() not in own and verify(path).ok), None)
+    own = (layout.real(folder), layout.real(folder).parent)
+    sound = next((path for path in checkpoints if layout.real(path) not in own and verify(path).ok), None)
     if sound:
         message += f" The newest sound checkpoint is {sound}."
     elif checkpoints:

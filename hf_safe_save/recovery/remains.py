@@ -119,6 +119,6 @@ def _sealed_digests(folder: Path) -> tuple[str, ...]:
         with contextlib.suppress(SafeSaveError):
             seal = read_seal(checkpoint)
             for adapter in seal.adapters if seal else ():
-                if (checkpoint / adapter.folder).resolve() == folder.resolve():
+                if layout.real(checkpoint / adapter.folder) == layout.real(folder):
                     return adapter.digest, adapter.live_digest
     return ()

@@ -10,6 +10,7 @@ from pathlib import Path
 from hf_safe_save.checks import values
 from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.disk import layout, names
+from hf_safe_save.disk.checkpoints import step_of
 from hf_safe_save.disk.digests import arithmetic_fields
 from hf_safe_save.disk.history import read_history
 from hf_safe_save.errors import failure
@@ -22,7 +23,7 @@ from hf_safe_save.recovery.pieces import Source, unusable
 from hf_safe_save.recovery.remains import Remains, changes_with_every_step, find_remains
 from hf_safe_save.recovery.selection import adapters_in, select
 from hf_safe_save.recovery.zero import zero_shards
-from hf_safe_save.verification.adapter import Advance, Examined, reported
+from hf_safe_save.verification.adapter import Advance, Examined, examine, reported
 from hf_safe_save.verification.base_hint import find_base_hint
 from hf_safe_save.verification.nearby import Match, Place, places_near
 
@@ -51,7 +52,7 @@ class Search:
         is_inside = not layout.is_checkpoint(folder) and (
             layout.is_checkpoint(above) or layout.holds_adapter(above)
         )
-        self.name = folder.resolve().name if is_inside and not layout.is_second_copy(folder) else _DEFAULT
+        self.name = layout.real(folder).name if is_inside and not layout.is_second_copy(folder) else _DEFAULT
         # Of several adapters, any may be frozen at its start.
         others = folder.is_dir() and any(
             layout.holds_adapter(path) and not layout.is_second_copy(path)
@@ -61,6 +62,10 @@ class Search:
         self.is_surely_trained = history.is_surely_trained and self.name == _DEFAULT and not others
         config = AdapterConfig(self.config.fields if self.config else damaged.config.fields)
         self.remains = find_remains(damaged, config, find_base_hint(config))
+        self.staleness = [] if self.remains.has_digests else _signs_of_staleness(damaged)
+        if self.staleness:
+            # A stale copy's values say nothing about this step's.
+            self.remains.sound.clear()
         # Only digests or trained values can tell a doubtful source from the right one.
         self.can_tell = self.remains.has_digests or any(
             changes_with_every_step(name, config) and found.filled_rows
@@ -95,9 +100,12 @@ class Search:
         suspect = any(
             f.file == str(damaged.weights) and f.code is not Code.RANK_MISMATCH for f in damaged.findings
         )
-        suspect |= damaged.subject is not None and values.is_untrained(damaged.subject)
+        suspect |= bool(self.staleness)
         yield from [] if suspect else own
         places = [here, *places_near(damaged.folder)]
+        if weights and weights.name not in (names.WEIGHTS, names.PICKLED_WEIGHTS):
+            # A file under a name of its own may be any step's.
+            places = [place._replace(match=Match.DOUBTFUL) for place in places]
         for is_doubtful in (False, True):
             for finder in SOURCES:
                 for place in places:
@@ -125,28 +133,20 @@ class Search:
 
         name, caveats = self.name, list(source.caveats)
         named = adapters_in(source, config, hint)
-        if (
-            name != _DEFAULT
-            and not source.is_adapter_file
-            and name in named
-            and layout.is_checkpoint(place.folder)
-        ):
+        is_above = place.folder == layout.folder_above(self.damaged.folder)
+        if name in named - {_DEFAULT} and is_above and layout.is_checkpoint(place.folder):
             # The keys say whose tensors they are.
-            place = place._replace(
-                match=Match.CERTAIN
-                if place.folder == layout.folder_above(self.damaged.folder)
-                else place.match
-            )
+            place = place._replace(match=Match.CERTAIN)
         elif named and name not in named:
             name = self._stand_in(named, source, place)
-        if name == _DEFAULT and (
-            unsaved := sorted(n for n in named - {name} if not (place.folder / n).is_dir())
-        ):
+        unsaved = sorted(other for other in named - {name} if not layout.holds_adapter(place.folder / other))
+        if unsaved and name == _DEFAULT:
             message = f"It also has tensors of the adapters {unsaved[:10]}, which were left out."
             caveats.append(warning(Code.RECOVERED, message, file=source.path))
         pieces = select(source, name, config, hint, remains.names)
         if source.path == self.damaged.weights and not remains.has_digests:
             remains = Remains()
+            caveats += self.staleness
         goal = Goal(config, hint, remains, self.is_surely_trained)
         advance = self.begin(sum(piece.size for piece in pieces.values()))
         rebuilt = assemble(source._replace(caveats=tuple(caveats)), pieces, place, goal, advance)
@@ -179,3 +179,24 @@ class Search:
             f"{self.implied or ''}"
         )
         return [error(Code.CONFIG_MISSING, message.strip(), file=self.damaged.folder)]
+
+
+def _signs_of_staleness(damaged: Examined) -> list[Finding]:
+    """Weights that look sound, but are the initial ones or the previous checkpoint's."""
+    if damaged.subject is None:
+        return []
+    if values.is_untrained(damaged.subject):
+        message = "Every B matrix is zero, so the adapter changes nothing. No source had other values."
+        return [warning(Code.UNTRAINED, message, file=damaged.weights)]
+    step = step_of(damaged.folder)
+    if step is None or not damaged.ok:
+        return []
+    earlier = [
+        path
+        for path in layout.subfolders(layout.folder_above(damaged.folder))
+        if (other := step_of(path)) is not None and other < step
+    ]
+    if earlier and examine(earlier[-1]).digest == damaged.digest:
+        message = f"The adapter is bit for bit that of {earlier[-1].name}. No source had other values."
+        return [warning(Code.ADAPTER_UNCHANGED, message, file=damaged.weights)]
+    return []

@@ -55,7 +55,7 @@ def judge_unit(unit: Unit, advance: Advance | None) -> Judged:
     with reported(findings, folder):
         seal = read_seal(folder) if unit.is_checkpoint else None
     sealed = {folder / adapter.folder: adapter for adapter in seal.adapters} if seal else {}
-    if outside := [path for path in sealed if not path.resolve().is_relative_to(folder.resolve())]:
+    if outside := [path for path in sealed if not layout.real(path).is_relative_to(layout.real(folder))]:
         message = f"The seal names {outside[0]}, which is a link that leads outside the checkpoint."
         findings.append(error(Code.SEAL_UNREADABLE, message, file=folder / names.SEAL))
     folders = [path for path in dict.fromkeys([*unit.adapters, *sealed]) if path not in outside]

@@ -44,7 +44,7 @@ def places_near(folder: Path) -> Iterator[Place]:
     places = [Place(above, "the folder above", same)] if is_inside else []
     history = read_history(top)
     for other in reversed(layout.subfolders(top) if top.is_dir() else []):
-        if other.resolve() == folder.resolve():
+        if layout.real(other) == layout.real(folder):
             continue
         if layout.is_checkpoint(other):
             # With a best checkpoint, the final adapter may be that one and not the last.

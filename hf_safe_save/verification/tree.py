@@ -114,7 +114,7 @@ def _further_checks(adapter: Examined, base: Base | None, server: str | None) ->
     if subject is None or not subject.tensors:
         return
     yield from check_surroundings(adapter.folder, subject)
-    if server:
+    if server and subject.config.method:
         yield from SERVERS[server](subject)
     if base and not rules.is_xlora_expert(subject):
         subject = subject if adapter.record else rules.with_right_keys(subject)[0]

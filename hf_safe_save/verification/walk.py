@@ -26,7 +26,7 @@ def find_units(root: Path, findings: list[Finding]) -> list[Unit]:
 
     def visit(folder: Path, checkpoint: Unit | None, depth: int) -> None:
         # Links may lead in a circle.
-        if (real := folder.resolve()) in seen:
+        if (real := layout.real(folder)) in seen:
             return
         seen.add(real)
         try:

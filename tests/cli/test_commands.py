@@ -56,7 +56,7 @@ def test_exit_codes(command, sound, damaged, tmp_path):
 
 def test_strict_fails_on_warnings(command, sound):
     assert command("verify", sound, "--strict", "--for", "vllm")[0] == 0
-    damage.without(".layers.1.")(sound)
+    damage.edit_config(sound, modules_to_save=["projector"])
     assert (command("verify", sound)[0], command("verify", sound, "--strict")[0]) == (0, 1)
 
 

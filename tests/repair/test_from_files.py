@@ -193,6 +193,7 @@ NOTHING_TO_REBUILD_FROM = {
     "NaN": lambda f: damage.rewrite(f, lambda t: t[f"{Q0}.lora_A.weight"][0, 0].fill_(torch.nan)),
     "empty": empty_all,
     "A without B": damage.without(f"{Q0}.lora_B"),
+    "the last layer": damage.without(".layers.1."),
     "cut short": damage.in_bytes(lambda data: data[:-8]),
     "every B zero": damage.each_tensor(lambda name, tensor: tensor * ("lora_A" in name)),
     "lora_alpha 0": lambda f: damage.edit_config(f, lora_alpha=0),
@@ -205,6 +206,26 @@ NOTHING_TO_REBUILD_FROM = {
 def test_invents_nothing_and_takes_no_other_step(checkpoint, assert_refuses, form):
     NOTHING_TO_REBUILD_FROM[form](checkpoint)
     assert f"newest sound checkpoint is {checkpoint.with_name('checkpoint-2')}" in assert_refuses(checkpoint)
+
+
+def test_a_file_under_another_name_is_not_replaced_by_its_neighbour(checkpoint, assert_refuses):
+    (checkpoint / "epoch1.safetensors").write_bytes(b"")
+    assert_refuses(checkpoint / "epoch1.safetensors")
+
+
+def test_a_state_dict_that_is_named(model, checkpoint, assert_repairs, tmp_path):
+    expected = damage.tensors_in(checkpoint)
+    (checkpoint / WEIGHTS).unlink()
+    torch.save(model.state_dict(), checkpoint / "pytorch_model.bin")
+    assert_repairs(checkpoint / "pytorch_model.bin")
+    damage.assert_same_tensors(tmp_path / "out", expected)
+
+
+def test_a_stale_copy_gives_way_to_this_steps_weights(model, checkpoint, assert_repairs, tmp_path):
+    shutil.copy(checkpoint.with_name("checkpoint-2") / WEIGHTS, checkpoint)
+    assert codes(repair(checkpoint, tmp_path / "as-it-is"), "warning") == {"adapter-unchanged"}
+    torch.save(model.state_dict(), checkpoint / "pytorch_model.bin")
+    assert_repairs(checkpoint)
 
 
 def test_a_config_that_is_given(checkpoint, assert_repairs):
@@ -260,7 +281,7 @@ def test_named_adapters_keep_their_subfolders(base, tmp_path):
 
 
 def test_a_doubt_is_not_hidden_behind_digests(checkpoint, tmp_path):
-    damage.without(".layers.1.")(checkpoint)
+    damage.edit_config(checkpoint, modules_to_save=["projector"])
     assert codes(repair(checkpoint, tmp_path / "out"), "warning") == {"tensors-missing"}
     assert codes(verify(tmp_path / "out"), "warning") == {"tensors-missing"}
 

@@ -1,11 +1,13 @@
 """Real unprotected runs make the damage. The repaired adapter must be the live model's."""
 
+import io
 import os
 import random
 import shutil
 import subprocess
 import sys
 import tracemalloc
+import zipfile
 from pathlib import Path
 
 import peft
@@ -147,6 +149,27 @@ def test_damaged_shards_are_refused(case_b, checkpoint, tmp_path, harm):
     }
     assert reasons.get(harm, harm) in said
     assert f"newest sound checkpoint is {checkpoint.with_name('checkpoint-2')}" in said
+
+
+def test_mutated_shards_give_a_report(checkpoint, tmp_path):
+    (checkpoint / WEIGHTS).unlink()
+    shutil.rmtree(checkpoint.with_name("checkpoint-2"))
+    generator, outcomes = random.Random(0), set()
+    files = {path: path.read_bytes() for path in sorted(checkpoint.glob("global_step4/*rank_0_*"))}
+    for trial in range(int(os.environ.get("MUTATIONS", 60))):
+        path = generator.choice(list(files))
+        # With the archive's checksums right, so that the pickle itself is read.
+        with zipfile.ZipFile(io.BytesIO(files[path])) as old, zipfile.ZipFile(path, "w") as new:
+            for member in old.namelist():
+                data = bytearray(old.read(member))
+                if member.endswith(".pkl"):
+                    data[generator.randrange(len(data))] ^= 1 << generator.randrange(8)
+                new.writestr(member, data)
+        report = repair(checkpoint, tmp_path / f"out{trial}")
+        assert report.ok == (tmp_path / f"out{trial}").exists()
+        outcomes.add(report.ok)
+        path.write_bytes(files[path])
+    assert outcomes == {True, False}
 
 
 @pytest.mark.core

@@ -27,6 +27,7 @@ from support.stock_methods import method_model
 from hf_safe_save import verify
 from hf_safe_save.verification import verify_adapter
 
+OLD_EMPTY_HEADER = b'{},"__metadata__":{"format":"pt"}}'.ljust(40)
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1000\n"
 
 
@@ -52,6 +53,10 @@ def no_base(folder):
 
 FORMS = {
     "40 bytes": ("no-tensors", without("")),
+    "no tensors, invalid header": (
+        "no-tensors",
+        in_bytes(lambda data: struct.pack("<Q", 40) + OLD_EMPTY_HEADER),
+    ),
     "pickled empty dict": ("no-tensors", lambda folder: damage.as_pickle(folder, {})),
     "legacy empty dict": (
         "no-tensors",
@@ -96,6 +101,7 @@ FORMS = {
     "A without B": ("tensors-missing", without(f"{Q0}.lora_B")),
     "no B at all": ("tensors-missing", without("lora_B")),
     "a layer": ("tensors-missing", without(".layers.1.")),
+    "the last layer": ("tensors-missing", without(".layers.3.")),
     "the first layer": ("tensors-missing", without(".layers.0.")),
     "a layer, base unknown": ("tensors-missing", then(no_base, without(".layers.2."))),
     "one module": ("tensors-missing", without(".layers.3.self_attn.v_proj")),
@@ -113,6 +119,8 @@ FORMS = {
     "r halved": ("rank-mismatch", lambda f: edit_config(f, r=2)),
     "rank_pattern": ("rank-mismatch", lambda f: edit_config(f, rank_pattern={r"layers\.[01].*v_proj": 2})),
     "r as text": ("config-invalid", lambda f: edit_config(f, r="4")),
+    "peft_type in lower case": ("config-invalid", lambda f: edit_config(f, peft_type="lora")),
+    "no dropout": ("config-invalid", lambda f: edit_config(f, lora_dropout=None)),
     "no peft_type": ("config-invalid", lambda f: (f / CONFIG).write_text("{}")),
     "lora_alpha 0": ("alpha-zero", lambda f: edit_config(f, lora_alpha=0)),
     "no config": ("config-missing", keep_only(WEIGHTS)),
@@ -245,7 +253,7 @@ def test_two_named_adapters_with_the_same_weights(adapter, tmp_path):
 
 
 def test_what_is_only_likely_is_a_warning(adapter):
-    without(".layers.3.")(adapter)
+    then(without(".layers.2."), without(".layers.3."))(adapter)
     edit_config(adapter, modules_to_save=["projector"])
     report = verify(adapter)
     assert report.ok

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from support import damage
 from support.damage import Q0, WEIGHTS, add_digests, add_seal, codes, edit_config, told
 
-from hf_safe_save import verify
+from hf_safe_save import repair, verify
 
 
 @pytest.fixture
@@ -106,6 +106,13 @@ def test_a_seal_cannot_lead_outside(checkpoint, adapter, inside):
     (checkpoint / "safe_save.json").write_text(json.dumps(fields))
     (adapter / WEIGHTS).write_bytes(b"")
     assert codes(verify(checkpoint)) == {"seal-unreadable"}
+
+
+def test_a_seal_that_names_a_circular_link(checkpoint, tmp_path):
+    (checkpoint / "loop").symlink_to("loop")
+    add_seal(checkpoint, "0", inside="loop")
+    assert "weights-missing" in codes(verify(checkpoint))
+    assert not repair(checkpoint / "loop", tmp_path / "out").ok
 
 
 def test_a_value_head_is_checked(checkpoint):
