@@ -10,25 +10,18 @@ import json
 from hf_safe_save.errors import failure
 from hf_safe_save.findings import Finding
 from hf_safe_save.live import pulse
-from hf_safe_save.live.meeting import findings_of, leader_has_come, missing_ranks
+from hf_safe_save.live.meeting import NOTES_READ, findings_of, leader_has_come, missing_ranks
 
 
 def leave_note(error: Exception | None = None) -> None:
     """Every rank calls this when it has finished, alone, a save to which a state dict was passed."""
     if pulse.is_distributed():
         store, rank = pulse.open_store(), pulse.global_rank()
-        number = store.add(f"notes/count/{rank}", 1)
+        number = store.add(f"{NOTES_READ}/{rank}", 1)
         if rank == 0:
             store.set(
                 f"notes/{number}", json.dumps([f.to_dict() for f in findings_of(error)] if error else [])
             )
-
-
-def forget_notes() -> None:
-    """Call it inside a meeting: notes from before it were not meant for this rank."""
-    if pulse.is_distributed() and pulse.global_rank() != 0:
-        store = pulse.open_store()
-        store.set(f"notes/count/{pulse.global_rank()}", str(store.add("notes/count/0", 0)))
 
 
 def saved_by_first_rank(purpose: str, timeout: float, advice: str) -> bool:
@@ -36,7 +29,7 @@ def saved_by_first_rank(purpose: str, timeout: float, advice: str) -> bool:
     if pulse.global_rank() == 0:
         return False
     store = pulse.open_store()
-    count = f"notes/count/{pulse.global_rank()}"
+    count = f"{NOTES_READ}/{pulse.global_rank()}"
     note = f"notes/{store.add(count, 0) + 1}"
     listener = pulse.Listener(store, "working", timeout)
     for _ in pulse.waiting_turns():

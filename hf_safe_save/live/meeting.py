@@ -20,6 +20,8 @@ from hf_safe_save.live import pulse
 
 T = TypeVar("T")
 
+# For each rank, how many of the notes in gathered_elsewhere.py it is past.
+NOTES_READ = "notes/count"
 _FAREWELL_SECONDS = 5.0
 
 
@@ -53,7 +55,8 @@ class Meeting:
         Both are JSON. If either raises anywhere, every rank raises the same SafeSaveError.
         """
         try:
-            return verdict([step()])
+            with pulse.working():
+                return verdict([step()])
         except SafeSaveError:
             raise
         except Exception as exception:
@@ -202,6 +205,8 @@ def meet(purpose: str, timeout: float, advice: str, *, together: bool = True) ->
             raise
         except RuntimeError as lost:
             raise _store_is_gone(lost, advice) from lost
+        # Notes that rank 0 left before this meeting were not meant for any later save.
+        store.set(f"{NOTES_READ}/{dist.get_rank()}", str(store.add(f"{NOTES_READ}/0", 0)))
         meeting = _StoreMeeting(store, name, timeout)
         try:
             yield meeting
@@ -249,7 +254,8 @@ def missing_ranks(missing: list[int], timeout: float, advice: str) -> SafeSaveEr
 
 def _attempt(step: Callable[[], Any], *, rank: int | None = None) -> tuple[str, Exception | None]:
     try:
-        return json.dumps({"value": step()}), None
+        with pulse.working():
+            return json.dumps({"value": step()}), None
     except Exception as exception:
         findings = [finding if rank is None else _on(finding, rank) for finding in findings_of(exception)]
         return json.dumps({"findings": [finding.to_dict() for finding in findings]}), exception

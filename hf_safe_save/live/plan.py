@@ -157,7 +157,7 @@ class _Planner:
         weights = {name: layer for name, layer in weights.items() if name not in self.owned}
         before = {self.source_of.get(id(tensor)) for tensor in tensors.values()}
         replaced = {n for n, layer in weights.items() if adapter in getattr(layer, "modules_to_save", ())}
-        if self.in_doubt and weights.keys() <= replaced | before:
+        if not weights or (self.in_doubt and weights.keys() <= replaced | before):
             return tensors, embeddings
         if not before & weights.keys():
             embeddings = True
@@ -188,7 +188,8 @@ class _Planner:
         ]
         # A tensor may be in the file in another form, under a name that starts as its own does.
         computed = [key for key in tensors if key not in sources]
-        if computed and self.model.peft_config[adapter].is_prompt_learning:
+        config = self.model.peft_config[adapter]
+        if config.is_prompt_learning and (computed or config.inference_mode):
             absent = [slot for slot in absent if not slot.name.startswith("prompt_encoder.")]
         stems = tuple(computed)
         prefix = peft_format.key_prefix(self.model)

@@ -32,7 +32,17 @@ def beat_interval(timeout: float) -> float:
     return min(timeout / 5, 2.0)
 
 
-_waiting = threading.Event()
+_steps_running: list[None] = []
+
+
+@contextlib.contextmanager
+def working() -> Iterator[None]:
+    """Around a step of our own. In other code a rank is alive, but may be stuck in a barrier."""
+    _steps_running.append(None)
+    try:
+        yield
+    finally:
+        _steps_running.pop()
 
 
 @contextlib.contextmanager
@@ -48,7 +58,7 @@ def beating(timeout: float) -> Iterator[None]:
         with contextlib.suppress(RuntimeError):
             while not done.wait(beat_interval(timeout)):
                 store.add(f"alive/{rank}", 1)
-                if not _waiting.is_set():
+                if _steps_running:
                     store.add(f"working/{rank}", 1)
 
     thread = threading.Thread(target=beat, name="hf_safe_save pulse", daemon=True)
@@ -66,14 +76,10 @@ def waiting_turns() -> Iterator[float]:
     Polling, because a blocking wait would hold the store's lock and silence this rank's own pulse.
     """
     start = time.monotonic()
-    _waiting.set()
-    try:
-        while True:
-            waited = time.monotonic() - start
-            yield waited
-            time.sleep(min(0.0002 + waited / 50, 0.1))
-    finally:
-        _waiting.clear()
+    while True:
+        waited = time.monotonic() - start
+        yield waited
+        time.sleep(min(0.0002 + waited / 50, 0.1))
 
 
 class Listener:

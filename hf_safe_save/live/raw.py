@@ -49,14 +49,26 @@ def as_tensor(data: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Te
 
 
 def host_bytes(tensor: torch.Tensor) -> Bytes:
-    return as_bytes(tensor).cpu().numpy()
+    """Without a copy, if the tensor is contiguous and on the host."""
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        tensor = tensor.detach().cpu().contiguous()
+    return np.asarray(_Memory(tensor.detach())) if tensor.nbytes else np.empty(0, dtype=np.uint8)
+
+
+class _Memory:
+    """`Tensor.numpy()` would mark the storage as fixed for good, and FSDP frees its storages by resizing."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._kept_alive = tensor
+        data = (tensor.data_ptr(), False)
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (tensor.nbytes,), "data": data}
 
 
 def to_host(tensors: Sequence[torch.Tensor]) -> list[Bytes]:
     """Tensors on a device go through one pinned buffer, with one synchronization for all."""
     on_device = [tensor for tensor in tensors if not tensor.is_cpu]
     if not on_device:
-        return [as_bytes(tensor).numpy() for tensor in tensors]
+        return [host_bytes(tensor) for tensor in tensors]
     size = sum(tensor.nbytes for tensor in on_device)
     buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_device[0].is_cuda)
     places = iter(torch.split(buffer, [tensor.nbytes for tensor in on_device]))
@@ -67,7 +79,7 @@ def to_host(tensors: Sequence[torch.Tensor]) -> list[Bytes]:
         for tensor in tensors
     ]
     synchronize(tensor.device for tensor in on_device)
-    return [copy.numpy() for copy in copies]
+    return [host_bytes(copy) for copy in copies]
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:

@@ -37,7 +37,7 @@ def write_adapters(
             atomic.clear_temporaries(folder)
             transaction.stage_bytes(folder / names.CONFIG, config_text(image.config))
             if pickled:
-                _stage_pickle(transaction, folder / names.PICKLED_WEIGHTS, image)
+                stage_pickle(transaction, folder / names.PICKLED_WEIGHTS, image)
             else:
                 data = {key: value.data.data for key, value in image.values.items()}
                 stage_weights(transaction, folder / names.WEIGHTS, image.record, data)
@@ -65,7 +65,7 @@ def describe_file(path: Path) -> list[TensorInfo]:
     return [describe(key, tensor, value_from(tensor).digest) for key, tensor in load_tensors(path).items()]
 
 
-def _stage_pickle(transaction: Transaction, path: Path, image: Image) -> None:
+def stage_pickle(transaction: Transaction, path: Path, image: Image) -> None:
     def prove(temporary: Path) -> None:
         if compare(image.record.tensors, describe_file(temporary)):
             raise fail(Code.READ_BACK_DIFFERS, "The tensors read back are not those written.", file=path)

@@ -65,13 +65,18 @@ class CheckpointSave:
         self.meeting.agree(lambda: None)
 
     def release(self) -> None:
-        self._confirm()
-        self._sync_and_seal(SAVED)
+        if not self._was_taken_away():
+            self._confirm()
+            self._sync_and_seal(SAVED)
 
     def seal(self) -> None:
         run = self.run
         if self._seal is None:
             self._number()
+        elif self._was_taken_away():
+            self.meeting.in_turn(run.writes, lambda: folders.give_up_room(self.folder))
+            self.close()
+            return
         self._confirm()
         for target in run.targets:
             notice_standstill(run, target, self.proofs[target.folder])
@@ -145,6 +150,10 @@ class CheckpointSave:
             library_versions(),
             outdates=outdates,
         )
+
+    def _was_taken_away(self) -> bool:
+        """A subclass may skip a save or put it elsewhere, and a callback may upload and delete it."""
+        return self.meeting.from_leader(lambda: folders.is_vacant(self.folder))
 
     def _compare_replicas(self, target: Target) -> None:
         """An adapter that is whole on every rank is saved by the writer alone, which cannot see drift."""

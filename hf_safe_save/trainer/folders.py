@@ -25,6 +25,16 @@ def make_room(folder: Path) -> None:
                 shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else atomic.remove_quietly(entry)
 
 
+def is_vacant(folder: Path) -> bool:
+    return not folder.is_dir() or all(entry.name == names.SEAL for entry in folder.iterdir())
+
+
+def give_up_room(folder: Path) -> None:
+    if is_vacant(folder):
+        atomic.remove_folder(folder)
+    settle_replaced(folder.parent)
+
+
 def settle_replaced(run: Path) -> None:
     """Drops each waiting checkpoint whose successor was sealed, and puts the others back."""
     waiting = run / names.REPLACED

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from hf_safe_save.disk.checkpoints import Checkpoint
+from hf_safe_save.disk.seal import COMPLETE
 
 
 def expired(oldest_first: list[Checkpoint], limit: int | None, newest: Path, best: str | None) -> list[Path]:
@@ -20,6 +21,7 @@ def expired(oldest_first: list[Checkpoint], limit: int | None, newest: Path, bes
     }
     for checkpoint in reversed(oldest_first):
         # What a killed save left takes no good checkpoint's place.
-        if len(kept) < limit and checkpoint.finished:
+        is_sealed = checkpoint.seal is not None and checkpoint.seal.state == COMPLETE
+        if len(kept) < limit and (is_sealed or checkpoint.finished):
             kept.add(checkpoint.path.name)
     return [checkpoint.path for checkpoint in oldest_first if checkpoint.path.name not in kept]

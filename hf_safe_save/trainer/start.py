@@ -6,7 +6,6 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-import peft
 from transformers import PreTrainedModel
 
 from hf_safe_save.disk import atomic, names
@@ -141,10 +140,10 @@ def _trained_outside(run: Run, optimizer: Any) -> list[str]:
 
 def _saves_state_dict(run: Run, outer: Any) -> bool:
     """Whether the Trainer, given a wrapper around the PEFT model, writes all of the wrapper's state."""
-    if isinstance(outer, PreTrainedModel):
-        if type(outer).save_pretrained is not PreTrainedModel.save_pretrained:
-            return False
-    elif isinstance(outer, peft.PeftModel):
+    if (
+        isinstance(outer, PreTrainedModel)
+        and type(outer).save_pretrained is not PreTrainedModel.save_pretrained
+    ):
         return False
     if run.backend() == "zero3":
         zero = (run.deepspeed_config() or {}).get("zero_optimization", {})

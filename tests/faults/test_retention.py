@@ -59,8 +59,11 @@ def test_the_best_checkpoint_is_kept(base, tmp_path):
         "label_names": ["labels"],
     }
     rows = [{"input_ids": oracle.PROBE["input_ids"][0], "labels": oracle.PROBE["input_ids"][0]}] * 16
-    run(base, tmp_path, save_steps=1, save_total_limit=1, greater_is_better=True, rows=rows, **best)
-    assert checkpoints(tmp_path) == ["checkpoint-1", "checkpoint-4"]
+    # At the end, the Trainer itself deletes all but the best.
+    look = on("on_epoch_end", lambda *_: print("PRESENT", *checkpoints(tmp_path), "."))
+    options = {"save_steps": 1, "save_total_limit": 1, "greater_is_better": True, "rows": rows}
+    outcome = run(base, tmp_path, [SafeAdapterSave(), look], **options, **best)
+    assert outcome.logged("PRESENT checkpoint-1 checkpoint-4 .") == 1
 
 
 @pytest.mark.parametrize("fault", ["kill", "ENOSPC", None])
@@ -144,3 +147,20 @@ def test_pushing_on_rank_0_alone(base, tmp_path):
         return uploads
 
     assert ranks.run(2, job)[0].value == [("run", True, None)] * 2
+
+
+class SkipsTheLast(Trainer):
+    def _save_checkpoint(self, *args, **kwargs):
+        if self.state.global_step < 4:
+            super()._save_checkpoint(*args, **kwargs)
+
+
+@pytest.mark.parametrize("by", ["subclass", "callback"])
+def test_a_checkpoint_that_is_skipped_or_taken_away_is_not_made_up(base, tmp_path, by):
+    take = on(
+        "on_save", lambda *_: shutil.rmtree(tmp_path / "checkpoint-4"), step=4 if by == "callback" else -1
+    )
+    kind = SkipsTheLast if by == "subclass" else Trainer
+    outcome = run(base, tmp_path, [SafeAdapterSave(), take], trainer_class=kind, save_total_limit=1)
+    assert checkpoints(tmp_path) == ["checkpoint-2"]
+    assert not outcome.logged("hf_safe_save WARNING")

@@ -3,8 +3,11 @@
 import functools
 import json
 
+import peft
 import pytest
 import torch
+import transformers
+from safetensors import safe_open
 from support import oracle, ranks
 from support.backends import cases, needs_newest, world_of
 from support.training import lora, resized, train

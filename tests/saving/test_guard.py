@@ -284,7 +284,8 @@ def test_hyperparameter_search(base, tmp_path):
     pytest.importorskip("optuna")
 
     def job():
-        models = []
+        models, last = [], {}
+        watch = on("on_train_end", lambda a, s, c, model: last.update(oracle.live_parameters(model)))
 
         def model_init():
             model = lora(transformers.AutoModelForCausalLM.from_pretrained(base))
@@ -306,20 +307,20 @@ def test_hyperparameter_search(base, tmp_path):
             args=args,
             train_dataset=rows,
             eval_dataset=rows[:2],
-            callbacks=[SafeAdapterSave()],
+            callbacks=[SafeAdapterSave(), watch],
         )
         trainer.hyperparameter_search(
             lambda trial: {"learning_rate": trial.suggest_float("rate", 1e-3, 1e-2)}, n_trials=2
         )
         gc.collect()
         assert models[1]() is None, "the first trial's model is still in memory"
-        return oracle.observe(trainer)
+        return last
 
     live = ranks.run(1, job)[0].value
     assert sorted(path.name for path in tmp_path.iterdir()) == ["run-0", "run-1"]
     assert checkpoints(tmp_path / "run-0") == ["checkpoint-2"]
-    oracle.assert_holds(base, tmp_path / "run-1/checkpoint-2", live)
-    oracle.assert_holds(base, tmp_path / "run-1/final_adapter", live)
+    oracle.assert_same_lora(tmp_path / "run-1/checkpoint-2", live)
+    oracle.assert_same_lora(tmp_path / "run-1/final_adapter", live)
 
 
 def test_a_model_without_adapters_is_left_to_the_trainer(base, tmp_path):

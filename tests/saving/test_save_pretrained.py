@@ -80,13 +80,18 @@ def test_on_one_rank_it_raises_overwrites_nothing_and_leaves_later_saves_working
     oracle.assert_holds(base, tmp_path / "later", ranks.run(2, job)[0].value)
 
 
-def test_on_rank_0_inside_a_callback_every_rank_raises(base, tmp_path):
+@pytest.mark.parametrize("with_barrier", [False, True])
+def test_on_rank_0_inside_a_callback_it_raises(base, tmp_path, with_barrier):
     def save(args, state, control, model):
         if state.is_world_process_zero:
             model.save_pretrained(tmp_path / "by_hand")
+        if with_barrier:
+            dist.barrier()
 
     callbacks = [SafeAdapterSave(timeout=2), on("on_save", save)]
-    ranks.refused(2, lambda: train("zero3", base, tmp_path, callbacks), "ranks-missing")
+    first, second = ranks.launch(2, lambda: train("zero3", base, tmp_path, callbacks), limit=60, grace=5)
+    assert first.codes == ("ranks-missing",)
+    assert with_barrier or second.error == first.error
     assert not (tmp_path / "by_hand").exists()
 
 

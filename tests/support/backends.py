@@ -82,6 +82,13 @@ def drop_empty_groups(trainer):
         trainer.create_optimizer = create_optimizer
 
 
+def keep_both_moments(trainer):
+    """FSDP1 counts on a move to the CPU being a copy. On CPU ranks it saves one of Adam's moments as both."""
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    if plugin is not None and getattr(plugin, "fsdp_version", 1) == 1:
+        plugin.optim_state_dict_config.offload_to_cpu = False
+
+
 def assert_really_running(trainer, backend):
     """Several backends fall back to plain DDP on a CPU without a word."""
     parameters = list(trainer.model.parameters())

@@ -2,6 +2,9 @@
 
 import contextlib
 import faulthandler
+import functools
+import gc
+import importlib
 import logging
 import os
 import signal
@@ -16,6 +19,17 @@ from pathlib import Path
 import torch
 
 torch.set_num_threads(1)
+
+# Tests take rename away from the code under test.
+_RENAME = os.rename
+_LAZY = (
+    "bitsandbytes",
+    "peft.tuners.lora.bnb",
+    "torch.distributed.checkpoint",
+    "torch.utils.cpp_extension",
+    "transformers.models.llama.modeling_llama",
+    "hf_safe_save.trainer.callback",
+)
 
 
 @dataclass
@@ -45,6 +59,7 @@ def free_port():
 
 def launch(world, body, *, limit=180, ranks_per_node=None, grace=None):
     """Each rank's Outcome. Once a rank has failed, the others get `grace` seconds, as from a launcher."""
+    _import_once()
     port, per_node = free_port(), ranks_per_node or world
     with tempfile.TemporaryDirectory() as scratch:
         folder, processes = Path(scratch), []
@@ -91,8 +106,24 @@ def refused(world, body, code, **options):
     return outcomes
 
 
+@functools.cache
+def _import_once():
+    """What the libraries import on first use, which would take seconds in every rank."""
+    for name in _LAZY:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    with contextlib.suppress(ImportError):
+        import cpuinfo
+
+        # DeepSpeed asks in every rank, and each answer takes a second.
+        cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
+        cpuinfo.get_cpu_info()
+
+
 def _be_rank(index, world, per_node, port, body, folder):
     status = 1
+    # DeepSpeed and accelerate collect garbage often, and would walk all that was imported.
+    gc.freeze()
     try:
         log = os.open(folder / f"log{index}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
@@ -122,7 +153,7 @@ def _be_rank(index, world, per_node, port, body, folder):
                 "codes": codes,
             }
         torch.save(result, folder / f"partial{index}")
-        os.rename(folder / f"partial{index}", folder / f"result{index}")
+        _RENAME(folder / f"partial{index}", folder / f"result{index}")
         status = int(result["ending"] != "returned")
         # Lets the peers finish their last collective.
         deadline = time.monotonic() + (0.5 if status else 5)

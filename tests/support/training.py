@@ -60,6 +60,7 @@ def build_trainer(
         callbacks=list(callbacks),
     )
     backends.drop_empty_groups(trainer)
+    backends.keep_both_moments(trainer)
     return trainer
 
 

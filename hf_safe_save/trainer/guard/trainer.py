@@ -16,6 +16,7 @@ from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.trainer import portability
 from hf_safe_save.trainer.checkpoint import CheckpointSave
 from hf_safe_save.trainer.guard import subclassing
+from hf_safe_save.trainer.guard.fsdp1_optimizer import load_optimizer
 from hf_safe_save.trainer.guard.handler import guarding_hooks, others_listen
 from hf_safe_save.trainer.guard.hub import with_atomic_copies
 from hf_safe_save.trainer.guard.model import guard_models, release_models
@@ -34,6 +35,7 @@ RELIED_ON = (
     "_push_from_checkpoint",
     "_load_from_checkpoint",
     "_load_best_model",
+    "_load_optimizer_and_scheduler",
 )
 
 
@@ -91,8 +93,8 @@ class Front(Trainer):  # type: ignore[misc]
 
     def save_model(self, *args: Any, **kwargs: Any) -> Any:
         result = super().save_model(*args, **kwargs)
-        checkpoint = open_checkpoint(self)
-        if checkpoint is not None and checkpoint.in_trainer:
+        checkpoint, folder = open_checkpoint(self), args[0] if args else kwargs.get("output_dir")
+        if checkpoint is not None and checkpoint.in_trainer and checkpoint.folder == Path(folder or ""):
             checkpoint.in_trainer = False
             # The arguments are saved by now. Old checkpoints are deleted after the seal, and not by the Trainer.
             self.args.save_total_limit = None
@@ -151,6 +153,11 @@ class Back(Trainer):  # type: ignore[misc]
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         if not _load_adapters(self, resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        stock_load = functools.partial(super()._load_optimizer_and_scheduler, checkpoint)
+        run = protected_run(self)
+        load_optimizer(run, checkpoint, stock_load) if run else stock_load()
 
     def _load_best_model(self) -> None:
         if not _load_adapters(self, self.state.best_model_checkpoint):

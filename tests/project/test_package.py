@@ -1,0 +1,99 @@
+"""The package as a user installs and imports it."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.backends import needs_newest
+
+import hf_safe_save
+
+ROOT = Path(__file__).parents[2]
+FIXTURE = ROOT / "tests/fixtures/checkpoint_v1/checkpoint-2"
+
+# Each may import those before it.
+LAYERS = [
+    "findings",
+    "errors",
+    "log",
+    "disk",
+    "checks",
+    "verification",
+    "latest",
+    "recovery",
+    "live",
+    "trainer",
+]
+
+
+def test_the_public_names():
+    names = [
+        "Finding",
+        "Report",
+        "SafeAdapterSave",
+        "SafeSaveError",
+        "latest_checkpoint",
+        "repair",
+        "save_adapter",
+        "verify",
+    ]
+    assert hf_safe_save.__all__ == names
+    assert all(callable(getattr(hf_safe_save, name)) for name in names)
+
+
+def test_imports_go_one_way():
+    for index, layer in enumerate(LAYERS):
+        home = ROOT / "hf_safe_save" / layer
+        for path in home.rglob("*.py") if home.is_dir() else [home.with_suffix(".py")]:
+            modules = [
+                node.module for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)
+            ]
+            used = {module.split(".")[1] for module in modules if module.startswith("hf_safe_save.")}
+            assert used <= set(LAYERS[: index + 1]), path
+
+
+def test_our_modules_never_import_deepspeed_at_the_top():
+    for path in (ROOT / "hf_safe_save").rglob("*.py"):
+        imports = [
+            node
+            for node in ast.parse(path.read_text()).body
+            if isinstance(node, (ast.Import, ast.ImportFrom))
+        ]
+        assert not [node for node in imports if ast.unparse(node).split()[1].startswith("deepspeed")], path
+
+
+@needs_newest
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
+    def call(*command, **options):
+        done = subprocess.run(command, capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    copy, site = tmp_path / "copy", tmp_path / "site"
+    shutil.copytree(
+        ROOT / "hf_safe_save", copy / "hf_safe_save", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":
+        call(sys.executable, "-m", "build", "--wheel", copy)
+        (requirement,) = (copy / "dist").glob("*.whl")
+    else:
+        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m test"):
+            call("git", *command.split(), cwd=copy)
+        requirement = f"git+{copy.as_uri()}"
+    call(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
+
+    outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    assert (site / "hf_safe_save/py.typed").exists()
+    shipped = {path.relative_to(site) for path in site.glob("hf_safe_save/**/*.py")}
+    assert shipped == {path.relative_to(copy) for path in copy.glob("hf_safe_save/**/*.py")}
+    assert str(site) in call(
+        sys.executable, "-c", "import hf_safe_save; print(hf_safe_save.__file__)", **outside
+    )
+    call(sys.executable, site / "bin/hf-safe-save", "verify", FIXTURE, **outside)
