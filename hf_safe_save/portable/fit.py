@@ -19,7 +19,7 @@ _ADVICE = (
 def require_model_fits(checkpoint: Path, index: Index, parameters: Parameters) -> None:
     """Needs no optimizer, and works before and after the model is sharded."""
     live = {name: parameters.held(name) for name in parameters.names}
-    trained = {name: saved for name, saved in index.parameters.items() if saved.group is not None}
+    trained = index.stepped()
     misfits = {
         "were trained, and the model does not have them": [name for name in trained if name not in live],
         "are trainable now, and were not then": [
@@ -42,11 +42,16 @@ def require_optimizer_fits(checkpoint: Path, index: Index, live: LiveOptimizer) 
             f"{type(live.inner).__name__} ({live.family}). {advice}"
         )
         raise failure(error(Code.CHECKPOINT_MISFIT, message, file=checkpoint))
-    stepped = live.groups()
-    saved = {name: parameter for name, parameter in index.parameters.items() if parameter.group is not None}
+    stepped, saved = live.groups(), index.stepped()
+    # DeepSpeed leaves frozen parameters out of the optimizer, and torch does not.
+    trainable = {name for name in {*stepped, *saved} if live.parameters.held(name).trainable}
     misfits = {
-        "were in the optimizer, and are not now": [name for name in saved if name not in stepped],
-        "are in the optimizer now, and were not then": [name for name in stepped if name not in saved],
+        "were in the optimizer, and are not now": [
+            name for name in saved if name not in stepped and (name in trainable or saved[name].tensors)
+        ],
+        "are in the optimizer now, and were not then": [
+            name for name in stepped if name not in saved and name in trainable
+        ],
     }
     _refuse(checkpoint, "optimizer", misfits, advice)
 

@@ -72,6 +72,10 @@ class Index:
     files: list[File]
     parameters: dict[str, Parameter]
 
+    def stepped(self) -> dict[str, Parameter]:
+        """The parameters that the optimizer had."""
+        return {name: parameter for name, parameter in self.parameters.items() if parameter.group is not None}
+
 
 def key_of(parameter: str, tensor: str) -> str:
     return f"{parameter}/{tensor}"

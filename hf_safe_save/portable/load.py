@@ -39,6 +39,11 @@ class Load:
         self._live = live_optimizer(trainer)
         require_model_fits(checkpoint, index, self._live.parameters)
         require_optimizer_fits(checkpoint, index, self._live)
+        saved = index.stepped()
+        known = [
+            s._replace(parts=[part for part in s.parts if part.name in saved]) for s in self._live.stepped
+        ]
+        self._live = self._live._replace(stepped=[stepped for stepped in known if stepped.parts])
         self._stored: dict[str, StoredTensor] = {}
         for file in index.files:
             self._stored.update(open_tensors(checkpoint / names.PORTABLE / file.name).tensors)
@@ -93,11 +98,12 @@ class Load:
     def _restore_state(self, stepped: Stepped) -> None:
         saved = [self._index.parameters[part.name] for part in stepped.parts]
         state: dict[str, Any] = {}
+        dtype = torch.float32 if getattr(stepped.optimizer, "fp32_optimizer_states", False) else None
         for part, parameter in zip(stepped.parts, saved, strict=True):
             for key in sorted(parameter.tensors.keys() - {MASTER, WEIGHT}):
                 if key not in state:
                     # Zero is also right for a parameter that has had no gradient yet.
-                    state[key] = torch.zeros_like(stepped.tensor)
+                    state[key] = torch.zeros_like(stepped.tensor, dtype=dtype)
                 if (held := part.within(state[key])).local.numel():
                     _put(held, _read(self._stored[key_of(part.name, key)]))
         counters = max((parameter.counters for parameter in saved), key=lambda counts: counts.get("step", 0))

@@ -158,8 +158,11 @@ def _lay_out(
             if key not in COUNTERS
         }
         for part in stepped.parts:
-            tensors = {key: part.within(tensor) for key, tensor in state.items()}
             weight, adapter = live.parameters.held(part.name), None
+            # An optimizer made from `model.parameters()` has the frozen base too.
+            if not (weight.trainable or outline or part.name in in_adapters):
+                continue
+            tensors = {key: part.within(tensor) for key, tensor in state.items()}
             if stepped.is_copy and stepped.tensor.dtype != weight.dtype:
                 tensors[MASTER] = part.within(stepped.tensor)
             elif (adapter := in_adapters.get(part.name)) is None:

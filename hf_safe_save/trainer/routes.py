@@ -37,6 +37,7 @@ class _Seen(NamedTuple):
     world_size: int | None
     is_whole: bool
     has_state: bool
+    files: str
     suits_settings: bool
     has_portable: bool
     random_states: list[str]
@@ -51,7 +52,7 @@ def choose_route(run: Run, meeting: Meeting, checkpoint: Path) -> Route:
     is_whole, has_state = all(node.is_whole for node in nodes), nodes[0].has_state
     if origin == setup and is_whole and has_state and nodes[0].suits_settings:
         return Route(False, True)
-    stock_can = _stock_can_resume(run, origin, setup, has_state)
+    stock_can = _stock_can_resume(run, origin, setup, nodes[0])
     if not all(node.has_portable for node in nodes):
         if stock_can:
             return Route(False, True)
@@ -69,11 +70,10 @@ def choose_route(run: Run, meeting: Meeting, checkpoint: Path) -> Route:
 
 def best_needs_adapter_file(run: Run, best: Path) -> bool:
     """Whether DeepSpeed or FSDP would find no files of their own to load `best` from."""
-    setup = setup_of(run)
-    if _family(setup.backend) == "replicated" or not best.is_dir():
+    if _files_wanted(run) == "replicated" or not best.is_dir():
         return False
     seen = _look(run, best)
-    is_own = (seen.backend, seen.world_size) == setup and seen.is_whole and seen.suits_settings
+    is_own = (seen.backend, seen.world_size) == setup_of(run) and seen.is_whole and seen.suits_settings
     # Saved without us, the adapter beside a backend's own files may be empty.
     return not holds_backend_weights(best) or (not is_own and checkpoint_at(best).seal is not None)
 
@@ -100,6 +100,7 @@ def _look(run: Run, checkpoint: Path) -> _Seen:
         *origin_of(checkpoint, seal),
         is_whole=not backend_obstacles(checkpoint, seal),
         has_state=holds_optimizer_state(checkpoint),
+        files=_files_in(checkpoint),
         suits_settings=_suits_settings(run, checkpoint),
         has_portable=has_portable(checkpoint),
         random_states=[path.name for path in checkpoint.glob("rng_state*.pth")],
@@ -120,17 +121,25 @@ def _suits_settings(run: Run, checkpoint: Path) -> bool:
     return True
 
 
-def _family(backend: str) -> str:
-    return next((family for family in ("zero", "fsdp") if backend.startswith(family)), "replicated")
+def _files_in(checkpoint: Path) -> str:
+    """The kind of files goes by who saved them. FSDP that the Trainer does not know of leaves plain ones."""
+    backend = origin_of(checkpoint, None).backend
+    return "zero" if backend.startswith("zero") else backend
 
 
-def _stock_can_resume(run: Run, origin: Origin, setup: Origin, has_state: bool) -> bool:
+def _files_wanted(run: Run) -> str:
+    if run.deepspeed_config() is not None:
+        return "zero"
+    return "fsdp" if getattr(run.trainer, "is_fsdp_enabled", False) else "replicated"
+
+
+def _stock_can_resume(run: Run, origin: Origin, setup: Origin, seen: _Seen) -> bool:
     """In doubt it can: the stack's own error is better than a false alarm."""
-    was, now = _family(origin.backend), _family(setup.backend)
-    if not has_state and now != "zero":
+    now = _files_wanted(run)
+    if not seen.has_state and now != "zero":
         # save_only_model: the Trainer resumes from the weights alone.
         return True
-    if was != now or not has_state:
+    if seen.files != now or not seen.has_state:
         return False
     if now != "zero" or (run.deepspeed_config() or {}).get("checkpoint", {}).get("load_universal"):
         return True

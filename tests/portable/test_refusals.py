@@ -68,7 +68,9 @@ def test_the_hooks_alone_stop_a_resume_that_dropped_the_optimizer_state(base, tm
 )
 def test_what_the_stack_can_resume_needs_no_option(base, tmp_path, unbroken, source, target, world, sealed):
     plain(unbroken(source).halfway, tmp_path, sealed=sealed)
-    outcome = on_ranks(target, base, tmp_path, True, world=world, portable=False)
+    # Older Trainers keep the checkpoint's batch size.
+    accumulate = 2 if target == "single" else 1
+    outcome = on_ranks(target, base, tmp_path, True, world=world, portable=False, accumulate=accumulate)
     assert gap(outcome.value, unbroken(source).weights) < TOLERANCE
     assert not outcome.logged("backend-changed")
 

@@ -19,6 +19,8 @@ exhaustive = pytest.mark.exhaustive
 HALFWAY = f"checkpoint-{BREAK}"
 BF16 = {
     "bf16": True,
+    # ZeRO's stages round gradients differently. At 1e-2, even their unbroken runs end 7e-4 apart.
+    "learning_rate": 1e-3,
     "load": {"dtype" if backends.TRANSFORMERS.major >= 5 else "torch_dtype": torch.bfloat16},
     # PEFT makes adapters in fp32, and newer DeepSpeed leaves them so.
     "adapt": lambda model: portable.adapt(model).to(torch.bfloat16),
@@ -136,15 +138,23 @@ def in_bf16(base, tmp_path_factory):
     return folder, on_ranks("zero3", base, folder, **BF16).value
 
 
-@pytest.mark.parametrize("target", cases("zero1", "zero2", core=("zero2",)))
+def masters_in(checkpoint):
+    masters = {key: value for key, value in portable.stored(checkpoint).items() if key.endswith("/master")}
+    assert [value.dtype for value in masters.values()] == [torch.float32] * 9
+    return masters
+
+
+@pytest.mark.parametrize("target", cases("zero1", "zero2", "zero3", core=("zero2",)))
 def test_bf16_goes_on_from_the_masters_under_zero(base, tmp_path, in_bf16, target):
-    folder, _ = in_bf16
-    on_ranks(target, base, tmp_path, folder / HALFWAY, **BF16)
-    ours, unbroken = (portable.stored(run / "checkpoint-8") for run in (tmp_path, folder))
-    masters = [key for key in unbroken if key.endswith("/master")]
-    assert len(masters) == 9
-    assert all(unbroken[key].dtype == torch.float32 for key in masters)
-    assert gap({key: ours[key] for key in masters}, {key: unbroken[key] for key in masters}) < TOLERANCE
+    checkpoint = portable.copy_of(in_bf16[0] / HALFWAY, tmp_path)
+    shutil.rmtree(checkpoint / "global_step4")
+    on_ranks(target, base, tmp_path, checkpoint, **BF16)
+    ours, unbroken = (masters_in(run / "checkpoint-8") for run in (tmp_path, in_bf16[0]))
+    assert gap(ours, unbroken) <= (0 if target == "zero3" else TOLERANCE)
+    # The control: without masters, the run would start this far off.
+    assert (
+        gap(masters_in(checkpoint), {k: v.bfloat16() for k, v in masters_in(checkpoint).items()}) > TOLERANCE
+    )
 
 
 def test_the_masters_are_deepspeeds_and_become_the_weights_of_an_fp32_run(base, tmp_path, in_bf16):
@@ -282,6 +292,49 @@ def test_a_frozen_adapter_and_a_resized_vocabulary_come_from_the_adapter_files(b
         return {"adapt": with_more}
 
     assert_carries_over(base, tmp_path, "single", "zero3", first=adapt(1), then=adapt(2))
+
+
+def test_an_optimizer_that_was_given_the_frozen_base_too_stores_none_of_it(base, tmp_path, unbroken):
+    class Everything(transformers.Trainer):
+        def create_optimizer(self, *args):
+            self.optimizer = self.optimizer or torch.optim.AdamW(self.model.parameters(), lr=1e-2)
+            return self.optimizer
+
+    assert_carries_over(base, tmp_path, "single", "zero2", trainer_class=Everything)
+    assert (
+        portable.stored(tmp_path / "whole" / HALFWAY).keys()
+        == portable.stored(unbroken("single").halfway).keys()
+    )
+    on_ranks(
+        "single",
+        base,
+        tmp_path / "back",
+        tmp_path / "half/checkpoint-8",
+        trainer_class=Everything,
+        max_steps=9,
+    )
+
+
+class WithHead(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.body, self.head, self.config = lora(model), torch.nn.Linear(96, 1), model.config
+
+    def forward(self, input_ids, labels):
+        return {"loss": (self.head(self.body(input_ids=input_ids).logits) - 1).square().mean()}
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("zero2", "single"), pytest.param("single", "zero3", marks=exhaustive)]
+)
+def test_a_head_outside_the_peft_model_is_carried(base, tmp_path, source, target):
+    assert_carries_over(base, tmp_path, source, target, adapt=WithHead)
+
+
+@exhaustive
+def test_a_compiled_model_has_the_same_names(base, tmp_path):
+    compiled = {"adapt": lambda model: torch.compile(portable.adapt(model), backend="eager")}
+    assert_carries_over(base, tmp_path, "single", "zero2", first=compiled, remove_unused_columns=False)
 
 
 ROUND_ROBIN = {"zero": {"round_robin_gradients": True}}
