@@ -5,9 +5,11 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 if importlib.util.find_spec("llamafactory") is None:
     pytest.skip("needs a LLaMA-Factory stack", allow_module_level=True)
@@ -19,7 +21,6 @@ sys.path += map(str, PATHS[1:])
 os.environ["DISABLE_VERSION_CHECK"] = "1"
 
 import torch  # noqa: E402
-import trl  # noqa: E402
 import yaml  # noqa: E402
 from llamafactory.train import tuner  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
@@ -27,7 +28,8 @@ from safetensors.torch import load_file  # noqa: E402
 from hf_safe_save import cli, verify  # noqa: E402
 from support import backends, oracle, quiet, ranks  # noqa: E402, F401
 
-needs_ppo = pytest.mark.skipif(not hasattr(trl.PPOTrainer, "step"), reason="needs the stack lf-ppo")
+# By its version: TRL must not be imported before LLaMA-Factory has patched transformers for it.
+needs_ppo = pytest.mark.skipif(Version(version("trl")) > Version("0.9.6"), reason="needs the stack lf-ppo")
 
 
 def write_data(folder):

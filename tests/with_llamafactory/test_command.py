@@ -79,7 +79,7 @@ def test_a_config_that_cannot_be_read_and_other_subcommands(tmp_path, capsys):
 def test_it_starts_itself_again_under_torchrun(base, tmp_path):
     run = tmp_path / "with space/run"
     run.parent.mkdir()
-    path = config_file(settings("sft", base, run, "ddp", safe_adapter_save={"subdir": "copy"}))
+    path = config_file(settings("dpo", base, run, "ddp", safe_adapter_save={"subdir": "copy"}))
     launch = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2", "MASTER_PORT": str(ranks.free_port())}
     assert command("train", path, "max_steps=2", cwd=tmp_path, **launch).returncode == 0
     assert seal_of(run)["world_size"] == 2
@@ -127,6 +127,15 @@ def test_torchrun_gets_what_llamafactorys_launcher_would_give_it(base, tmp_path,
     program = dict.fromkeys(["module", "training_script", "training_script_args"])
     assert {**vars(parse_args(ours[3:])), **program} == {**vars(parse_args(theirs[1:])), **program}
     assert our_environment == their_environment
+
+
+def test_sigterm_reaches_torchrun(base, tmp_path, monkeypatch):
+    signalling = "import os, time; time.sleep(1); os.kill(os.getppid(), 15); time.sleep(60)"
+    start = subprocess.Popen
+    line = ["llamafactory", "train", str(config_file(settings("sft", base, tmp_path / "run")))]
+    monkeypatch.setenv("FORCE_TORCHRUN", "1")
+    monkeypatch.setattr(subprocess, "Popen", lambda _, env: start([sys.executable, "-c", signalling]))
+    assert ranks.run(1, lambda: cli.main(line))[0].value == 128 + 15
 
 
 def test_under_the_users_own_torchrun(base, tmp_path):

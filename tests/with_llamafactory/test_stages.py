@@ -43,13 +43,33 @@ def test_a_stage_leaves_proven_and_sealed_files(base, tmp_path, stage, backend):
 
 
 @needs_ppo
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [*BACKENDS, "zero2"])
 def test_ppo_leaves_proven_and_sealed_files(base, tmp_path, reward_model, backend):
     run = tmp_path / "run"
     # LLaMA-Factory's PPO keeps every checkpoint, whatever the limit.
     outcomes = train(settings("ppo", base, run, backend, reward_model=reward_model, save_total_limit=1))
     assert_good_run(base, run, outcomes, has_head=True)
     oracle.assert_same_lora(run / "reward", outcomes[0].value["end"]["parameters"], "reward")
+
+
+@needs_ppo
+def test_ppo_whose_policy_never_trains_is_noticed(base, tmp_path, reward_model):
+    def start(config):
+        from llamafactory.train.ppo import workflow
+
+        create = workflow.create_reward_model
+
+        def create_and_freeze(model, *args):
+            """What loading the reward adapter does on PEFT 0.18."""
+            create(model, *args)
+            model.pretrained_model.requires_grad_(False)
+
+        workflow.create_reward_model = create_and_freeze
+        factory.tuner.run_exp(config, callbacks=[SafeAdapterSave()])
+
+    (outcome,) = train(settings("ppo", base, tmp_path / "run", reward_model=reward_model), start=start)
+    assert outcome.logged("[nothing-trainable]") == 1
+    oracle.assert_same_lora(tmp_path / "run", outcome.value["begin"]["parameters"])
 
 
 @needs_ppo

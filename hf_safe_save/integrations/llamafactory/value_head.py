@@ -24,6 +24,7 @@ from hf_safe_save.integrations.llamafactory.output import seal_output, unseal_ou
 from hf_safe_save.integrations.llamafactory.workflow import calling_run, meet_to_save
 from hf_safe_save.live.image import Value
 from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.live.save import Request
 from hf_safe_save.live.value_head import ValueHead, describe_head, writing_head
 from hf_safe_save.live.write import describe_file
 from hf_safe_save.log import logger
@@ -160,9 +161,17 @@ def _await_split(run: Run, head: Values) -> None:
     after.callback(seal_output, dataclasses.replace(run, trainer=weakref.proxy(run.trainer)))
     after.callback(_write_head, _head_file(run, directory), head)
     after.callback(functools.partial(unsplit.unlink, missing_ok=True))
-    after.enter_context(
-        intercepting(run.targets[0].host.model, lambda request: request.directory == directory)
-    )
+    answered = False
+
+    def is_the_splits(request: Request) -> bool:
+        """It saves once, just after it has removed the file."""
+        nonlocal answered
+        if answered or request.directory != directory or unsplit.exists():
+            return False
+        answered = True
+        return True
+
+    after.enter_context(intercepting(run.targets[0].host.model, is_the_splits))
     _AFTER_SPLIT[run.trainer] = after
 
 

@@ -38,7 +38,8 @@ class _KeepsItsModel(Trainer):  # type: ignore[misc]
         try:
             return super().save_model(*args, **kwargs)
         finally:
-            vars(self).update(swapped)
+            for name, model in swapped.items():
+                setattr(self, name, model)
 
 
 class _PPOFront(Front, _KeepsItsModel):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Set
 from pathlib import Path
 from statistics import mode
 from typing import Any
@@ -78,38 +77,55 @@ def stage_parquet(transaction: Transaction, path: Path, table: Any) -> None:
 
 
 def _array(name: str, column: Any) -> Any:
-    is_listing = isinstance(column, Sequence) and not isinstance(column, (str, bytes))
-    if not (is_listing or (isinstance(column, (torch.Tensor, np.ndarray)) and column.ndim)):
+    is_listing = isinstance(column, Collection) and not isinstance(column, (str, bytes, Mapping, Set))
+    if not is_listing or getattr(column, "ndim", 1) == 0:
         message = f"The column {name!r} must have one entry a row, and is {column!r:.100}."
         raise fail(Code.BAD_ARGUMENT, message)
     entries = column if isinstance(column, (torch.Tensor, np.ndarray)) else list(column)
-    with contextlib.suppress(pa.ArrowException):
-        return pa.array(_plain(entries, typed=True))
+    types: set[object] = set()
+    plain = _plain(entries, types)
     try:
-        # Arrow refuses to mix arrays of different types, such as int32 and int64.
-        return pa.array(_plain(entries, typed=False))
+        # Among numbers of several types Arrow would refuse some, and round others to the first one's.
+        return pa.array(plain if len(types) <= 1 else _plain(entries, None))
     except (pa.ArrowException, OverflowError) as error:
         message = f"The entries of the column {name!r} are not of one type that Parquet can hold: {error}"
         raise fail(Code.BAD_ARGUMENT, message) from error
 
 
-def _plain(value: Any, *, typed: bool) -> Any:
-    """What Arrow understands: no tensors, and no arrays of several dimensions."""
+def _plain(value: Any, types: set[object] | None) -> Any:
+    """What Arrow understands: no tensors, and no arrays of several dimensions.
+
+    Arrays keep their types, which are noted in `types`. Without it, all numbers become Python's.
+    """
     if isinstance(value, torch.Tensor):
         # float32 holds every narrower float exactly.
         is_narrow = value.is_floating_point() and value.element_size() < 4
         value = (value.float() if is_narrow else value).detach().cpu().numpy()
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype != object:
         # An empty tensor is float unless it is told otherwise, which says nothing about its column.
-        if not typed or not value.size or value.dtype.kind not in "iufb":
+        if types is None or not value.size or value.dtype.kind not in "iufb":
             return value.tolist()
         if value.ndim <= 1:
-            return (value.astype(np.float32) if value.dtype == np.float16 else value)[()]
+            value = value.astype(np.float32) if value.dtype == np.float16 else value
+            types.add(value.dtype)
+            return value[()]
     if isinstance(value, Mapping):
-        return {key: _plain(entry, typed=typed) for key, entry in value.items()}
+        return {key: _plain(entry, types) for key, entry in value.items()}
     if isinstance(value, (list, tuple, np.ndarray)):
-        return [v if type(v) in (int, float, str) else _plain(v, typed=typed) for v in value]
+        return [_plain(entry, types) for entry in value] if _is_nested(value, types) else value
+    if types is not None and value is not None:
+        types.add(type(value))
     return value
+
+
+def _is_nested(entries: Any, types: set[object] | None) -> bool:
+    """False for a list of Python's numbers, which may be long and needs no work."""
+    found = set(map(type, entries))
+    if isinstance(entries, np.ndarray) or not found <= {int, float}:
+        return True
+    if types is not None:
+        types |= found
+    return False
 
 
 def _joined_column(tables: list[Any], name: str) -> Any:
