@@ -44,9 +44,9 @@ def given_tensors(
         elif tensor.numel() and not (tensor.numel() < math.prod(shape) and len(view.held(name).peers) > 1):
             misshapen.append(key)
     if misshapen:
-        message = "Tensors in the state_dict have other shapes than the live ones. Pass none, to save the live model."
+        message = "The state_dict's shapes are not the live ones. Pass none, to save the live model."
         raise fail(Code.SHAPE_MISMATCH, message, tensors=misshapen)
-    # Filling these in would mix two sets of weights. Frozen ones are often left out, and are the same in both.
+    # Filling these in would mix two sets of weights. Frozen ones are the same in both.
     missing = [
         name for name in sorted(wanted - mentioned) if name in plan.adapter_of and view.held(name).trainable
     ]

@@ -45,7 +45,7 @@ def value_from(tensor: torch.Tensor, may_be_infinite: bool = False) -> Value:
 
 def may_be_infinite(view: View, name: str) -> bool:
     """Masks and observers' bounds are buffers. VB-LoRA fills a loaded top-k with -inf."""
-    return not view.plan.slots[name].is_parameter or ".vblora_logits." in name
+    return not view.plan.slots[name].is_parameter or ".vblora_logits" in name
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def tokenizer_warnings(view: View, processing_class: Any) -> list[Finding]:
         return []
     message = (
         f"The tokenizer has {len(tokenizer)} tokens and the embedding has {rows} rows, so the last tokens "
-        "cannot be used with this adapter. If you added them, call model.resize_token_embeddings(len(tokenizer))."
+        "cannot be used. If you added them, call model.resize_token_embeddings(len(tokenizer))."
     )
     return [warning(Code.TOKENIZER_TOO_LARGE, message)]
 
@@ -54,7 +54,7 @@ def _base_tensors(view: View, buffers: Iterable[str]) -> Iterator[Finding]:
         yield warning(
             Code.TRAINED_NOT_SAVED,
             "These trained tensors are attached to the PeftModel and not to the base model. They are in the "
-            "adapter's file, but PEFT ignores them unless the same modules are attached before load_adapter().",
+            "adapter's file, but PEFT loads them only if the same modules are attached before load_adapter().",
             tensors=beside,
         )
 
@@ -65,7 +65,7 @@ def _merged(view: View) -> Iterator[Finding]:
         yield warning(
             Code.ADAPTER_MERGED,
             f"The adapter {', '.join(merged)} is merged into the live base model. Its file belongs with the "
-            "original base; on the merged weights it would count twice. Call unmerge_adapter() before saving.",
+            "original base; on the merged weights it would count twice. Call unmerge_adapter() first.",
         )
 
 
@@ -90,7 +90,8 @@ def _scaling(view: View, adapters: Iterable[str]) -> Iterator[Finding]:
             names, (live, expected) = names_of(view.modules), next(iter(differing.values()))
             yield warning(
                 Code.SCALING_DIFFERS,
-                f"The live scaling of the adapter {adapter!r} is {live:g} where its config gives {expected:g}, "
-                f"so the reloaded adapter will compute something else. Set {alpha_field} in the config to match.",
+                f"The live scaling of the adapter {adapter!r} is {live:g} where its config gives "
+                f"{expected:g}, so the reloaded adapter will compute something else. Set {alpha_field} "
+                "in the config to match.",
                 tensors=[names[index] for index in differing],
             )

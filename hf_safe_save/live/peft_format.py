@@ -36,7 +36,7 @@ def file_tensors(
         # Such an encoder only looks up its one tensor, which is then saved and restored as it is.
         config.inference_mode = True
     try:
-        with warnings.catch_warnings(), torch.no_grad():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tensors = peft.get_peft_model_state_dict(
                 model, state_dict=state, adapter_name=adapter, save_embedding_layers=embeddings

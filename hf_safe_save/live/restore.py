@@ -117,7 +117,7 @@ def _compare(
         lacking = [k for k, n in plan.sources.items() if k not in tensors and n in view.plan.adapter_of]
         misshapen = [k for k, v in image.values.items() if k in tensors and tensors[k].shape != v.shape]
         if unfit := lacking + [key for key in misshapen if key in plan.sources]:
-            message = f"The checkpoint does not fit the adapter {adapter!r}: tensors are missing or of other shapes."
+            message = f"The file does not fit the adapter {adapter!r}: it lacks tensors or has other shapes."
             raise fail(Code.RESTORED_WRONGLY, message, file=weights, tensors=unfit)
         for key, value in image.values.items():
             name = plan.sources.get(key) or buffers.get(key)

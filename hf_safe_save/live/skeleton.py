@@ -7,6 +7,7 @@ collective, and cannot change the live model or its config.
 from __future__ import annotations
 
 import copy
+import functools
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -59,7 +60,7 @@ def _copy(module: nn.Module, copies: dict[int, Any]) -> Any:
         for parent in type(module).__mro__
         if issubclass(parent, nn.Module) and not is_fsdp2_unit(parent)
     )
-    twin = copies[id(module)] = object.__new__(kind)
+    twin = copies[id(module)] = object.__new__(_without_finalizer(kind) if hasattr(kind, "__del__") else kind)
     fields = vars(twin)
     fields.update(vars(module))
     for name in _BOUND:
@@ -79,3 +80,9 @@ def _copy(module: nn.Module, copies: dict[int, Any]) -> Any:
         name: None if child is None else _copy(child, copies) for name, child in module._modules.items()
     }
     return twin
+
+
+@functools.cache
+def _without_finalizer(kind: Any) -> Any:
+    """A copy shares its hook handles with the live module, and must not remove them when it goes."""
+    return type(kind)(kind.__name__, (kind,), {"__del__": lambda self: None, "__module__": kind.__module__})

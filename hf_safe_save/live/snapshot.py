@@ -66,7 +66,7 @@ def take_snapshot(
     writes: bool,
     given: Mapping[str, torch.Tensor] | None = None,
 ) -> Snapshot:
-    """`given` tensors, by live name, stand in for the live ones. A rank on its own must have all else whole."""
+    """`given` tensors, by live name, stand in for the live ones. A rank alone must have the rest whole."""
     given = given or {}
     snapshot = Snapshot(view, adapters, meeting.size)
     summary = [view.plan.digest, adapters]

@@ -98,7 +98,7 @@ def mend(
     keep_sound: bool,
     verdicts: Mapping[Path, _Verdict] | None = None,
 ) -> Proofs:
-    """On a writer. Writes the adapters that are damaged or absent, and adds digests to those that lack them."""
+    """On a writer. Writes the adapters that are damaged or absent, or that lack digests."""
     proofs, images, complaints = {}, {}, []
     for name, relative in snapshot.view.folders().items():
         path, image = folder / relative, snapshot.images[name]
@@ -129,8 +129,9 @@ def notice_standstill(run: Run, target: Target, proofs: Proofs) -> None:
     for proof in proofs.values():
         if run.memory.progress.stood_still((target.folder, proof.adapter), proof.record):
             message = (
-                f"The adapter {proof.adapter!r} has not changed although the optimizer stepped with a learning "
-                "rate above zero. Likely cause: it gets no gradient, or the optimizer does not hold its parameters."
+                f"The adapter {proof.adapter!r} has not changed although the optimizer stepped with a "
+                "learning rate above zero. Likely cause: it gets no gradient, or the optimizer does not "
+                "hold its parameters."
             )
             run.warn_once(warning(Code.ADAPTER_UNCHANGED, message))
 
@@ -142,8 +143,8 @@ def _wants_pickle(run: Run) -> bool:
 def _kept(run: Run, path: Path, proof: Proof, verdict: _Verdict) -> Proof:
     if verdict.is_replaced:
         message = (
-            "Other code replaced the adapter with a sound one that is not the live model's, such as a cast or "
-            "averaged weights. It is kept."
+            "Other code replaced the adapter with a sound one that is not the live model's, such as a cast "
+            "or averaged weights. It is kept."
         )
         run.warn_once(warning(Code.ADAPTER_REPLACED, message, file=path))
     return proof._replace(digest=verdict.digest)

@@ -141,7 +141,7 @@ def _mend(
         raise fail(Code.RESTORED_WRONGLY, message, tensors=trainable)
     put_right(meeting, differences)
     if trainable:
-        message = f"{len(differences.wrong)} tensors were restored wrongly, and have been put right from the adapter file."
+        message = f"{len(differences.wrong)} tensors were restored wrongly, and have been put right."
         run.warn_once(warning(Code.RESTORED_WRONGLY, message, file=checkpoint, tensors=differences.wrong))
     elif meeting.leads:
         # Backends leave frozen tensors out of their own files.
@@ -161,8 +161,8 @@ def _handle_inexact(run: Run, view: View, adapter: str, trains_on: bool) -> None
     elif config.peft_type.value == "P_TUNING" and not run.backend().startswith(("zero", "fsdp")):
         # PEFT has loaded the encoder's output in place of its input. In inference mode that is what it uses.
         config.inference_mode = True
-        message = f"The best P-tuning prompt of {adapter!r} was loaded without its encoder, and is now in inference mode."
+        message = f"The best P-tuning prompt has no encoder, so {adapter!r} is now in inference mode."
     else:
-        message = f"The best checkpoint's {method} adapter {adapter!r} could not be loaded exactly. Use its own file."
+        message = f"The best {method} adapter {adapter!r} could not be loaded exactly. Use its checkpoint."
         raise fail(Code.RESTORED_WRONGLY, message)
     run.warn_once(warning(Code.RESUME_INEXACT, message))

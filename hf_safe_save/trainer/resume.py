@@ -18,7 +18,7 @@ from hf_safe_save.trainer.run import Run
 
 
 def checkpoint_to_resume(run: Run, requested: bool | str | os.PathLike[str]) -> Path | None:
-    """None if the newest was asked for and there is no checkpoint at all, which the Trainer reports itself."""
+    """None if the newest was asked for and there is none at all, which the Trainer reports itself."""
     directory = Path(run.args.output_dir)
     with run.meet("resume") as meeting:
         meeting.in_turn(run.writes, lambda: settle_replaced(directory))
@@ -45,8 +45,8 @@ def _newest(run: Run, meeting: Meeting, directory: Path) -> Path | None:
         if choice.checkpoint is None and refused:
             reasons = "; ".join(f"{name}: {reason}" for name, reason in refused.items())
             message = (
-                f"None of the checkpoints can be resumed ({reasons}). `hf-safe-save verify` says more. To start "
-                "again from step 0, call train() without resume_from_checkpoint."
+                f"None of the checkpoints can be resumed ({reasons}). `hf-safe-save verify` says more. To "
+                "start again from step 0, call train() without resume_from_checkpoint."
             )
             raise fail(Code.NOT_RESUMABLE, message, file=directory)
         return None if choice.checkpoint is None else choice.checkpoint.name

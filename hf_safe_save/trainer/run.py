@@ -78,7 +78,7 @@ class Run:
 
     def meet(self, purpose: str) -> contextlib.AbstractContextManager[Meeting]:
         advice = (
-            "All ranks must come to a save: see their logs, and set control.should_save alike on all of them. "
+            "All ranks must come to a save: see their logs, and set control.should_save alike on all. "
             "If they were only slow, pass a larger timeout."
         )
         return meet(purpose, self.timeout, advice, together=self.args.world_size > 1)

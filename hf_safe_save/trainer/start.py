@@ -57,8 +57,8 @@ def begin(run: Run, meeting: Meeting, optimizer: Any) -> None:
     portability.check_at_start(run, meeting, optimizer)
     if outside := _trained_outside(run, optimizer):
         message = (
-            f"{len(outside)} trained parameters lie outside the PEFT model, and the Trainer does not save them "
-            "with it. Save them yourself, or move them into the base model and list them in modules_to_save."
+            f"{len(outside)} trained parameters lie outside the PEFT model, and the Trainer does not save "
+            "them. Save them yourself, or move them into the base model and list them in modules_to_save."
         )
         run.warn_once(warning(Code.TRAINED_NOT_SAVED, message, tensors=outside))
 
@@ -93,8 +93,8 @@ def _try_gather(run: Run, meeting: Meeting, target: Target) -> None:
         run.memory.progress.watch((target.folder, adapter), snapshot.images[adapter].record)
     if not learning:
         message = (
-            "Nothing in the active adapter is trainable, so every save will hold the weights it has now. Load it "
-            "with is_trainable=True, or call set_adapter() on it after loading other adapters."
+            "Nothing in the active adapter is trainable, so every save will hold the weights it has now. "
+            "Load it with is_trainable=True, or call set_adapter() on it after loading other adapters."
         )
         run.warn_once(warning(Code.NOTHING_TRAINABLE, message))
     buffers = running_statistics(view) if run.options.contents.save_trained_base_weights else []

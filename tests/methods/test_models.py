@@ -110,7 +110,7 @@ def test_kinds_of_model(tmp_path, kind, backend):
 
     def job(folder, callbacks):
         model = peft.get_peft_model(auto.from_pretrained(base), adapter)
-        options = {"adapt": lambda _: model, "rows": rows, "tokenizer": False, "remove_unused_columns": False}
+        options = {"model": model, "rows": rows, "tokenizer": False, "remove_unused_columns": False}
         trainer = train(backend, base, tmp_path / folder, callbacks, auto=auto, **options)
         return {"logits": oracle.live_logits(trainer, inputs)}
 
@@ -192,9 +192,7 @@ def test_adalora_after_pruning_to_rank_0(base, tmp_path, backend):
             if "lora_E" in name:
                 pattern[name] = [False] * 4 if pattern else [True, False, True, False]
                 parameter.data = torch.tensor(pattern[name]).float().view(4, 1) * 50
-        trainer = train(
-            backend, base, tmp_path, [SafeAdapterSave()], adapt=lambda _: model, learning_rate=0.0
-        )
+        trainer = train(backend, base, tmp_path, [SafeAdapterSave()], model=model, learning_rate=0.0)
         model.peft_config["default"].rank_pattern = pattern
         trainer.save_model()
         return oracle.live_logits(trainer)
@@ -248,8 +246,11 @@ def test_an_adapter_added_between_saves(base, tmp_path, backend):
         model.set_adapter("default")
 
     callbacks = [SafeAdapterSave(), on("on_step_end", add, step=4)]
+    # DeepSpeed's own checkpoint fails on parameters that it has never seen.
+    options = {"save_only_model": backend == "zero3"}
     live = ranks.run(
-        world_of(backend), lambda: oracle.live_parameters(train(backend, base, tmp_path, callbacks).model)
+        world_of(backend),
+        lambda: oracle.live_parameters(train(backend, base, tmp_path, callbacks, **options).model),
     )
     assert not (tmp_path / "checkpoint-2/late").exists()
     oracle.assert_same_lora(tmp_path / "checkpoint-4/late", live[0].value, "late")

@@ -27,6 +27,7 @@ SETTINGS = {
     "P_TUNING": {"encoder_hidden_size": 16},
     "POLY": {"n_tasks": 2},
     "ROAD": {"group_size": 8},
+    "SHADOW": {"target_modules": None},
     "TRAINABLE_TOKENS": {"target_modules": ["embed_tokens"], "token_indices": [5, 6, 7]},
     "VBLORA": {"num_vectors": 8, "vector_length": 8},
     "XLORA": {"hidden_size": 32, "xlora_size": 8},
@@ -76,9 +77,7 @@ def test_round_trip(base, tmp_path, case, backend):
         # Built before ZeRO-3 can shard it: many methods start from the base model's weights.
         torch.manual_seed(0)
         model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base, **load), config)
-        options.update(
-            adapt=lambda _: model, rows=rows, tokenizer=False, max_steps=3, remove_unused_columns=False
-        )
+        options.update(model=model, rows=rows, tokenizer=False, max_steps=3, remove_unused_columns=False)
         return oracle.live_logits(train(backend, base, tmp_path / folder, callbacks, **options), inputs)
 
     ours = ranks.launch(world_of(backend), lambda: job("ours", [SafeAdapterSave()], save_steps=3), grace=5)[0]

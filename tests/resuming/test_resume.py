@@ -278,11 +278,9 @@ def test_no_checkpoint_at_all_is_the_trainers_own_error(base, tmp_path):
 
 
 def test_save_only_model_resumes_as_it_does_without_the_callback(base, tmp_path):
-    for options in ({}, {"resume": True, "max_steps": 6}):
-        ranks.run(
-            1,
-            lambda: bool(
-                train("single", base, tmp_path, [SafeAdapterSave()], save_only_model=True, **options)
-            ),
-        )
+    def job(**options):
+        train("single", base, tmp_path, [SafeAdapterSave()], save_only_model=True, **options)
+
+    ranks.run(1, job)
+    ranks.run(1, lambda: job(resume=True, max_steps=6))
     assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]

@@ -70,7 +70,7 @@ def test_on_one_rank_it_raises_overwrites_nothing_and_leaves_later_saves_working
                 SafeSaveError, match=rf"rank {1 - caller}.*every rank must call.*if rank == 0"
             ):
                 trainer.model.save_pretrained(tmp_path / "final_adapter")
-            with pytest.raises(SafeSaveError, match="every rank must call trainer.save_model"):
+            with pytest.raises(SafeSaveError, match=r"every rank must call trainer\.save_model"):
                 trainer.save_model(str(tmp_path / "final_adapter"))
         dist.barrier()
         assert (tmp_path / "final_adapter" / WEIGHTS).stat().st_mtime_ns == before.st_mtime_ns

@@ -38,6 +38,7 @@ def build_trainer(
     callbacks=(),
     *,
     adapt=lora,
+    model=None,
     auto=transformers.AutoModelForCausalLM,
     load=None,
     rows=None,
@@ -45,10 +46,14 @@ def build_trainer(
     trainer_class=Trainer,
     **arguments,
 ):
-    """`adapt` turns the base model into the one to train. `arguments` go to `training_arguments`."""
+    """`adapt` turns the base model into the one to train, unless a `model` was built before ZeRO-3 began.
+
+    `arguments` go to `training_arguments`.
+    """
     args = backends.training_arguments(backend, output_dir, **{**ARGUMENTS, **arguments})
     torch.manual_seed(0)
-    model = adapt(auto.from_pretrained(base, **backends.load_options(backend), **(load or {})))
+    if model is None:
+        model = adapt(auto.from_pretrained(base, **backends.load_options(backend), **(load or {})))
     rows = rows or token_rows()
     trainer = trainer_class(
         model=model,

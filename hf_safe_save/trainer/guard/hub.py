@@ -12,7 +12,7 @@ from hf_safe_save.disk import atomic
 
 
 def with_atomic_copies(push: Any) -> Callable[..., object]:
-    """A twin of the function `push` that sees another `shutil.copy`. The function and its module stay as they are."""
+    """A twin of `push` that sees another `shutil.copy`. The function and its module stay as they are."""
     function = getattr(push, "__func__", None)
     if not isinstance(function, types.FunctionType) or function.__globals__.get("shutil") is not shutil:
         return push  # type: ignore[no-any-return]

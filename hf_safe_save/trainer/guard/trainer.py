@@ -96,7 +96,7 @@ class Front(Trainer):  # type: ignore[misc]
         checkpoint, folder = open_checkpoint(self), args[0] if args else kwargs.get("output_dir")
         if checkpoint is not None and checkpoint.in_trainer and checkpoint.folder == Path(folder or ""):
             checkpoint.in_trainer = False
-            # The arguments are saved by now. Old checkpoints are deleted after the seal, and not by the Trainer.
+            # The arguments are saved by now. Old checkpoints are deleted by us, after the seal.
             self.args.save_total_limit = None
             # The Trainer's collectives come next, and no rank may enter them if one has failed.
             if checkpoint.run.backend() != "ddp" or getattr(self.state, "best_global_step", None):

@@ -1,0 +1,33 @@
+# Each target builds the environment that it needs, under .venvs/.
+STACKS := old lf lf-ppo trl-step-ppo trl-ppo new
+STACK ?= new
+PYTEST_ARGS ?=
+
+.PHONY: test test-stack test-stacks test-exhaustive lint demo bench
+
+test:
+	@$(MAKE) --no-print-directory test-stack STACK=new
+
+test-stack:
+	@scripts/make-env $(STACK)
+	.venvs/$(STACK)/bin/python -m pytest -q -n 2 --dist worksteal $(PYTEST_ARGS)
+
+test-stacks:
+	@for stack in $(STACKS); do $(MAKE) --no-print-directory test-stack STACK=$$stack || exit; done
+
+test-exhaustive:
+	@$(MAKE) --no-print-directory test PYTEST_ARGS="--exhaustive -m exhaustive"
+
+lint:
+	@scripts/make-env new
+	.venvs/new/bin/ruff check .
+	.venvs/new/bin/ruff format --check .
+	.venvs/new/bin/mypy
+
+demo:
+	@scripts/make-env demo
+	@.venvs/demo/bin/python scripts/demo.py
+
+bench:
+	@scripts/make-env new
+	.venvs/new/bin/python -m benchmarks

@@ -1,0 +1,135 @@
+"""`python -m benchmarks [PART ...]` prints the tables of docs/performance.md, and redraws its chart. Linux only."""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+# It sets the libraries up for CPU ranks, which must happen before they are imported.
+importlib.import_module("conftest")
+
+from benchmarks import rescue  # noqa: E402
+from benchmarks.saving import SCALED, STANDARD, measure  # noqa: E402
+
+SETUPS = {
+    "single": "One process",
+    "ddp": "DDP, 2 ranks",
+    "zero3": "ZeRO-3, 2 ranks",
+    "fsdp2": "FSDP2, 2 ranks",
+}
+
+
+def table(header, rows):
+    print()
+    for row in (header, ["---"] * len(header)):
+        print("| " + " | ".join(row) + " |")
+    for row in rows:
+        print("| " + " | ".join(row) + " |", flush=True)
+
+
+def ms(seconds):
+    return f"{seconds * 1000:,.0f} ms"
+
+
+def times(ratio):
+    return f"{ratio:.2f}x"
+
+
+def memory(results):
+    writer, *others = results
+    return [times(writer["peak"] / writer["size"]), f"{others[0]['peak'] / 1e6:.0f} MB" if others else "-"]
+
+
+def standard():
+    results = {backend: measure(backend, STANDARD, checkpoints=True) for backend in SETUPS}
+    first = {SETUPS[backend]: ranks[0] for backend, ranks in results.items()}
+    table(
+        [
+            "`save_model`",
+            "Ours",
+            "Stock",
+            "Stock + fsync",
+            "Floor",
+            "To stock",
+            "To stock + fsync",
+            "To floor",
+        ],
+        (
+            [name, *(ms(r[k]) for k in ("ours", "stock", "stock synced", "floor"))]
+            + [times(r["ours"] / r[k]) for k in ("stock", "stock synced", "floor")]
+            for name, r in first.items()
+        ),
+    )
+    table(
+        ["Checkpoint pause", "Ours", "Stock + fsync", "Ratio", "Added to a step without a save"],
+        (
+            [name, ms(r["pause"]), ms(r["stock pause"]), times(r["pause"] / r["stock pause"])]
+            + [f"{(r['steps'] - r['stock steps']) * 1000:.0f} µs"]
+            for name, r in first.items()
+        ),
+    )
+    table(
+        ["Peak extra memory", "Writer, to the adapter", "Other rank"],
+        ([SETUPS[b], *memory(r)] for b, r in results.items()),
+    )
+    chart(first)
+
+
+def scaling():
+    def row(work):
+        results = measure("zero3", work, stock=False)
+        r = results[0]
+        return [work.label, f"{r['size'] / 1e6:,.0f} MB", ms(r["ours"]), ms(r["floor"]), *memory(results)]
+
+    table(
+        ["ZeRO-3, 2 ranks", "Adapter", "Ours", "Floor", "Writer's memory", "Other rank's"],
+        map(row, [STANDARD, *SCALED]),
+    )
+
+
+def portable():
+    def row(backend):
+        plain, with_state = (
+            measure(backend, STANDARD, stock=False, checkpoints=True, portable=on) for on in (False, True)
+        )
+        pauses = plain[0]["pause"], with_state[0]["pause"]
+        return [SETUPS[backend], *map(ms, pauses), times(pauses[1] / pauses[0])]
+
+    table(["Checkpoint pause", "Plain", "`portable=True`", "Ratio"], map(row, ["single", "zero3", "fsdp2"]))
+
+
+def chart(results):
+    import matplotlib
+
+    matplotlib.use("svg")
+    from matplotlib import pyplot
+
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart"})
+    figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
+    bars = [
+        ("stock synced", "stock, then fsync", "#9aa0a6"),
+        ("ours", "SafeAdapterSave", "#1a73e8"),
+        ("floor", "bare write and fsync", "#34a853"),
+    ]
+    for index, (key, label, colour) in enumerate(bars):
+        places = [row + (index - 1) * 0.27 for row in range(len(results))]
+        drawn = axes.barh(places, [r[key] * 1000 for r in results.values()], 0.25, label=label, color=colour)
+        axes.bar_label(drawn, fmt="%.0f", padding=3, fontsize=8)
+    axes.set_yticks(range(len(results)), list(results))
+    axes.invert_yaxis()
+    axes.set_xlabel("trainer.save_model() of a 78 MB adapter, in ms")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(ROOT / "docs/performance.svg", metadata={"Date": None, "Creator": None})
+
+
+PARTS = {"standard": standard, "scaling": scaling, "portable": portable, "rescue": rescue.main}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all by default")
+for part in parser.parse_args().parts or PARTS:
+    if part not in PARTS:
+        parser.error(f"there is no part {part!r}")
+    PARTS[part]()
