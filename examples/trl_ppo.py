@@ -45,7 +45,9 @@ args = PPOConfig(
     ddp_backend="gloo" if on_cpu and "RANK" in os.environ else None,
 )
 tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
-prompts = Dataset.from_list([{"input_ids": tokenizer(f"What is {n} + 1?").input_ids} for n in range(64)])
+prompts = Dataset.from_list(
+    [{"input_ids": tokenizer(f"The number after {n} is").input_ids} for n in range(64)]
+)
 
 # Every rank must make up the same head.
 torch.manual_seed(args.seed)

@@ -9,13 +9,14 @@ lora_target: q_proj,v_proj
 
 dataset_dir: examples/llamafactory/data
 dataset: sums
-template: smollm2
+template: smollm
 cutoff_len: 128
 
 output_dir: outputs/llamafactory/sft
 per_device_train_batch_size: 2
 gradient_accumulation_steps: 1
 learning_rate: 1.0e-4
+disable_gradient_checkpointing: true
 max_steps: 4
 save_steps: 2
 report_to: none

@@ -134,8 +134,12 @@ def test_sigterm_reaches_torchrun(base, tmp_path, monkeypatch):
     start = subprocess.Popen
     line = ["llamafactory", "train", str(config_file(settings("sft", base, tmp_path / "run")))]
     monkeypatch.setenv("FORCE_TORCHRUN", "1")
-    monkeypatch.setattr(subprocess, "Popen", lambda _, env: start([sys.executable, "-c", signalling]))
-    assert ranks.run(1, lambda: cli.main(line))[0].value == 128 + 15
+
+    def job():
+        subprocess.Popen = lambda _, env: start([sys.executable, "-c", signalling])
+        return cli.main(line)
+
+    assert ranks.run(1, job)[0].value == 128 + 15
 
 
 def test_under_the_users_own_torchrun(base, tmp_path):
