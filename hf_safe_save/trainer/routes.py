@@ -141,6 +141,9 @@ def _stock_can_resume(run: Run, origin: Origin, setup: Origin, seen: _Seen) -> b
         return True
     if seen.files != now or not seen.has_state:
         return False
+    if {origin.backend, setup.backend} == {"fsdp1", "fsdp2"}:
+        # They name an adapter's tensors differently.
+        return False
     if now != "zero" or (run.deepspeed_config() or {}).get("checkpoint", {}).get("load_universal"):
         return True
     # ZeRO-1 and -2 write the same files. Stage 0 shards nothing.

@@ -34,6 +34,7 @@ def plain(checkpoint, folder, *, sealed=True):
         ("ddp", "zero2", 2, True),
         pytest.param("fsdp2", "single", 1, True, marks=needs_newest),
         pytest.param("single", "fsdp2", 2, True, marks=needs_newest),
+        pytest.param("fsdp1", "fsdp2", 2, True, marks=needs_newest),
     ],
 )
 def test_without_portable_files_the_error_names_the_option(
@@ -62,8 +63,6 @@ def test_the_hooks_alone_stop_a_resume_that_dropped_the_optimizer_state(base, tm
         pytest.param("zero2", "zero2", 2, False, marks=exhaustive),
         pytest.param("zero3", "zero3", 2, False, marks=exhaustive),
         pytest.param("fsdp2", "fsdp2", 3, True, marks=needs_newest),
-        pytest.param("fsdp1", "fsdp2", 2, True, marks=[needs_newest, exhaustive]),
-        pytest.param("fsdp2", "fsdp1", 2, True, marks=[needs_newest, exhaustive]),
     ],
 )
 def test_what_the_stack_can_resume_needs_no_option(base, tmp_path, unbroken, source, target, world, sealed):

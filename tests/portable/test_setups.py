@@ -94,6 +94,12 @@ def test_groups_that_must_be_merged_are_named(base, tmp_path, unbroken):
 @pytest.mark.parametrize("stage", ["zero2", "zero3"])
 def test_deepspeeds_own_adam_in_both_directions(base, tmp_path, stage, offload):
     """Compiles DeepSpeed's kernels, and so needs a C++ compiler and ninja."""
+    builders = backends.deepspeed.ops.op_builder
+    ranks.run(
+        1,
+        lambda: bool((builders.CPUAdamBuilder if offload else builders.FusedAdamBuilder)().load()),
+        limit=900,
+    )
     zero = {"offload_optimizer": {"device": "cpu"}} if offload else {}
     theirs = {"deepspeed_config": from_config(), "zero": zero}
     assert_carries_over(base, tmp_path / "out", stage, "single", first=theirs)
