@@ -1,4 +1,4 @@
-"""`python -m benchmarks [PART ...]` prints the tables of docs/performance.md, and redraws its chart. Linux only."""
+"""`python -m benchmarks [PART ...]` prints the tables of docs/performance.md, and redraws its chart."""
 
 import argparse
 import importlib
@@ -37,6 +37,11 @@ def times(ratio):
     return f"{ratio:.2f}x"
 
 
+def per_step(result):
+    """Each timing is of 1,000 steps."""
+    return f"{(result['steps'] - result['stock steps']) * 1000:.0f} µs"
+
+
 def memory(results):
     writer, *others = results
     return [times(writer["peak"] / writer["size"]), f"{others[0]['peak'] / 1e6:.0f} MB" if others else "-"]
@@ -65,8 +70,7 @@ def standard():
     table(
         ["Checkpoint pause", "Ours", "Stock + fsync", "Ratio", "Added to a step without a save"],
         (
-            [name, ms(r["pause"]), ms(r["stock pause"]), times(r["pause"] / r["stock pause"])]
-            + [f"{(r['steps'] - r['stock steps']) * 1000:.0f} µs"]
+            [name, ms(r["pause"]), ms(r["stock pause"]), times(r["pause"] / r["stock pause"]), per_step(r)]
             for name, r in first.items()
         ),
     )

@@ -158,7 +158,7 @@ def _trained(backend, work, folder, callback):
 
 
 def _time(action, target):
-    """Until the last rank is done. Each contender starts with a new folder and nothing waiting for the disk."""
+    """Until the last rank is done. Each contender starts with a new folder and an idle disk."""
     if ranks.rank() == 0:
         shutil.rmtree(target, ignore_errors=True)
         os.sync()

@@ -35,7 +35,8 @@ def load(name: str, seed: int, adds_tokens: bool):
 def logits_of(model, tokenizer, device):
     with torch.no_grad():
         ids = tokenizer(TEXTS[0], return_tensors="pt").input_ids.to(device)
-        return model.eval()(input_ids=ids).logits.float().cpu()
+        model.eval()
+        return model(input_ids=ids).logits.float().cpu()
 
 
 def zero3_config(on_gpus: bool) -> dict:

@@ -54,7 +54,7 @@ def _base_tensors(view: View, buffers: Iterable[str]) -> Iterator[Finding]:
         yield warning(
             Code.TRAINED_NOT_SAVED,
             "These trained tensors are attached to the PeftModel and not to the base model. They are in the "
-            "adapter's file, but PEFT loads them only if the same modules are attached before load_adapter().",
+            "adapter's file, but PEFT loads them only if these modules are attached before load_adapter().",
             tensors=beside,
         )
 

@@ -40,21 +40,28 @@ def struck(backend, base, folder, rank=None, at=None, fault=None):
     return job(backend, base, folder, [Window()]), operations.seen
 
 
+def listing(folder):
+    """Names and sizes, less what was set aside and the random part of temporary names."""
+    paths = [path for path in folder.rglob("*") if "_failed" not in path.parts]
+    sizes = [(str(path).partition("_tmp.")[0], path.is_file() and path.stat().st_size) for path in paths]
+    return tuple(sorted(sizes))
+
+
 @pytest.mark.parametrize(
-    ("backend", "faults", "sample"),
+    ("backend", "sample"),
     [
-        *(("single", (fault,), None) for fault in FAULTS),
-        ("zero3", FAULTS, 9),
-        *(pytest.param("zero3", (fault,), None, marks=pytest.mark.exhaustive) for fault in FAULTS),
+        ("single", None),
+        ("zero3", 9),
+        pytest.param("zero3", None, marks=pytest.mark.exhaustive),
     ],
 )
-def test_the_last_sealed_checkpoint_verifies_and_resumes(base, tmp_path, backend, faults, sample):
+def test_the_last_sealed_checkpoint_verifies_and_resumes(base, tmp_path, backend, sample):
     world = world_of(backend)
     unbroken = ranks.run(world, lambda: struck(backend, base, tmp_path / "unbroken"))
     points = [(rank, at) for rank, outcome in enumerate(unbroken) for at in range(len(outcome.value[1]))]
     assert len(points) > 40
-    trials = list(itertools.product(points, faults))
-    newest = set()
+    trials = list(itertools.product(points, FAULTS))
+    newest, resumed_from = set(), set()
     for (rank, at), fault in random.Random(0).sample(trials, sample) if sample else trials:
         folder = tmp_path / "run"
         where = f"{fault} on rank {rank} at {unbroken[rank].value[1][at]}"
@@ -73,9 +80,14 @@ def test_the_last_sealed_checkpoint_verifies_and_resumes(base, tmp_path, backend
             assert len(oracle.load_file(weights)) == 8, where
         newest.add(latest)
 
-        resumed = ranks.run(world, lambda: job(backend, base, folder, resume=True))[0].value  # noqa: B023
-        assert all(torch.equal(value, resumed[name]) for name, value in unbroken[0].value[0].items()), where
-        assert not list(folder.rglob("_safe_save_tmp*")), where
+        # Many faults leave the same files behind, and resuming depends on nothing else.
+        if (left := listing(folder)) not in resumed_from:
+            resumed_from.add(left)
+            resumed = ranks.run(world, lambda: job(backend, base, tmp_path / "run", resume=True))[0].value
+            assert all(torch.equal(value, resumed[name]) for name, value in unbroken[0].value[0].items()), (
+                where
+            )
+            assert not list(folder.rglob("_safe_save_tmp*")), where
         shutil.rmtree(folder)
     assert len(newest) == 2
-    print(f"CRASH POINTS {backend}: {len(points)}")
+    print(f"CRASH POINTS {backend}: {len(points)}, states: {len(resumed_from)}")

@@ -1,5 +1,6 @@
 """`model.save_pretrained` and `save_adapter` on the live model, from every rank or from some."""
 
+import contextlib
 import time
 
 import peft
@@ -109,7 +110,9 @@ def test_what_the_user_gathered_needs_no_other_rank(base, tmp_path):
         if is_first:
             halved = {name: tensor / 2 for name, tensor in state_dict.items()}
             model.save_pretrained(tmp_path / "halved", state_dict=halved)
-        with deepspeed.zero.GatheredParameters([p for p in model.parameters() if p.requires_grad]):
+        with contextlib.ExitStack() as gathered:
+            for parameter in (p for p in model.parameters() if p.requires_grad):
+                gathered.enter_context(deepspeed.zero.GatheredParameters([parameter]))
             if is_first:
                 model.save_pretrained(tmp_path / "inside")
         trainer.save_model(str(tmp_path / "between"))

@@ -175,6 +175,8 @@ def test_fsdp_with_sharded_state_dicts(base, tmp_path, backend):
 
 @pytest.mark.parametrize("backend", cases("single", "zero3", "fsdp1"))
 def test_task_heads_and_biases(tmp_path, backend):
+    if backend == "zero3" and not NEWEST:
+        pytest.skip("older ZeRO-3 cannot train the bias of a frozen layer")
     config = transformers.BertConfig(
         vocab_size=96, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4
     )

@@ -32,7 +32,10 @@ def live_parameters(model):
     elif any(hasattr(p, "ds_id") for p in model.parameters()):
         import deepspeed
 
-        gathered = deepspeed.zero.GatheredParameters(list(model.parameters()))
+        # One at a time: of several, older DeepSpeed waits only for the last, and gloo keeps no order.
+        gathered = contextlib.ExitStack()
+        for parameter in model.parameters():
+            gathered.enter_context(deepspeed.zero.GatheredParameters([parameter]))
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
