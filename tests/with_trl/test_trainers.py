@@ -4,20 +4,20 @@ import pytest
 import torch
 import transformers
 from support import backends, oracle, ranks
-from support.backends import needs_newest, world_of
-from support.reinforcement import datasets, trl
+from support.backends import world_of
+from support.reinforcement import HAS_TRAINER_PPO, datasets, trl
 from support.training import ARGUMENTS, lora, on
 
 from hf_safe_save import SafeAdapterSave, verify
 
-pytestmark = needs_newest
+if not backends.NEWEST or HAS_TRAINER_PPO:
+    pytest.skip("needs the newest stack", allow_module_level=True)
 
-if backends.NEWEST:
-    # Loaded here, once, and not again in every forked rank.
-    KINDS = {
-        kind: (getattr(trl, f"{kind}Config"), getattr(trl, f"{kind}Trainer"))
-        for kind in ("SFT", "DPO", "GRPO", "Reward")
-    }
+# Loaded here, once, and not again in every forked rank.
+KINDS = {
+    kind: (getattr(trl, f"{kind}Config"), getattr(trl, f"{kind}Trainer"))
+    for kind in ("SFT", "DPO", "GRPO", "Reward")
+}
 
 exhaustive = pytest.mark.exhaustive
 
