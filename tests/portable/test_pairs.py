@@ -81,7 +81,9 @@ def test_the_control_without_the_optimizer_state_ends_elsewhere(base, tmp_path, 
     assert gap(ranks.run(world_of(target), job)[0].value, source.weights) > 20 * TOLERANCE
 
 
-@pytest.mark.parametrize("target", cases("zero2", "zero3", "fsdp2"))
+@pytest.mark.parametrize(
+    "target", [pytest.param("zero2", marks=pytest.mark.exhaustive), *cases("zero3", "fsdp2")]
+)
 def test_three_ranks_take_over_from_two_and_hand_on_to_one(base, tmp_path, unbroken, target):
     source = unbroken("zero3")
     three = on_ranks(target, base, tmp_path, source.halfway, world=3, save_strategy="epoch")

@@ -357,7 +357,7 @@ OFFLOADED = {
 @pytest.mark.parametrize(
     ("backend", "options"),
     [
-        ("zero2", ROUND_ROBIN),
+        pytest.param("zero2", ROUND_ROBIN, marks=exhaustive),
         ("zero3", OFFLOADED),
         pytest.param("zero3", {"zero": {"stage3_param_persistence_threshold": 200}}, marks=exhaustive),
         pytest.param("zero3", {"zero": {"zero_hpz_partition_size": 2}, "world": 4}, marks=exhaustive),
@@ -436,6 +436,7 @@ def test_the_hooks_alone_save_it_and_load_it_where_the_trainer_gets_that_far(bas
     assert_carries_over(base, tmp_path, "zero2", "single", callback={"guard_trainer": False})
 
 
+@exhaustive
 def test_save_only_model_leaves_the_portable_files_as_the_only_state(base, tmp_path):
     half = assert_carries_over(base, tmp_path, "zero2", "zero2", save_only_model=True)
     assert half.logged("random state cannot carry over")
