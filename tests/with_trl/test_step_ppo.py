@@ -38,9 +38,14 @@ def outputs(model):
     return logits, values
 
 
-def distances(folder, live):
-    torch.manual_seed(1234)
-    reloaded = outputs(trl.AutoModelForCausalLMWithValueHead.from_pretrained(str(folder)))
+def distances(source, live):
+    """Of the logits and of the values. In a process of its own, as loading settles accelerate's state."""
+
+    def job():
+        torch.manual_seed(1234)
+        return outputs(trl.AutoModelForCausalLMWithValueHead.from_pretrained(source))
+
+    reloaded = ranks.run(1, job)[0].value
     return [(ours - theirs).abs().max().item() for ours, theirs in zip(reloaded, live, strict=True)]
 
 
@@ -53,17 +58,11 @@ def test_from_pretrained_loads_the_adapter_and_the_head(base, tmp_path, backend)
         return outputs(trainer.model)
 
     live = ranks.run(world_of(backend), job)[0].value
-    assert max(distances(tmp_path / "saved", live)) < 1e-5
-    assert min(distances_of_untrained(base, live)) > 1e-3
+    assert max(distances(str(tmp_path / "saved"), live)) < 1e-5
+    assert min(distances(transformers.AutoModelForCausalLM.from_pretrained(base), live)) > 1e-3
     report = verify(tmp_path / "saved")
     assert report.proven
     assert not report.findings
-
-
-def distances_of_untrained(base, live):
-    model = transformers.AutoModelForCausalLM.from_pretrained(base)
-    fresh = outputs(trl.AutoModelForCausalLMWithValueHead.from_pretrained(model))
-    return [(ours - theirs).abs().max().item() for ours, theirs in zip(fresh, live, strict=True)]
 
 
 def test_what_the_script_has_gathered_is_saved_by_one_rank(base, tmp_path):
@@ -74,7 +73,7 @@ def test_what_the_script_has_gathered_is_saved_by_one_rank(base, tmp_path):
             save_adapter(trainer.model, tmp_path / "saved", state_dict=whole, timeout=5)
         return outputs(trainer.model)
 
-    assert max(distances(tmp_path / "saved", ranks.run(2, job)[0].value)) < 1e-5
+    assert max(distances(str(tmp_path / "saved"), ranks.run(2, job)[0].value)) < 1e-5
 
 
 def test_nan_in_one_ranks_slice_of_the_head_keeps_the_last_save(base, tmp_path):
@@ -95,7 +94,7 @@ def test_nan_in_one_ranks_slice_of_the_head_keeps_the_last_save(base, tmp_path):
     assert "rank 1" in error
     assert "v_head.summary.weight" in error
     assert {file.name: file.read_bytes() for file in (tmp_path / "saved").iterdir()} == torch.load(
-        tmp_path / "old"
+        tmp_path / "old", weights_only=True
     )
 
 
@@ -112,5 +111,5 @@ def test_an_older_head_is_replaced_and_a_full_model_is_not(base, tmp_path):
             save_adapter(trainer.model, tmp_path / "full")
         return outputs(trainer.model)
 
-    assert max(distances(tmp_path / "older", ranks.run(1, job)[0].value)) < 1e-5
+    assert max(distances(str(tmp_path / "older"), ranks.run(1, job)[0].value)) < 1e-5
     assert (tmp_path / "full/model.safetensors").read_bytes() == (base / "model.safetensors").read_bytes()
