@@ -16,10 +16,10 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
-from support import backends, ranks
-from support.models import token_rows
 
 from hf_safe_save import SafeAdapterSave
+from support import backends, ranks
+from support.models import token_rows
 
 # The layers of SmolLM2-135M.
 SMOL = {

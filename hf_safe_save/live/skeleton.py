@@ -55,7 +55,7 @@ def _copy(module: nn.Module, copies: dict[int, Any]) -> Any:
     module = unwrap(module)
     if id(module) in copies:
         return copies[id(module)]
-    kind = next(
+    kind: Any = next(
         parent
         for parent in type(module).__mro__
         if issubclass(parent, nn.Module) and not is_fsdp2_unit(parent)

@@ -81,7 +81,7 @@ def taken_over(run: Run, resume: Resume | None) -> Iterator[None]:
             self.__class__ = temporary
 
     members = {"_resumed_run": run, "_resume": resume, "__reduce_ex__": __reduce_ex__}
-    identity = {"__module__": guarded.__module__, subclassing._ORIGINAL: subclassing.original_class(trainer)}
+    identity = {"__module__": guarded.__module__, subclassing.ORIGINAL: subclassing.original_class(trainer)}
     temporary = type(guarded)(guarded.__name__, (guarded, *layers), {**members, **identity})
     trainer.__class__ = temporary
     try:

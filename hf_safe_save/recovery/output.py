@@ -16,7 +16,6 @@ from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, errors_in, note, sample
 from hf_safe_save.recovery.search import Found
 from hf_safe_save.verification.adapter import examine_plain_file, verify_adapter
-from hf_safe_save.verification.checkpoint import VALUE_HEAD
 
 # What a tokenizer or a processor saves, and the model card. No state for resuming, and no other weights.
 _COMPANIONS = re.compile(
@@ -79,7 +78,8 @@ def _write(folder: Path, found: Found) -> Iterator[Finding]:
         copied = [
             path
             for path in files
-            if _COMPANIONS.fullmatch(path.name) or (path.name == VALUE_HEAD and not examine_plain_file(path))
+            if _COMPANIONS.fullmatch(path.name)
+            or (path.name == names.VALUE_HEAD and not examine_plain_file(path))
         ]
         for path in copied:
             atomic.copy_file(path, folder / path.name)

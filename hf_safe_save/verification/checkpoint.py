@@ -15,8 +15,6 @@ from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note,
 from hf_safe_save.verification.adapter import Advance, Examined, examine, examine_plain_file, reported
 from hf_safe_save.verification.walk import Unit
 
-VALUE_HEAD = "value_head.safetensors"
-
 # Checks of other files in a checkpoint, such as those under portable/. Each is given the checkpoint, its
 # seal if it has one, and a function to tell of bytes read. Damage to what only resuming needs is a warning
 # with the code NOT_RESUMABLE, which makes the checkpoint count as not resumable.
@@ -117,11 +115,13 @@ def _check_finished(folder: Path, seal: Seal | None) -> Iterator[Finding]:
 
 
 def _check_value_head(folder: Path, seal: Seal | None, advance: Advance | None) -> list[Finding]:
-    path = folder / VALUE_HEAD
+    path = folder / names.VALUE_HEAD
     if not path.exists():
         message = "The value head that the checkpoint was sealed with is gone. The adapter does not need it."
         return (
-            [warning(Code.WEIGHTS_MISSING, message, file=path)] if seal and VALUE_HEAD in seal.files else []
+            [warning(Code.WEIGHTS_MISSING, message, file=path)]
+            if seal and names.VALUE_HEAD in seal.files
+            else []
         )
     return examine_plain_file(path, advance)
 

@@ -10,11 +10,11 @@ import types
 from pathlib import Path
 
 import pytest
-from support import damage
 
 from hf_safe_save.cli import main, progress
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
+from support import damage
 
 ROOT = Path(__file__).parents[2]
 

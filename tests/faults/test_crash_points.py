@@ -7,12 +7,12 @@ import shutil
 import pytest
 import torch
 import transformers
+
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 from support import oracle, ranks
 from support.backends import world_of
 from support.faults import FileOperations
 from support.training import lora, train
-
-from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 
 FAULTS = ("kill", "ENOSPC", "EIO")
 

@@ -14,12 +14,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+
+from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint, save_adapter, verify
 from support import oracle, ranks
 from support.backends import cases, world_of
 from support.faults import failing
 from support.training import checkpoints, lora, on, own_slice, train
-
-from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint, save_adapter, verify
 
 WEIGHTS = "adapter_model.safetensors"
 

@@ -11,11 +11,11 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 from support import oracle, ranks
 from support.faults import FileOperations
 from support.training import Trainer, build_trainer, checkpoints, on, own_slice, train
-
-from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 
 pytestmark = pytest.mark.core
 

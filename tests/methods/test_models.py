@@ -5,12 +5,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+
+from hf_safe_save import SafeAdapterSave, save_adapter, verify
 from support import oracle, ranks
 from support.backends import cases, needs_newest, world_of
 from support.models import save_tiny_llama, token_rows
 from support.training import lora, lora_config, on, resized, train
-
-from hf_safe_save import SafeAdapterSave, save_adapter, verify
 
 IDS = oracle.PROBE["input_ids"]
 LAYERS = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}

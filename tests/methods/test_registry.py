@@ -6,12 +6,12 @@ import peft
 import pytest
 import torch
 import transformers
+
+from hf_safe_save import SafeAdapterSave, verify
 from support import oracle, ranks
 from support.backends import NEWEST, world_of
 from support.models import token_rows
 from support.training import lora, train
-
-from hf_safe_save import SafeAdapterSave, verify
 
 SMALL = {"r": 4, "target_modules": ["q_proj", "v_proj"], "num_virtual_tokens": 4, "n_frequency": 50}
 SETTINGS = {

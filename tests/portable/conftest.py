@@ -2,6 +2,7 @@ import functools
 from types import SimpleNamespace
 
 import pytest
+
 from support import portable
 
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from safetensors.torch import load_file
+
 from support import ranks
 from support.backends import needs_newest
 from support.portable import TOLERANCE, gap

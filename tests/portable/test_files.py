@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 import xxhash
+
+from hf_safe_save import latest_checkpoint, verify
 from support import portable, ranks
 from support.portable import TOLERANCE, copy_of, flip_last_byte, gap, on_ranks
 from support.training import lora, on
-
-from hf_safe_save import latest_checkpoint, verify
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests/fixtures/portable_v1"

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+
 from support import portable, ranks
 from support.backends import NEWEST, cases, world_of
 from support.portable import TOLERANCE, gap, on_ranks

@@ -5,12 +5,12 @@ import shutil
 import pytest
 import torch
 import transformers
+
+from hf_safe_save import SafeSaveError, latest_checkpoint
 from support import portable, ranks
 from support.backends import needs_newest, world_of
 from support.portable import TOLERANCE, copy_of, flip_last_byte, gap, on_ranks, refusal
 from support.training import lora
-
-from hf_safe_save import SafeSaveError, latest_checkpoint
 
 exhaustive = pytest.mark.exhaustive
 

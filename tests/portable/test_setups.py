@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+
 from support import backends, oracle, portable, ranks
 from support.backends import cases, needs_newest, world_of
 from support.models import save_tiny_llama

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import peft
 import pytest
+
 from support import oracle, ranks
 from support.backends import needs_newest
 

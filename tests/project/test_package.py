@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.backends import needs_newest
 
 import hf_safe_save
+from support.backends import needs_newest
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests/fixtures/checkpoint_v1/checkpoint-2"

@@ -6,13 +6,13 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from support import damage, oracle
-from support.damage import CONFIG, PICKLED, Q0, WEIGHTS, codes, told
-from support.stock_methods import METHODS, method_model
 
 from hf_safe_save import SafeSaveError, repair, verify
 from hf_safe_save.disk import atomic
 from hf_safe_save.recovery.pieces import cast
+from support import damage, oracle
+from support.damage import CONFIG, PICKLED, Q0, WEIGHTS, codes, told
+from support.stock_methods import METHODS, method_model
 
 empty_all = damage.each_tensor(lambda name, tensor: tensor.new_empty(0))
 

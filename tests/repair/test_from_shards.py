@@ -13,13 +13,13 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+
+from hf_safe_save import repair, verify
 from support import damage, oracle, ranks, training
 from support.backends import needs_newest
 from support.damage import CONFIG, WEIGHTS, codes, told
 from support.models import save_tiny_llama
 from support.stock_methods import method_config
-
-from hf_safe_save import repair, verify
 
 ROOT = Path(__file__).parents[2]
 

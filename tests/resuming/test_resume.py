@@ -8,12 +8,12 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import oracle, ranks
-from support.backends import cases, needs_newest, world_of
-from support.training import build_trainer, checkpoints, lora, lora_config, on, train
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint
 from hf_safe_save.cli import main
+from support import oracle, ranks
+from support.backends import cases, needs_newest, world_of
+from support.training import build_trainer, checkpoints, lora, lora_config, on, train
 
 WEIGHTS = "adapter_model.safetensors"
 ONE_ROW = [{"input_ids": oracle.PROBE["input_ids"][0], "labels": oracle.PROBE["input_ids"][0]}] * 16

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 from safetensors import safe_open
+
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 from support import oracle, ranks
 from support.backends import cases, needs_newest, world_of
 from support.training import lora, resized, train
-
-from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 
 deepspeed = pytest.importorskip("deepspeed")
 

@@ -15,13 +15,13 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
+from hf_safe_save.trainer.guard.trainer import RELIED_ON
 from support import oracle, ranks
 from support.backends import cases, world_of
 from support.models import token_rows
 from support.training import Trainer, build_trainer, checkpoints, lora, on, train
-
-from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
-from hf_safe_save.trainer.guard.trainer import RELIED_ON
 
 WEIGHTS = "adapter_model.safetensors"
 

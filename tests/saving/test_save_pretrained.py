@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
+
+from hf_safe_save import SafeAdapterSave, SafeSaveError, save_adapter, verify
 from support import oracle, ranks
 from support.backends import cases, world_of
 from support.training import build_trainer, lora, lora_config, on, train
-
-from hf_safe_save import SafeAdapterSave, SafeSaveError, save_adapter, verify
 
 WEIGHTS = "adapter_model.safetensors"
 

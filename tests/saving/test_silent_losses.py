@@ -7,12 +7,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+
+from hf_safe_save import SafeAdapterSave
 from support import oracle, ranks
 from support.backends import NEWEST, cases, needs_newest, world_of
 from support.models import token_rows
 from support.training import lora, lora_config, on, resized, train
-
-from hf_safe_save import SafeAdapterSave
 
 
 def with_and_without(backend, base, tmp_path, extra=(), **options):

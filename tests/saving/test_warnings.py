@@ -7,11 +7,11 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+
+from hf_safe_save import SafeAdapterSave, save_adapter
 from support import oracle, ranks
 from support.backends import cases, world_of
 from support.training import build_trainer, checkpoints, lora, on, resized, train
-
-from hf_safe_save import SafeAdapterSave, save_adapter
 
 HEAD = "base_model.model.lm_head.weight"
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+
+from hf_safe_save import SafeAdapterSave
 from support import oracle
 from support.models import token_rows
 from support.training import ARGUMENTS, lora
-
-from hf_safe_save import SafeAdapterSave
 
 pytestmark = pytest.mark.gpu
 ROOT = Path(__file__).parents[2]

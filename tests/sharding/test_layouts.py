@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+
+from hf_safe_save import SafeAdapterSave, SafeSaveError, save_adapter
 from support import oracle, ranks
 from support.backends import cases, needs_newest, world_of
 from support.models import save_tiny_llama
 from support.training import build_trainer, lora, resized, train
-
-from hf_safe_save import SafeAdapterSave, SafeSaveError, save_adapter
 
 COLLECTIVES = (
     "all_to_all_single",

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import oracle, ranks
-from support.training import checkpoints, train
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
+from support import oracle, ranks
+from support.training import checkpoints, train
 
 ROOT = Path(__file__).parents[2]
 

@@ -26,7 +26,7 @@ from llamafactory.train import tuner  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 
 from hf_safe_save import cli, verify  # noqa: E402
-from support import backends, oracle, quiet, ranks  # noqa: E402, F401
+from support import backends, oracle, ranks  # noqa: E402
 
 # By its version: TRL must not be imported before LLaMA-Factory has patched transformers for it.
 needs_ppo = pytest.mark.skipif(Version(version("trl")) > Version("0.9.6"), reason="needs the stack lf-ppo")

@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from support import backends
-from support.quiet import datasets
 from support.training import lora_config
 
+datasets = pytest.importorskip("datasets")
 trl = pytest.importorskip("trl")
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 

@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+
 from support.damage import save_lora
 from support.models import save_tiny_llama
 

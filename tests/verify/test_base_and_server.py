@@ -2,12 +2,12 @@ import shutil
 
 import pytest
 import transformers
+
+from hf_safe_save import SafeSaveError, verify
 from support import damage
 from support.damage import codes, told
 from support.models import save_tiny_llama
 from support.stock_methods import method_model
-
-from hf_safe_save import SafeSaveError, verify
 
 pytestmark = pytest.mark.core
 

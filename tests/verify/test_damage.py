@@ -9,6 +9,9 @@ import peft
 import pytest
 import torch
 import transformers
+
+from hf_safe_save import verify
+from hf_safe_save.verification import verify_adapter
 from support import damage, ranks
 from support.damage import (
     CONFIG,
@@ -23,9 +26,6 @@ from support.damage import (
     without,
 )
 from support.stock_methods import method_model
-
-from hf_safe_save import verify
-from hf_safe_save.verification import verify_adapter
 
 OLD_EMPTY_HEADER = b'{},"__metadata__":{"format":"pt"}}'.ljust(40)
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1000\n"

@@ -4,10 +4,10 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import damage
-from support.damage import Q0, WEIGHTS, add_digests, add_seal, codes, edit_config, told
 
 from hf_safe_save import repair, verify
+from support import damage
+from support.damage import Q0, WEIGHTS, add_digests, add_seal, codes, edit_config, told
 
 
 @pytest.fixture

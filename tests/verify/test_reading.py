@@ -13,8 +13,6 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import damage
-from support.damage import CONFIG, PICKLED, Q0, WEIGHTS, codes
 
 from hf_safe_save import SafeSaveError, repair, verify
 from hf_safe_save.checks import adapter_config
@@ -23,6 +21,8 @@ from hf_safe_save.disk.scan import scan
 from hf_safe_save.disk.tensor_files import open_tensors
 from hf_safe_save.disk.tensors import FROM_TORCH, TensorInfo
 from hf_safe_save.findings import Code
+from support import damage
+from support.damage import CONFIG, PICKLED, Q0, WEIGHTS, codes
 
 FLOATS = [name for name in FROM_TORCH if "float" in name and hasattr(torch, name)]
 

@@ -8,12 +8,12 @@ import peft
 import pytest
 import torch
 import transformers as tf
+
+from hf_safe_save import verify
 from support import damage
 from support.damage import CONFIG, assert_clean, edit_config
 from support.models import save_tiny_llama
 from support.stock_methods import METHODS, as_if_trained, method_model
-
-from hf_safe_save import verify
 
 pytestmark = pytest.mark.core
 

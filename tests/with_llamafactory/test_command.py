@@ -7,10 +7,10 @@ import subprocess
 import sys
 
 import pytest
-from support import factory, ranks
-from support.factory import command, config_file, settings, train
 
 from hf_safe_save import cli
+from support import factory, ranks
+from support.factory import command, config_file, settings, train
 
 
 def seal_of(folder):

@@ -3,9 +3,9 @@
 import sys
 
 import pytest
-from support import factory, ranks
 
 from hf_safe_save import cli
+from support import factory, ranks
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 import torch
-from support import factory, ranks
-from support.factory import settings, train
 
 from hf_safe_save import SafeAdapterSave
+from support import factory, ranks
+from support.factory import settings, train
 
 
 def cut_short(file):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import transformers
-from support import factory, oracle, ranks
-from support.factory import needs_ppo, settings, train
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint
+from support import factory, oracle, ranks
+from support.factory import needs_ppo, settings, train
 
 BACKENDS = ("single", "ddp", "zero3")
 

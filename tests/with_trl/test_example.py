@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import oracle, ranks, reinforcement
 
 from hf_safe_save import verify
+from support import oracle, ranks, reinforcement
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,12 +4,12 @@ import json
 
 import pytest
 import torch
+
+from hf_safe_save import SafeAdapterSave, verify
 from support import oracle, ranks, reinforcement
 from support.backends import world_of
 from support.reinforcement import build_ppo
 from support.training import lora, on
-
-from hf_safe_save import SafeAdapterSave, verify
 
 pytestmark = pytest.mark.skipif(not reinforcement.HAS_TRAINER_PPO, reason="needs TRL 0.13 to 1.12")
 

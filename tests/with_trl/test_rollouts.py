@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support import ranks
-from support.quiet import datasets
 
 from hf_safe_save import SafeSaveError
 from hf_safe_save.integrations.trl import rollouts, save_rollouts
+from support import ranks
+
+datasets = pytest.importorskip("datasets")
 
 
 def together(body):

@@ -5,12 +5,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+
+from hf_safe_save import SafeSaveError, save_adapter, verify
 from support import oracle, ranks, reinforcement
 from support.backends import world_of
 from support.reinforcement import trl
 from support.training import lora_config
-
-from hf_safe_save import SafeSaveError, save_adapter, verify
 
 pytestmark = pytest.mark.skipif(not reinforcement.HAS_STEP_PPO, reason="needs TRL up to 0.11")
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 import transformers
+
+from hf_safe_save import SafeAdapterSave, verify
 from support import backends, oracle, ranks
 from support.backends import world_of
 from support.reinforcement import HAS_TRAINER_PPO, datasets, trl
 from support.training import ARGUMENTS, lora, on
-
-from hf_safe_save import SafeAdapterSave, verify
 
 if not backends.NEWEST or HAS_TRAINER_PPO:
     pytest.skip("needs the newest stack", allow_module_level=True)

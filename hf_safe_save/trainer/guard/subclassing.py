@@ -9,7 +9,7 @@ import copyreg
 import functools
 from typing import Any, SupportsIndex
 
-_ORIGINAL = "_hf_safe_save_original"
+ORIGINAL = "_hf_safe_save_original"
 
 
 def wrap(instance: Any, *, front: type | None = None, back: type | None = None, copied: bool = True) -> None:
@@ -27,7 +27,7 @@ def unwrap(instance: object) -> None:
 
 
 def original_class(instance: object) -> type:
-    kind: type = vars(type(instance)).get(_ORIGINAL, type(instance))
+    kind: type = vars(type(instance)).get(ORIGINAL, type(instance))
     return kind
 
 
@@ -52,7 +52,7 @@ def _subclass(original: type, front: type | None, back: type | None, copied: boo
         "__doc__": original.__doc__,
     }
     subclass = type(original)(
-        original.__name__, bases, {**names, _ORIGINAL: original, "__reduce_ex__": __reduce_ex__}
+        original.__name__, bases, {**names, ORIGINAL: original, "__reduce_ex__": __reduce_ex__}
     )
     return subclass
 
