@@ -22,11 +22,12 @@ TEXTS = [
 TOLERANCE = 0.25
 
 
-def load(name: str, seed: int, adds_tokens: bool):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+def load(options: argparse.Namespace, seed: int):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     transformers.set_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    if adds_tokens:
+    dtype = torch.bfloat16 if options.bf16 else torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+    if options.zero3:
         tokenizer.add_tokens(NEW_TOKENS)
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     return model, tokenizer
@@ -51,7 +52,7 @@ def zero3_config(on_gpus: bool) -> dict:
     return {
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_clipping": "auto",
-        "bf16": {"enabled": True},
+        "bf16": {"enabled": "auto"},
         "zero_optimization": {
             "stage": 3,
             "stage3_gather_16bit_weights_on_model_save": True,
@@ -68,13 +69,13 @@ def train(options: argparse.Namespace) -> None:
         max_steps=options.steps,
         per_device_train_batch_size=1,
         learning_rate=1e-3,
-        bf16=True,
+        bf16=options.bf16,
         use_cpu=not options.on_gpus,
         deepspeed=zero3_config(options.on_gpus) if options.zero3 else None,
         save_strategy="no",
         report_to=[],
     )
-    model, tokenizer = load(options.model, 0, options.zero3)
+    model, tokenizer = load(options, 0)
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=["q_proj", "v_proj"])
     model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     if not options.zero3:
@@ -109,7 +110,7 @@ def run(options: argparse.Namespace, folder: Path, protected: bool) -> tuple[flo
         sys.exit(f"{done.stdout}\n{done.stderr}\nTraining failed with exit status {done.returncode}.")
 
     device = "cuda" if options.on_gpus else "cpu"
-    base, tokenizer = load(options.model, 1, options.zero3)
+    base, tokenizer = load(options, 1)
     model = peft.PeftModel.from_pretrained(base, folder, autocast_adapter_dtype=False).to(device)
     error = (logits_of(model, tokenizer, device) - torch.load(folder / "logits.pt")).abs().max().item()
     return error, f"{(folder / 'adapter_model.safetensors').stat().st_size / 1e6:.1f} MB"
@@ -125,13 +126,17 @@ def main() -> int:
     options = parser.parse_args()
     options.zero3 = not options.without_deepspeed and importlib.util.find_spec("deepspeed") is not None
     options.on_gpus = options.zero3 and torch.cuda.device_count() >= 2
+    # On a processor without bf16 instructions, a step in bf16 takes many times as long.
+    options.bf16 = options.on_gpus or (
+        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
     if options.train:
         train(options)
         return 0
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print(f"{options.model}, LoRA, bf16, {options.steps} steps")
+    print(f"{options.model}, LoRA, {'bf16' if options.bf16 else 'fp32'}, {options.steps} steps")
     if options.zero3:
         where = "GPUs" if options.on_gpus else "CPU ranks"
         print(f"ZeRO-3 on 2 {where}, {len(NEW_TOKENS)} added tokens (mean_resizing=False)")

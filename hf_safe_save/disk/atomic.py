@@ -9,7 +9,7 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import BinaryIO
@@ -26,6 +26,7 @@ UNSUPPORTED = frozenset({errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINV
 # Small enough to be hashed while it is still in the processor's cache.
 READ_BLOCK = 256 * 1024
 _ABANDONED_AFTER_SECONDS = 3600
+_STALE_LOCK_SECONDS = 30
 
 Chunks = Iterable[bytes | memoryview]
 
@@ -211,13 +212,36 @@ def _publish(temporary: Path, path: Path) -> None:
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise
-        _publish_by_copy(temporary, path)
+        with _taking_turns(path):
+            _publish_by_copy(temporary, path)
+
+
+@contextlib.contextmanager
+def _taking_turns(path: Path) -> Iterator[None]:
+    """Replicas may all save to one folder. A lock whose holder has stopped writing there is taken over."""
+    lock = path.with_name(f"{names.TEMPORARY_PREFIX}lock.{path.name}")
+    sizes, last_progress = None, time.monotonic()
+    while time.monotonic() - last_progress < _STALE_LOCK_SECONDS:
+        with contextlib.suppress(FileExistsError):
+            lock.touch(exist_ok=False)
+            break
+        with contextlib.suppress(FileNotFoundError):
+            if sizes != (sizes := [entry.stat().st_size for entry in path.parent.iterdir()]):
+                last_progress = time.monotonic()
+        time.sleep(0.05)
+    try:
+        yield
+    finally:
+        remove_quietly(lock)
 
 
 def _publish_by_copy(temporary: Path, path: Path) -> None:
     """Without rename the final name must be written in place, so the old file gets a backup first."""
     backup = path.with_name(names.BACKUP_PREFIX + path.name)
     had_file = path.exists()
+    if had_file and file_digest(path) == file_digest(temporary):
+        remove_quietly(temporary)
+        return
     # A backup that a killed save left may be the only whole copy.
     if had_file and not backup.exists():
         _copy_in_place(path, backup)

@@ -109,8 +109,8 @@ def backend_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
     if changed:
         obstacles.append(f"{sample(changed)} changed size after it was sealed")
     obstacles += _broken_archives(checkpoint, [name for name in present if name not in changed])
-    if seal.backend.startswith("zero") and not needed:
-        obstacles.append("DeepSpeed cannot resume from a checkpoint made with save_only_model")
+    if seal.backend.startswith("zero") and not any(name.startswith("global_step") for name in needed):
+        obstacles.append("it has none of DeepSpeed's own files, as when it was made with save_only_model")
     return obstacles
 
 

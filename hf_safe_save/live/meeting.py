@@ -165,12 +165,14 @@ class _StoreMeeting(Meeting):
 
     def _wait(self, keys: dict[int, str], own_message: str, patience: float | None) -> None:
         listener = pulse.Listener(self._store, "alive", self._timeout)
-        for waited in pulse.waiting_turns():
+        # A peer that is in a step of ours, such as keeping refused weights, will come.
+        workers = pulse.Listener(self._store, "working", patience or self._timeout)
+        for _ in pulse.waiting_turns():
             if self._store.check(list(keys.values())):
                 return
             if self._store.check([f"{self._name}/broken"]):
                 raise self._break([])
-            if patience is not None and waited > patience:
+            if patience is not None and workers.is_due() and workers.silent(keys) == list(keys):
                 own = map(Finding.from_dict, json.loads(own_message)["findings"])
                 raise self._break([_on(finding, self.rank) for finding in own])
             if listener.is_due():

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from torch import nn
 
 from hf_safe_save.disk.tensors import TensorInfo, digest_of
@@ -66,6 +66,11 @@ class Plan:
     def size_of(self, name: str) -> int:
         shape, dtype = self.kinds[name]
         return math.prod(shape) * dtype.itemsize
+
+    def additions(self) -> set[str]:
+        """The tensors that we save and stock PEFT would not."""
+        trained = {adapter.sources[key] for adapter in self.adapters.values() for key in adapter.base_keys}
+        return trained | set(self.saved_in_doubt)
 
     def placeholders(self) -> dict[str, torch.Tensor]:
         return {name: skeleton.placeholder(*kind) for name, kind in self.kinds.items()}
@@ -173,7 +178,13 @@ class _Planner:
     def _require_complete(
         self, adapter: str, own: list[Slot], tensors: dict[str, torch.Tensor], sources: dict[str, str]
     ) -> None:
-        if not tensors:
+        # PEFT may still give embeddings, biases or shared projections of an adapter that was unloaded.
+        is_unloaded = (
+            isinstance(self.model._modules.get("base_model"), BaseTuner)
+            and not any(isinstance(module, BaseTunerLayer) for module in self.modules)
+            and not any(".modules_to_save." in slot.name for slot in own)
+        )
+        if is_unloaded or not tensors:
             raise fail(
                 Code.NO_TENSORS,
                 f"PEFT finds no tensor of the adapter {adapter!r} in the model. After merge_and_unload() or "

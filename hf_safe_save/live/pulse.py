@@ -29,7 +29,7 @@ def open_store() -> Any:
 
 
 def beat_interval(timeout: float) -> float:
-    return min(timeout / 5, 2.0)
+    return min(timeout / 5, 0.5)
 
 
 _steps_running: list[None] = []

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from hf_safe_save.disk import names
-from hf_safe_save.errors import fail
-from hf_safe_save.findings import Code, Report, size_text
+from hf_safe_save.errors import SafeSaveError, fail
+from hf_safe_save.findings import Code, Report, size_text, warning
 from hf_safe_save.live import gathered_elsewhere, pulse
 from hf_safe_save.live.conversion import convert
 from hf_safe_save.live.given import given_tensors
@@ -107,10 +107,11 @@ def save(
         adapters = list(view.folders(request.selected_adapters))
         given = alone.agree(lambda: given_tensors(view, adapters, request.state_dict))
         head = alone.agree(lambda: ValueHead(host, request.state_dict))
-        if head.is_whole and all(name in given or view.is_whole(name) for name in view.needs(adapters)):
-            with pulse.beating(timeout):
-                snapshot = take_snapshot(alone, view, adapters, request.is_main_process, given)
-                report = _finish(alone, snapshot, head, request, request.is_main_process, started)
+        absent = {name for name in view.needs(adapters) if name not in given and not view.is_whole(name)}
+        # What stock PEFT would not have saved either is not worth failing for.
+        can_do_without = head.is_whole and absent <= view.plan.additions()
+        if can_do_without and (given or not absent):
+            report = _save_alone(host, view, head, request, absent, timeout, started)
             _note(request)
             return report
 
@@ -118,13 +119,48 @@ def save(
     got_nothing = request.passes_state_dict and not (request.state_dict and request.is_main_process)
     if got_nothing and gathered_elsewhere.saved_by_first_rank(_PURPOSE, timeout, advice):
         return Report(str(request.directory))
-    with meet(_PURPOSE, timeout, advice) as meeting:
+    with contextlib.ExitStack() as stack:
+        try:
+            meeting = stack.enter_context(meet(_PURPOSE, timeout, advice))
+        except SafeSaveError:
+            if not can_do_without:
+                raise
+            return _save_alone(host, view, head, request, absent, timeout, started)
         node = int(os.environ.get("LOCAL_RANK", 0)) - meeting.rank if each_node else 0
         wish = [os.path.abspath(request.directory), node] if request.is_main_process else None
         # The first of the ranks that name the same folder writes it.
         writers = meeting.decide(lambda: wish, lambda wishes: [wishes.index(w) for w in wishes if w])
         snapshot = take_snapshot(meeting, view, adapters, meeting.rank in writers, given)
         return _finish(meeting, snapshot, head, request, meeting.rank in writers, started)
+
+
+def _save_alone(
+    host: Host,
+    view: View,
+    head: ValueHead,
+    request: Request,
+    absent: set[str],
+    timeout: float,
+    started: float,
+) -> Report:
+    """`absent` are sharded tensors that are no part of the adapter, and are left out."""
+    alone, left_out = Meeting(), []
+    if absent:
+        embeddings = False if absent & set(view.plan.saved_in_doubt) else view.contents.save_embedding_layers
+        view = View(host, Contents(embeddings, save_trained_base_weights=False))
+        message = (
+            "Tensors of the base model that were trained, or may have been resized, are sharded and were not "
+            "gathered, so the file holds the adapter without them. To include them, call the save on every "
+            "rank and pass no state_dict."
+        )
+        left_out = [warning(Code.TRAINED_NOT_SAVED, message, file=request.directory, tensors=sorted(absent))]
+        logger.warning("%s", *left_out)
+    adapters = list(view.folders(request.selected_adapters))
+    with pulse.beating(timeout):
+        given = given_tensors(view, adapters, request.state_dict)
+        snapshot = take_snapshot(alone, view, adapters, request.is_main_process, given)
+        report = _finish(alone, snapshot, head, request, request.is_main_process, started)
+    return Report(report.path, (*left_out, *report.findings))
 
 
 def every_rank_advice(call: str) -> str:

@@ -1,7 +1,7 @@
 """One checkpoint, from its mark to its seal. Every rank calls every method, in this order:
 
 1. `mark`: a writer records that the checkpoint is being written.
-2. The Trainer saves the model, then its own state. `agree` follows.
+2. The Trainer saves the model, then its own state. The ranks agree on how that went.
 3. `release`, if other callbacks follow: the folder is whole, should one of them copy it.
 4. `seal`: confirm the adapters, sync, seal; only then push, and delete older checkpoints.
 
@@ -25,6 +25,7 @@ from hf_safe_save.disk.seal import COMPLETE, SAVED, WRITING, Seal, SealedAdapter
 from hf_safe_save.disk.tensors import adapter_digest
 from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import SafeSaveError
+from hf_safe_save.findings import Code
 from hf_safe_save.live.snapshot import require_sound, take_snapshot
 from hf_safe_save.log import logger
 from hf_safe_save.trainer import folders, portability
@@ -107,15 +108,20 @@ class CheckpointSave:
         # Without a backend's collectives, the peers come as soon as their disks let them.
         will_come = trains_on and run.backend() == "ddp"
         error = meeting.report(cause, run.timeout if will_come else _PATIENCE_SECONDS)
+        # Unguarded, the Trainer has deleted the older ones. This one stays, unless its weights are bad.
+        is_refused = any(
+            finding.code in (Code.NOT_FINITE, Code.REPLICAS_DIFFER) for finding in error.findings
+        )
+        stays = self._is_sealed or not (self.guarded or is_refused)
         try:
-            if not self._is_sealed:
+            if not stays:
                 self._set_aside()
         finally:
             self.close()
         if meeting.broken or not trains_on:
             raise error from (cause.__cause__ if error is cause else cause)
         if meeting.leads:
-            outcome = "is sealed, but a later step failed" if self._is_sealed else "failed and was set aside"
+            outcome = "met a failure and stays in place" if stays else "failed and was set aside"
             logger.error(
                 "The checkpoint of step %d %s. Training goes on.\n%s", run.state.global_step, outcome, error
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,12 @@ from hf_safe_save.disk import atomic, names
 from hf_safe_save.disk.checkpoints import checkpoint_at
 from hf_safe_save.disk.resume_files import is_for_resuming
 from hf_safe_save.disk.seal import COMPLETE
-from hf_safe_save.latest import adapter_folders
+
+# The old checkpoint's weights and markers, which a resume would take for the new one's.
+_SUPERSEDED = re.compile(
+    r"(adapter_model|model|pytorch_model|value_head)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    rf"|{names.CONFIG}|{names.SIGTERM_MARKER}|{names.TEMPORARY_PREFIX}.*"
+)
 
 
 def make_room(folder: Path) -> None:
@@ -62,15 +68,18 @@ def set_aside(folder: Path, step: int) -> None:
             atomic.move_folder(folder, failed / f"step-{step}")
         except OSError:
             # A full disk has no room for even a folder's name.
-            atomic.remove_folder(folder)
+            if not checkpoint_at(folder).finished:
+                atomic.remove_folder(folder)
     settle_replaced(folder.parent)
 
 
 def _carry_over(old: Path, new: Path) -> None:
     """The Trainer would have written over the old checkpoint, and so kept files that a user put there."""
-    adapters = adapter_folders(old)
+    seal = checkpoint_at(old).seal
+    adapters = {adapter.folder for adapter in seal.adapters} if seal else set()
     for entry in old.iterdir():
-        is_state = is_for_resuming(entry.name) or entry in adapters or entry.name == names.SIGTERM_MARKER
-        is_weights = entry.name.startswith(("adapter_", "model", "pytorch_model", names.TEMPORARY_PREFIX))
-        if not (is_state or is_weights or (new / entry.name).exists()):
+        is_superseded = (
+            is_for_resuming(entry.name) or entry.name in adapters or _SUPERSEDED.fullmatch(entry.name)
+        )
+        if not (is_superseded or (new / entry.name).exists()):
             shutil.move(entry, new / entry.name)

@@ -116,11 +116,12 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             if getattr(run.args, "load_best_model_at_end", False):
                 best = run.state.best_model_checkpoint
                 confirm_restored(run, meeting, Path(best) if best else None, trains_on=False)
+            confirms = meeting.decide(lambda: others_follow, any)
             final = FinalSave(run, meeting)
             final.save()
             yield final
             # A callback may have ended the process group.
-            if others_follow and (meeting.size == 1 or pulse.is_distributed()):
+            if confirms and (meeting.size == 1 or pulse.is_distributed()):
                 final.confirm()
 
     def _seal_pending(self, memory: Memory) -> None:

@@ -88,7 +88,7 @@ class Run:
 
     def directory(self) -> Path:
         """Where the checkpoints go: output_dir, or a trial's folder in a hyperparameter search."""
-        if getattr(self.trainer, "hp_search_backend", None) is not None:
+        if hasattr(self.trainer, "hp_search_backend") and hasattr(self.trainer, "_get_output_dir"):
             assert self.trainer is not None
             return Path(self.trainer._get_output_dir(trial=getattr(self.trainer, "_trial", None)))
         return Path(self.args.output_dir)

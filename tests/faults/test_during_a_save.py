@@ -323,3 +323,43 @@ def test_the_checkpoint_on_sigterm_is_sealed_when_the_signal_comes_at_different_
     resumed = ranks.run(world, lambda: job(False, "run", resume=True))[0].value
     unbroken = ranks.run(world, lambda: job(False, "unbroken"))[0].value
     assert torch.equal(resumed["logits"], unbroken["logits"])
+
+
+def test_continue_waits_for_refused_weights_on_slow_storage(base, tmp_path):
+    def job():
+        real = os.replace
+        os.replace = lambda *paths: (time.sleep(3 * ("refused" in str(paths[1]))), real(*paths))
+        heal = at_step(3, lambda model: [p.data.nan_to_num_(0.0) for p in model.parameters()])
+        stop = on(
+            "on_step_end", lambda args, state, control, _: setattr(control, "should_training_stop", True), 3
+        )
+        train(
+            "zero2",
+            base,
+            tmp_path,
+            [SafeAdapterSave(on_checkpoint_failure="continue"), at_step(2, poison), heal, stop],
+        )
+
+    assert ranks.run(2, job)[0].logged("step 2 failed and was set aside") == 1
+
+
+def test_without_the_guard_a_failure_of_ours_leaves_the_only_checkpoint(base, tmp_path):
+    full = at_step(4, lambda model: failing(os, "fsync", errno.ENOSPC))
+    callbacks = [SafeAdapterSave(guard_trainer=False), full]
+    ranks.refused(1, lambda: train("single", base, tmp_path, callbacks, save_total_limit=1), "write-failed")
+    assert latest_checkpoint(tmp_path) == str(tmp_path / "checkpoint-4")
+
+
+def test_replicas_that_all_save_to_one_folder_without_rename(base, tmp_path):
+    def job():
+        torch.manual_seed(0)
+        model = lora(transformers.AutoModelForCausalLM.from_pretrained(base))
+        torch.distributed.init_process_group("gloo")
+        failing(os, "replace", errno.ENOSYS)
+        for _ in range(10):
+            own_slice(model).add_(1)
+            torch.distributed.barrier()
+            save_adapter(model, tmp_path)
+        return oracle.live_parameters(model)
+
+    oracle.assert_same_lora(tmp_path, ranks.run(3, job)[0].value)

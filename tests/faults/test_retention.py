@@ -69,7 +69,7 @@ def test_the_best_checkpoint_is_kept(base, tmp_path):
 @pytest.mark.parametrize("fault", ["kill", "ENOSPC", None])
 def test_the_only_checkpoint_survives_a_failed_save_of_the_same_name(base, tmp_path, fault):
     earlier = run(base, tmp_path, max_steps=2).value
-    (tmp_path / "checkpoint-2/notes.txt").write_text("mine")
+    (tmp_path / "checkpoint-2/model-notes.txt").write_text("mine")
 
     def job():
         operations = FileOperations(tmp_path, 12 if fault else None, fault)
@@ -82,7 +82,7 @@ def test_the_only_checkpoint_survives_a_failed_save_of_the_same_name(base, tmp_p
     assert later.logged("STRUCK") == bool(fault)
     oracle.assert_holds(base, latest_checkpoint(tmp_path), earlier if fault else later.value)
     run(base, tmp_path, resume=True, max_steps=3)
-    assert (tmp_path / "checkpoint-2/notes.txt").read_text() == "mine"
+    assert (tmp_path / "checkpoint-2/model-notes.txt").read_text() == "mine"
     assert not (tmp_path / "_replaced").exists()
 
 

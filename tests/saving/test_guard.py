@@ -21,7 +21,7 @@ from hf_safe_save.trainer.guard.trainer import RELIED_ON
 from support import oracle, ranks
 from support.backends import cases, world_of
 from support.models import token_rows
-from support.training import Trainer, build_trainer, checkpoints, lora, on, train
+from support.training import Trainer, build_trainer, checkpoints, lora, on, resized, train
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -102,9 +102,8 @@ def test_the_final_adapter_follows_what_later_callbacks_do(base, tmp_path):
                 parameter.data.mul_(0.5)
 
     def job(name, action):
-        return oracle.observe(
-            train("single", base, tmp_path / name, [SafeAdapterSave(), on("on_train_end", action)])
-        )
+        callbacks = [SafeAdapterSave(), on("on_train_end", action)]
+        return oracle.observe(train("single", base, tmp_path / name, callbacks, adapt=resized))
 
     actions = {
         "averaged": average,
@@ -113,7 +112,9 @@ def test_the_final_adapter_follows_what_later_callbacks_do(base, tmp_path):
     }
     for name, action in actions.items():
         live = ranks.run(1, lambda: job(name, action))[0].value  # noqa: B023
-        assert oracle.distance(base, tmp_path / name / "final_adapter", live["logits"]) < 1e-5, name
+        assert (
+            oracle.distance(base, tmp_path / name / "final_adapter", live["logits"], vocabulary=100) < 1e-5
+        ), name
         assert verify(tmp_path / name / "final_adapter").ok
 
 
@@ -377,3 +378,38 @@ def test_the_private_names_that_the_guard_relies_on():
     assert "self._trial = " in inspect.getsource(Trainer._hp_search_setup)
     assert "self.call_event(" in inspect.getsource(transformers.trainer_callback.CallbackHandler.on_save)
     assert callable(torch.distributed.distributed_c10d._get_default_store)
+
+
+def test_callbacks_that_only_one_rank_has(base, tmp_path):
+    def job():
+        extra = [on(event, lambda *_: None) for event in ("on_save", "on_train_end") if ranks.rank() == 0]
+        return oracle.observe(train("ddp", base, tmp_path, [SafeAdapterSave(timeout=10), *extra]))
+
+    oracle.assert_holds(base, tmp_path / "final_adapter", ranks.run(2, job)[0].value)
+
+
+@pytest.mark.parametrize("backend", ["single", "zero3"])
+def test_a_save_pretrained_that_was_wrapped_on_the_instance(base, tmp_path, backend):
+    def adapt(model):
+        model = lora(model)
+        stock = model.save_pretrained
+        model.save_pretrained = lambda *args, **kwargs: stock(*args, **kwargs)
+        return model
+
+    def job():
+        trainer = train(backend, base, tmp_path, [SafeAdapterSave()], adapt=adapt)
+        trainer.save_model()
+        return oracle.observe(trainer)
+
+    first = ranks.run(world_of(backend), job)[0]
+    oracle.assert_holds(base, tmp_path, first.value)
+    assert not first.logged("hf_safe_save WARNING")
+
+
+def test_a_subclass_that_chooses_the_checkpoints_folder(base, tmp_path):
+    class Elsewhere(Trainer):
+        def _get_output_dir(self, trial):
+            return str(tmp_path / "elsewhere")
+
+    ranks.run(1, lambda: bool(train("single", base, tmp_path, [SafeAdapterSave()], trainer_class=Elsewhere)))
+    assert (tmp_path / "elsewhere/checkpoint-4/safe_save.json").exists()

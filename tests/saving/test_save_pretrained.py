@@ -275,3 +275,25 @@ def test_bad_arguments_are_named(model, base, tmp_path):
         with pytest.raises(SafeSaveError, match=words):
             call()
     assert (tmp_path / "file").read_text() == "mine"
+
+
+def test_a_gathered_adapter_without_the_unfrozen_base_is_saved_with_a_warning(base, tmp_path):
+    def adapt(model):
+        model = lora(model)
+        model.base_model.model.model.norm.requires_grad_(True)
+        return model
+
+    def job():
+        trainer = train(
+            "zero3", base, tmp_path, [SafeAdapterSave(timeout=5)], adapt=adapt, save_strategy="no"
+        )
+        live = oracle.live_parameters(trainer.model)
+        if ranks.rank() == 0:
+            trainer.model.save_pretrained(
+                tmp_path, state_dict={k: v for k, v in live.items() if "lora_" in k}
+            )
+        return live
+
+    first = ranks.run(2, job)[0]
+    oracle.assert_same_lora(tmp_path, first.value)
+    assert first.logged("[trained-not-saved]") == 1

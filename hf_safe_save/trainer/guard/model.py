@@ -62,6 +62,12 @@ def guard_models(run: Run) -> None:
         subclassing.wrap(model, back=layer, copied=False)
 
 
+def has_own_save(model: Any) -> bool:
+    """Whether a subclass, or a function set on the instance, comes before the guard."""
+    guarded = (_GuardedPeftModel.save_pretrained, _GuardedPreTrainedModel.save_pretrained)
+    return getattr(model.save_pretrained, "__func__", None) not in guarded
+
+
 def release_models(run: Run) -> None:
     for host, _ in run.targets:
         if _PROTECTED.pop(host.model, None):

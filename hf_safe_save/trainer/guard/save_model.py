@@ -18,7 +18,7 @@ from hf_safe_save.live.save import every_rank_advice
 from hf_safe_save.live.snapshot import Snapshot
 from hf_safe_save.live.view import View
 from hf_safe_save.trainer.confirm import Proofs, adapter_home, mend, sound_snapshot, write_all
-from hf_safe_save.trainer.guard.model import guard_models, intercepting, serve
+from hf_safe_save.trainer.guard.model import guard_models, has_own_save, intercepting, serve
 from hf_safe_save.trainer.guard.subclassing import original_class
 from hf_safe_save.trainer.run import Run, Target
 
@@ -34,7 +34,7 @@ def save_model(run: Run, folder: Path, stock_save: Callable[[], object]) -> Proo
     alone = Meeting()
     views = alone.agree(lambda: [run.view(target) for target in run.targets])
     # A checkpoint has all ranks at hand, and reads the slices even of what happens to be gathered.
-    in_checkpoint = run.memory.checkpoint is not None
+    in_checkpoint = run.memory.checkpoint is not None and run.memory.checkpoint.in_trainer
     together = any(_needs_peers(view, in_checkpoint) for view in views)
     timeout = run.timeout if in_checkpoint else run.options.call_timeout
     advice = every_rank_advice("trainer.save_model() or push_to_hub()")
@@ -43,7 +43,7 @@ def save_model(run: Run, folder: Path, stock_save: Callable[[], object]) -> Proo
         if target.host.path:
             # The Trainer saves the wrapper's whole state, and resumes from that.
             _save_through(run, meeting, views, folder, started, lambda _: stock_save())
-        elif overrides(run.trainer, "_save"):
+        elif overrides(run.trainer, "_save") or has_own_save(target.host.model):
             _save_through(run, meeting, views, folder, started, functools.partial(_call_save, run, folder))
         else:
             snapshot = sound_snapshot(run, meeting, target, views[0])

@@ -84,11 +84,13 @@ class Front(Trainer):  # type: ignore[misc]
                 super()._save_checkpoint(*args, **kwargs)
             finally:
                 self.args.save_total_limit, checkpoint.in_trainer = limit, False
-            checkpoint.agree()
+            # Some ranks may have callbacks that others lack.
+            callbacks = self.callback_handler.callbacks
+            others_follow = checkpoint.meeting.decide(lambda: others_listen(callbacks, "on_save"), any)
             # The Trainer clears this flag when it fires on_save. If it is not set, none will follow.
             if not self.control.should_save:
                 checkpoint.seal()
-            elif others_listen(self.callback_handler.callbacks, "on_save"):
+            elif others_follow:
                 checkpoint.release()
 
     def save_model(self, *args: Any, **kwargs: Any) -> Any:
