@@ -39,10 +39,10 @@ class Work:
     model: dict = field(default_factory=dict)
     lora: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
-    repeats: int = 5
+    repeats: int = 3
 
 
-STANDARD = Work("standard", repeats=11)
+STANDARD = Work("standard", repeats=5)
 SCALED = [
     Work("base ten times as deep", {"num_hidden_layers": 300}, {"layers_to_transform": list(range(30))}),
     Work("ten times the bytes", lora={"r": 640}),
@@ -55,7 +55,6 @@ SCALED = [
         "with embeddings",
         {"vocab_size": 700_000, "tie_word_embeddings": False},
         options={"save_embedding_layers": True},
-        repeats=3,
     ),
 ]
 
@@ -118,8 +117,11 @@ def _on_rank(backend, work, folder, with_stock, checkpoints, options):
         }
         contenders |= {"steps": (True, step), "stock steps": (False, step)}
     times = {name: [] for name in contenders}
-    for _ in range(work.repeats + 1):
+    for turn in range(work.repeats + 1):
         for name, (is_protected, action) in contenders.items():
+            # A checkpoint takes seconds, most of them in the backend's own files.
+            if "pause" in name and turn > 3:
+                continue
             callback.attach(trainer) if is_protected else trainer.pop_callback(SafeAdapterSave)
             times[name].append(_time(action, folder / "target"))
     # The first round warms up.
@@ -140,6 +142,7 @@ def _trained(backend, work, folder, callback):
         per_device_train_batch_size=1,
         save_strategy="no",
         report_to=[],
+        disable_tqdm=True,
     )
     config = transformers.LlamaConfig(**{**SMOL, **work.model})
     # With a config on the disk, neither save asks the Hub about the vocabulary.

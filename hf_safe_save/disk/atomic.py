@@ -25,6 +25,7 @@ from hf_safe_save.findings import Code
 UNSUPPORTED = frozenset({errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EXDEV})
 # Small enough to be hashed while it is still in the processor's cache.
 READ_BLOCK = 256 * 1024
+_WRITE_BLOCK = 4 * 2**20
 _ABANDONED_AFTER_SECONDS = 3600
 _STALE_LOCK_SECONDS = 30
 
@@ -90,6 +91,19 @@ class Transaction:
         self._staged.clear()
         for folder in folders:
             sync_path(folder)
+
+
+def write_eagerly(file: BinaryIO, chunks: Chunks) -> None:
+    """Sets the disk to work while later bytes are still being copied, so that the fsync has little left."""
+    sent = written = 0
+    for chunk in chunks:
+        for start in range(0, len(chunk), _WRITE_BLOCK):
+            written += file.write(chunk[start : start + _WRITE_BLOCK])
+            if written - sent >= _WRITE_BLOCK and hasattr(os, "posix_fadvise"):
+                # For pages that are dirty, this advice starts their writeback and keeps them cached.
+                with contextlib.suppress(OSError):
+                    os.posix_fadvise(file.fileno(), sent, written - sent, os.POSIX_FADV_DONTNEED)
+                sent = written
 
 
 def write_bytes(path: Path, data: bytes) -> None:

@@ -13,7 +13,7 @@ from typing import BinaryIO
 import xxhash
 
 from hf_safe_save.disk import names
-from hf_safe_save.disk.atomic import READ_BLOCK, Transaction
+from hf_safe_save.disk.atomic import READ_BLOCK, Transaction, write_eagerly
 from hf_safe_save.disk.digests import DigestRecord
 from hf_safe_save.disk.header import Header, encode_header, read_header
 from hf_safe_save.disk.tensors import BITS, TensorInfo
@@ -36,9 +36,7 @@ def stage_weights(
     header = encode_header(tensors, record.to_metadata())
 
     def write(file: BinaryIO) -> None:
-        file.write(header)
-        for tensor in tensors:
-            file.write(data[tensor.name])
+        write_eagerly(file, [header, *(data[tensor.name] for tensor in tensors)])
 
     def prove(temporary: Path) -> None:
         with open(temporary, "rb") as file:
