@@ -66,6 +66,11 @@ def test_the_last_sealed_checkpoint_verifies_and_resumes(base, tmp_path, backend
         folder = tmp_path / "run"
         where = f"{fault} on rank {rank} at {unbroken[rank].value[1][at]}"
         outcomes = ranks.launch(world, lambda: struck(backend, base, folder, rank, at, fault), grace=3)  # noqa: B023
+        if world > 1 and not outcomes[rank].logged("STRUCK"):
+            # Whichever rank is first makes DeepSpeed's folder, so a rank may have one operation less.
+            assert (rank, at + 1) not in points, where
+            shutil.rmtree(folder)
+            continue
         assert outcomes[rank].logged("STRUCK"), where
         assert outcomes[rank].ending == ("killed" if fault == "kill" else "raised"), where
         went_through = outcomes[rank].error_type == "KeyboardInterrupt"
