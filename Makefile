@@ -1,5 +1,4 @@
 # Each target builds the environment that it needs, under .venvs/.
-STACKS := old lf lf-ppo trl-step-ppo trl-ppo new
 STACK ?= new
 PYTEST_ARGS ?=
 
@@ -12,8 +11,13 @@ test-stack:
 	@scripts/make-env $(STACK)
 	.venvs/$(STACK)/bin/python -m pytest -q -n 2 --dist worksteal $(PYTEST_ARGS)
 
-test-stacks:
-	@for stack in $(STACKS); do $(MAKE) --no-print-directory test-stack STACK=$$stack || exit; done
+test-stacks: test
+	$(MAKE) test-stack STACK=old PYTEST_ARGS="-m core"
+	$(MAKE) test-stack STACK=lf PYTEST_ARGS="-m core"
+	$(MAKE) test-stack STACK=lf PYTEST_ARGS=tests/with_llamafactory
+	$(MAKE) test-stack STACK=lf-ppo PYTEST_ARGS=tests/with_llamafactory
+	$(MAKE) test-stack STACK=trl-ppo PYTEST_ARGS=tests/with_trl
+	$(MAKE) test-stack STACK=trl-step-ppo PYTEST_ARGS=tests/with_trl
 
 test-exhaustive:
 	@$(MAKE) --no-print-directory test PYTEST_ARGS="--exhaustive -m exhaustive"

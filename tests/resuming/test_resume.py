@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from hf_safe_save import SafeAdapterSave, latest_checkpoint
 from hf_safe_save.cli import main
 from support import oracle, ranks
-from support.backends import cases, needs_newest, world_of
+from support.backends import cases, needs_add_adapter, needs_newest, world_of
 from support.training import build_trainer, checkpoints, lora, lora_config, on, train
 
 WEIGHTS = "adapter_model.safetensors"
@@ -105,7 +105,11 @@ def unfrozen(model):
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("backend", "adapt"),
-    [*(("single", a) for a in (bf16_adapter, by_transformers, prompt, unfrozen)), ("zero3", p_tuning)],
+    [
+        *(("single", a) for a in (bf16_adapter, prompt, unfrozen)),
+        pytest.param("single", by_transformers, marks=needs_add_adapter),
+        ("zero3", p_tuning),
+    ],
 )
 def test_kinds_of_adapter_resume_exactly(base, tmp_path, backend, adapt):
     def job(**options):
@@ -138,7 +142,7 @@ def test_p_tuning_says_that_it_cannot(base, tmp_path):
     [
         *((case.values[0], awkward(0)) for case in cases("single", "ddp", "zero3")),
         *(pytest.param(backend, lora, marks=needs_newest) for backend in ("fsdp1", "fsdp2", "tp")),
-        ("single", by_transformers),
+        pytest.param("single", by_transformers, marks=needs_add_adapter),
         ("single", p_tuning),
     ],
 )

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from hf_safe_save import SafeAdapterSave
 from support import oracle, ranks
-from support.backends import NEWEST, cases, needs_newest, world_of
+from support.backends import NEWEST, cases, needs_add_adapter, needs_newest, world_of
 from support.models import token_rows
 from support.training import lora, lora_config, on, resized, train
 
@@ -87,6 +87,7 @@ def test_a_second_frozen_adapter_under_zero3(base, tmp_path):
         )
 
 
+@needs_add_adapter
 @pytest.mark.parametrize("backend", cases("single", "zero3", "fsdp2"))
 def test_adapters_added_by_transformers(base, tmp_path, backend):
     def adapt(model):

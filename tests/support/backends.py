@@ -4,9 +4,11 @@ import contextlib
 import importlib.util
 import os
 
+import peft
 import pytest
 import transformers
 from packaging.version import Version
+from transformers.integrations.peft import MIN_PEFT_VERSION
 
 if importlib.util.find_spec("deepspeed"):
     import deepspeed
@@ -15,6 +17,9 @@ TRANSFORMERS = Version(transformers.__version__)
 # Before this release the Trainer refuses FSDP on a CPU, and PEFT has no tensor parallelism on DTensors.
 NEWEST = Version("5.27") <= TRANSFORMERS
 needs_newest = pytest.mark.skipif(not NEWEST, reason="needs the newest stack")
+needs_add_adapter = pytest.mark.skipif(
+    Version(peft.__version__) < Version(MIN_PEFT_VERSION), reason="transformers refuses this release of PEFT"
+)
 
 if TRANSFORMERS.major < 5:
     # These releases unpickle their own random state and shards without an allow-list.
