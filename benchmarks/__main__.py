@@ -101,7 +101,7 @@ def portable():
         pauses = plain[0]["pause"], with_state[0]["pause"]
         return [SETUPS[backend], *map(ms, pauses), times(pauses[1] / pauses[0])]
 
-    table(["Checkpoint pause", "Plain", "`portable=True`", "Ratio"], map(row, ["single", "zero3", "fsdp2"]))
+    table(["Checkpoint pause", "Plain", "`portable=True`", "Ratio"], map(row, ["single", "zero3"]))
 
 
 def chart(results):

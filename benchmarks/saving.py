@@ -73,6 +73,7 @@ def _on_rank(backend, work, folder, with_stock, checkpoints, options):
     trainer.save_model(str(folder / "first"))
     weights = folder / "first/adapter_model.safetensors"
     results = {"peak": _peak_memory(lambda: trainer.save_model(str(folder / "peak")))}
+    _wait_for_all()
     size = weights.stat().st_size
 
     def save(target):
