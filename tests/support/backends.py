@@ -122,6 +122,22 @@ def start_deepspeed():
             deepspeed.ops.__compatible_ops__[op] = False
     os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1"))
     deepspeed.init_distributed("gloo")
+    if Version(deepspeed.__version__) < Version("0.16"):
+        _gather_one_at_a_time()
+
+
+def _gather_one_at_a_time():
+    """DeepSpeed 0.15 waits only for the last of several gathers. NCCL keeps their order, and gloo does not.
+
+    Training then now and again reads weights that have not arrived, and diverges.
+    """
+    gather = deepspeed.zero.Init._allgather_params_coalesced
+
+    def gather_each(self, parameters, *args, **kwargs):
+        for parameter in parameters:
+            gather(self, [parameter], *args, **kwargs)
+
+    deepspeed.zero.Init._allgather_params_coalesced = gather_each
 
 
 def _start_deepspeed(stage, zero):

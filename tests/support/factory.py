@@ -114,7 +114,8 @@ def job(config, *overrides, start=None, **hooks):
 def train(config, *overrides, **options):
     """Each rank's Outcome, of a run that must succeed."""
     outcomes = ranks.run(world_of(config), job(config, *overrides, **options))
-    assert all(outcome.value.get("status", 0) == 0 for outcome in outcomes)
+    for outcome in outcomes:
+        assert outcome.value.get("status", 0) == 0, outcome.log.partition("hf-safe-save: ")[2]
     return outcomes
 
 
