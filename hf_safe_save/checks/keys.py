@@ -13,7 +13,7 @@ from hf_safe_save.findings import Code, Finding, error, warning
 
 PREFIX = "base_model.model."
 
-_WRAPPERS = {
+WRAPPERS = {
     "_orig_mod": "torch.compile",
     "_fsdp_wrapped_module": "FSDP",
     "_checkpoint_wrapped_module": "activation checkpointing",
@@ -50,8 +50,8 @@ def parse_key(
     """`adapters` are the names to look for where a key's form does not give the name away."""
     faults: list[str] = []
     words = key.split(".")
-    faults += [f"have {word}. from {_WRAPPERS[word]} in them" for word in _WRAPPERS if word in words]
-    name = _without_ambiguous([word for word in words if word not in _WRAPPERS], config, hint, faults)
+    faults += [f"have {word}. from {WRAPPERS[word]} in them" for word in WRAPPERS if word in words]
+    name = _without_ambiguous([word for word in words if word not in WRAPPERS], config, hint, faults)
     name, adapter = _without_adapter_name(name, config, adapters)
     if adapter is not None:
         faults.append("have the adapter's name left in")

@@ -8,12 +8,13 @@ from collections.abc import Mapping
 
 import torch
 
+from hf_safe_save.checks.keys import WRAPPERS
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.live.backends import dtensor
 from hf_safe_save.live.view import View
 
-_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(rf"(?<![^.])({'|'.join(WRAPPERS)})\.")
 
 
 def given_tensors(

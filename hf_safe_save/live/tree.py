@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from peft import PeftModel
 from torch import nn
 
+from hf_safe_save.checks.keys import WRAPPERS
 from hf_safe_save.live.backends import Holdings
 
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 # By class, because a user's own submodule may be called `module`.
 _WRAPS_AS_MODULE = frozenset({"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"})
 
@@ -36,7 +36,7 @@ class Slot(NamedTuple):
 
 def wrapped_name(module: nn.Module) -> str | None:
     """If `module` is a backend's wrapper, the name of the module inside."""
-    for name in _WRAPPED:
+    for name in WRAPPERS:
         if name in module._modules:
             return name
     is_wrapper = any(kind.__name__ in _WRAPS_AS_MODULE for kind in type(module).__mro__)

@@ -18,6 +18,7 @@ from transformers import Trainer
 from hf_safe_save.findings import Code
 from hf_safe_save.portable.resume import Resume
 from hf_safe_save.trainer.guard import subclassing
+from hf_safe_save.trainer.guard.twins import twin_of
 from hf_safe_save.trainer.restored import confirm_restored
 from hf_safe_save.trainer.routes import best_needs_adapter_file
 from hf_safe_save.trainer.run import Memory, Run
@@ -103,12 +104,7 @@ def loading_methods() -> dict[str, types.FunctionType]:
 
 
 def _without_deepspeed_loader() -> type:
-    """Twins of those methods, to which that function does nothing. The Trainer's module stays as it is."""
-    twins = {}
-    for name, function in loading_methods().items():
-        scope = {**function.__globals__, DEEPSPEED_LOADER: lambda *args, **kwargs: None}
-        twins[name] = types.FunctionType(
-            function.__code__, scope, name, function.__defaults__, function.__closure__
-        )
-        twins[name].__kwdefaults__ = function.__kwdefaults__
+    """Twins of those methods, to which that function does nothing."""
+    idle = {DEEPSPEED_LOADER: lambda *args, **kwargs: None}
+    twins = {name: twin_of(function, idle) for name, function in loading_methods().items()}
     return type("WithoutDeepSpeedLoader", (Trainer,), twins)

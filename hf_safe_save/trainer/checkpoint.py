@@ -31,7 +31,7 @@ from hf_safe_save.log import logger
 from hf_safe_save.trainer import folders, portability
 from hf_safe_save.trainer.confirm import Proofs, adapter_home, confirm, notice_standstill
 from hf_safe_save.trainer.retention import expired
-from hf_safe_save.trainer.run import Run, Target
+from hf_safe_save.trainer.run import Memory, Run, Target
 from hf_safe_save.trainer.start import remember_best
 
 # How long a rank that failed in the Trainer's code waits to see whether its peers can still agree.
@@ -254,6 +254,13 @@ class CheckpointSave:
     def _is_ours(self) -> bool:
         seal = checkpoint_at(self.folder).seal
         return seal is not None and self._seal is not None and seal.sequence == self._seal.sequence
+
+
+def seal_pending(memory: Memory) -> None:
+    """For a checkpoint that no `on_save` followed."""
+    if (checkpoint := memory.checkpoint) is not None:
+        with checkpoint.abandoned_on_error():
+            checkpoint.seal()
 
 
 def _copy_adapter(source: Path, target: Path) -> None:

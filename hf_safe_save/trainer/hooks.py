@@ -13,7 +13,7 @@ from hf_safe_save.findings import Code, warning
 from hf_safe_save.live import pulse
 from hf_safe_save.trainer import start
 from hf_safe_save.trainer.callers import resumed_from, trainer_of
-from hf_safe_save.trainer.checkpoint import CheckpointSave
+from hf_safe_save.trainer.checkpoint import CheckpointSave, seal_pending
 from hf_safe_save.trainer.final import FinalSave
 from hf_safe_save.trainer.options import Options
 from hf_safe_save.trainer.restored import confirm_restored, drop_stray_adapters
@@ -44,7 +44,7 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         memory = self._memory(args)
         memory.progress.before_step(kwargs.get("optimizer"))
-        self._seal_pending(memory)
+        seal_pending(memory)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._memory(args).progress.after_step(kwargs.get("optimizer"))
@@ -111,7 +111,7 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def _around_train_end(self, run: Run, *, others_follow: bool) -> Iterator[FinalSave]:
-        self._seal_pending(run.memory)
+        seal_pending(run.memory)
         with run.meet("end") as meeting:
             if getattr(run.args, "load_best_model_at_end", False):
                 best = run.state.best_model_checkpoint
@@ -123,9 +123,3 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             # A callback may have ended the process group.
             if confirms and (meeting.size == 1 or pulse.is_distributed()):
                 final.confirm()
-
-    def _seal_pending(self, memory: Memory) -> None:
-        """For a checkpoint that no `on_save` followed."""
-        if (checkpoint := memory.checkpoint) is not None:
-            with checkpoint.abandoned_on_error():
-                checkpoint.seal()

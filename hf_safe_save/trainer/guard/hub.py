@@ -9,19 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from hf_safe_save.disk import atomic
+from hf_safe_save.trainer.guard.twins import twin_of
 
 
 def with_atomic_copies(push: Any) -> Callable[..., object]:
-    """A twin of `push` that sees another `shutil.copy`. The function and its module stay as they are."""
+    """A twin of `push` that sees another `shutil.copy`."""
     function = getattr(push, "__func__", None)
     if not isinstance(function, types.FunctionType) or function.__globals__.get("shutil") is not shutil:
         return push  # type: ignore[no-any-return]
     stand_in = types.SimpleNamespace(**{**vars(shutil), "copy": _copy})
-    scope = {**function.__globals__, "shutil": stand_in}
-    twin = types.FunctionType(
-        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
-    )
-    return types.MethodType(twin, push.__self__)
+    return types.MethodType(twin_of(function, {"shutil": stand_in}), push.__self__)
 
 
 def _copy(source: str, target: str) -> None:

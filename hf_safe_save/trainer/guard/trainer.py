@@ -14,7 +14,7 @@ from transformers import Trainer
 
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.trainer import portability
-from hf_safe_save.trainer.checkpoint import CheckpointSave
+from hf_safe_save.trainer.checkpoint import CheckpointSave, seal_pending
 from hf_safe_save.trainer.guard import subclassing
 from hf_safe_save.trainer.guard.fsdp1_optimizer import load_optimizer
 from hf_safe_save.trainer.guard.handler import guarding_hooks, others_listen
@@ -72,9 +72,7 @@ class Front(Trainer):  # type: ignore[misc]
         if run is None:
             super()._save_checkpoint(*args, **kwargs)
             return
-        if (pending := run.memory.checkpoint) is not None:
-            with pending.abandoned_on_error():
-                pending.seal()
+        seal_pending(run.memory)
         checkpoint = CheckpointSave(run, run.checkpoint_folder(), guarded=True)
         limit = self.args.save_total_limit
         with checkpoint.abandoned_on_error():
