@@ -15,12 +15,9 @@ import torch.distributed as dist
 from hf_safe_save.disk.tensors import digest_of
 from hf_safe_save.live import raw
 from hf_safe_save.live.backends.held import Held
+from hf_safe_save.live.buckets import Piece, fill_buckets
 from hf_safe_save.live.raw import Bytes
 
-LARGEST_BUCKET = 256 * 2**20
-SMALLEST_BUCKET = 16 * 2**20
-# Between those limits a bucket is this share of the whole, which bounds a writer's extra memory.
-_BUCKETS = 6
 _ALIGNMENT = 64
 
 
@@ -28,23 +25,27 @@ class Gather:
     """Made by every rank with the same names. Making one allocates; agree on that before calling `run`."""
 
     def __init__(self, held: Mapping[str, Held], rank: int, size: int, writers: Sequence[int]) -> None:
-        self._held, self._rank, self._size, self._writers = held, rank, size, writers
-        self._buckets = list(_buckets(held))
+        self._held, self._rank, self._size = held, rank, size
+        self._buckets = list(fill_buckets(held, rank))
         self._error: Exception | None = None
         # On writers: each whole tensor, row-major.
         self.whole: dict[str, Bytes] = {}
-        # The digest of this rank's part of each tensor that other ranks should hold a replica of.
+        # The digests of this rank's part of each tensor that other ranks should hold a replica of.
         self.digests: dict[str, str] = {}
+        self._copied: dict[str, Bytes] = {}
         if rank in writers:
-            copied = [name for name, tensor in held.items() if not _is_ready(tensor)]
-            self.whole = _allocate({name: held[name].size for name in copied})
-        sharded = [[name for name in bucket if len(held[name].peers) > 1] for bucket in self._buckets]
+            self._copied = _allocate({name: t.size for name, t in held.items() if not _is_ready(t)})
+            self.whole = {
+                name: self._copied[name] if name in self._copied else raw.host_bytes(tensor.local)
+                for name, tensor in held.items()
+            }
+        sharded = [[piece for piece in bucket if len(piece.held.peers) > 1] for bucket in self._buckets]
         self._transfers = [
-            [self._transfer(names, writer) for writer in writers if names] for names in sharded
+            [self._transfer(pieces, writer) for writer in writers if pieces] for pieces in sharded
         ]
         transfers = [transfer for bucket in self._transfers for transfer in bucket]
         if transfers:
-            device = collective_device(held[name].local.device for names in sharded for name in names)
+            device = collective_device(piece.held.local.device for pieces in sharded for piece in pieces)
             # A rank either sends or receives, so one buffer serves both.
             largest = max(sum(sent) + sum(received) for _, _, sent, received in transfers)
             self._buffer = torch.empty(largest, dtype=torch.uint8, device=device)
@@ -55,13 +56,13 @@ class Gather:
         """An error in a local step waits for `check`, so that no rank is left behind in a collective."""
         for bucket, transfers in zip(self._buckets, self._transfers, strict=True):
             self._locally(self._take_own, bucket)
-            for writer, names, sent, received in transfers:
+            for writer, pieces, sent, received in transfers:
                 outgoing, incoming = self._buffer[: sum(sent)], self._buffer[sum(sent) :][: sum(received)]
                 if writer != self._rank:
-                    self._locally(self._pack, names, outgoing)
+                    self._locally(self._pack, pieces, outgoing)
                 dist.all_to_all_single(incoming, outgoing, received, sent)
                 if writer == self._rank:
-                    self._locally(self._unpack, names, incoming, received)
+                    self._locally(self._unpack, pieces, incoming, received)
 
     def check(self) -> None:
         if self._error is not None:
@@ -78,54 +79,50 @@ class Gather:
         except Exception as error:
             self._error = self._error or error
 
-    def _transfer(self, names: list[str], writer: int) -> tuple[int, list[str], list[int], list[int]]:
-        names = [name for name in names if writer in self._held[name].peers]
+    def _transfer(self, pieces: list[Piece], writer: int) -> tuple[int, list[Piece], list[int], list[int]]:
+        pieces = [piece for piece in pieces if writer in piece.held.peers]
         sent, received = [0] * self._size, [0] * self._size
-        for name in names:
-            held = self._held[name]
+        for _, held in pieces:
             if writer != self._rank:
                 sent[writer] += held.local.nbytes
                 continue
             for place, peer in enumerate(held.peers):
                 if peer != writer:
                     received[peer] += held.region(place).count * held.dtype.itemsize
-        return writer, names, sent, received
+        return writer, pieces, sent, received
 
-    def _take_own(self, bucket: list[str]) -> None:
-        writes = self._rank in self._writers
-        names = [name for name in bucket if writes or len(self._held[name].peers) < self._size]
-        for name, data in zip(names, raw.to_host([self._held[name].local for name in names]), strict=True):
-            held = self._held[name]
+    def _take_own(self, bucket: list[Piece]) -> None:
+        pieces = [p for p in bucket if p.name in self._copied or len(p.held.peers) < self._size]
+        for piece, data in zip(pieces, raw.to_host([piece.held.local for piece in pieces]), strict=True):
+            name, held = piece
             if len(held.peers) < self._size:
-                self.digests[name] = digest_of(data.data)
-            if name in self.whole:
-                self._place(name, held.peers.index(self._rank), data)
-            elif writes:
-                self.whole[name] = data
+                self.digests[name] = self.digests.get(name, "") + digest_of(data.data)
+            if name in self._copied:
+                self._place(piece, held.peers.index(self._rank), data)
 
-    def _pack(self, names: list[str], outgoing: torch.Tensor) -> None:
-        parts = [raw.as_bytes(self._held[name].local) for name in names]
+    def _pack(self, pieces: list[Piece], outgoing: torch.Tensor) -> None:
+        parts = [raw.as_bytes(piece.held.local) for piece in pieces]
         if parts and all(part.device == outgoing.device for part in parts):
             torch.cat(parts, out=outgoing)
         elif parts:
             for part, place in zip(parts, torch.split(outgoing, [len(part) for part in parts]), strict=True):
                 place.copy_(part, non_blocking=outgoing.is_cuda)
 
-    def _unpack(self, names: list[str], incoming: torch.Tensor, received: list[int]) -> None:
+    def _unpack(self, pieces: list[Piece], incoming: torch.Tensor, received: list[int]) -> None:
         (data,) = raw.to_host([incoming])
         offsets = np.cumsum([0, *received]).tolist()
-        for name in names:
-            held = self._held[name]
+        for piece in pieces:
+            held = piece.held
             for place, peer in enumerate(held.peers):
                 if peer != self._rank:
                     start = offsets[peer]
                     offsets[peer] += held.region(place).count * held.dtype.itemsize
-                    self._place(name, place, data[start : offsets[peer]])
+                    self._place(piece, place, data[start : offsets[peer]])
 
-    def _place(self, name: str, place: int, data: Bytes) -> None:
-        held = self._held[name]
-        region, width = held.region(place), held.dtype.itemsize
-        self.whole[name].reshape(*region.frame, width)[region.index] = data.reshape(*region.shape, width)
+    def _place(self, piece: Piece, place: int, data: Bytes) -> None:
+        region, width = piece.held.region(place), piece.held.dtype.itemsize
+        whole = self._copied[piece.name].reshape(*region.frame, width)
+        whole[region.index] = data.reshape(*region.shape, width)
 
 
 def collective_device(holders: Iterator[torch.device]) -> torch.device:
@@ -148,21 +145,6 @@ def collective_device(holders: Iterator[torch.device]) -> torch.device:
 def _is_ready(held: Held) -> bool:
     """A tensor that is whole on the host is written from where it lies."""
     return len(held.peers) == 1 and held.local.is_cpu
-
-
-def _buckets(held: Mapping[str, Held]) -> Iterator[list[str]]:
-    sizes = {name: tensor.size for name, tensor in held.items()}
-    limit = min(max(sum(sizes.values()) // _BUCKETS, SMALLEST_BUCKET), LARGEST_BUCKET)
-    bucket: list[str] = []
-    filled = 0
-    for name, size in sizes.items():
-        if bucket and filled + size > limit:
-            yield bucket
-            bucket, filled = [], 0
-        bucket.append(name)
-        filled += size
-    if bucket:
-        yield bucket
 
 
 def _allocate(sizes: Mapping[str, int]) -> dict[str, Bytes]:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import transformers
 
 from hf_safe_save import SafeAdapterSave, SafeSaveError, save_adapter
+from hf_safe_save.live import buckets, gather
 from support import oracle, ranks
 from support.backends import cases, needs_newest, world_of
 from support.models import save_tiny_llama
@@ -55,12 +56,14 @@ def test_layout(base, tmp_path, layout):
         if world == 1:
             ranks.become_a_world_of_one()
         load = {"use_cache": False}
-        return oracle.observe(
-            train(backend, base, tmp_path, [SafeAdapterSave()], adapt=uneven, load=load, **options)
-        )
+        trainer = train(backend, base, tmp_path, [SafeAdapterSave()], adapt=uneven, load=load, **options)
+        buckets.LARGEST_BUCKET = 5000
+        trainer.save_model(tmp_path / "in-pieces")
+        return oracle.observe(trainer)
 
     first = ranks.run(world, job)[0]
-    oracle.assert_holds(base, tmp_path / "checkpoint-4", first.value, vocabulary=97)
+    for folder in ("checkpoint-4", "in-pieces"):
+        oracle.assert_holds(base, tmp_path / folder, first.value, vocabulary=97)
     assert not first.logged("hf_safe_save WARNING")
 
 
@@ -108,16 +111,19 @@ def test_layouts_on_a_mesh(base, tmp_path, layout):
         model, whole = shard_by_hand(base, layout)
         # Ranks 0 and 3 are in different replicas, so each collects from its own.
         save_adapter(model, tmp_path / str(ranks.rank()), is_main_process=ranks.rank() in (0, 3))
+        # Smaller than any of the tensors.
+        buckets.LARGEST_BUCKET = 150
+        save_adapter(model, tmp_path / "in-pieces")
         if layout == "fsdp2-hybrid":
             if ranks.rank() == 2:
-                next(p for p in model.parameters() if p.requires_grad).to_local().data.add_(1)
+                next(p for p in model.parameters() if p.requires_grad).to_local().data[0, 0] += 1
             with pytest.raises(SafeSaveError, match="replicas-differ on rank 2"):
                 save_adapter(model, tmp_path / "drifted")
         return whole
 
     whole = ranks.run(4, job)[0].value
-    oracle.assert_same_lora(tmp_path / "0", whole)
-    oracle.assert_same_lora(tmp_path / "3", whole)
+    for folder in ("0", "3", "in-pieces"):
+        oracle.assert_same_lora(tmp_path / folder, whole)
 
 
 def record_collectives():
@@ -149,11 +155,10 @@ def test_collectives_do_not_grow_with_the_layers_and_carry_the_adapter_alone(tmp
             assert outcome.value == (1, layers * 4 * 128 * 4 // 2)
 
 
-def test_no_collective_moves_more_than_a_bucket_and_only_the_writer_holds_the_adapter(base, tmp_path):
+@pytest.mark.parametrize("bucket", [1024, 256], ids=["two-tensors", "half-a-tensor"])
+def test_no_collective_moves_more_than_a_bucket_and_only_the_writer_holds_the_adapter(base, tmp_path, bucket):
     def job():
-        from hf_safe_save.live import gather
-
-        gather.SMALLEST_BUCKET = gather.LARGEST_BUCKET = 1024
+        buckets.LARGEST_BUCKET = bucket
         trainer = build_trainer(
             "zero3", base, tmp_path, [SafeAdapterSave()], adapt=lambda m: lora(m, init_lora_weights=False)
         )
@@ -165,8 +170,9 @@ def test_no_collective_moves_more_than_a_bucket_and_only_the_writer_holds_the_ad
         return list(calls), allocated, oracle.live_parameters(trainer.model)
 
     first, second = (outcome.value for outcome in ranks.run(2, job))
-    assert first[:2] == ([512] * 4, [4096])
-    assert second[:2] == ([512] * 4, [])
+    halves = [bucket // 2] * (4096 // bucket)
+    assert first[:2] == (halves, [4096])
+    assert second[:2] == (halves, [])
     oracle.assert_same_lora(tmp_path, first[2])
 
 
@@ -180,8 +186,6 @@ def test_no_collective_moves_more_than_a_bucket_and_only_the_writer_holds_the_ad
     ],
 )
 def test_the_device_for_collectives(monkeypatch, backend, held, expected):
-    from hf_safe_save.live.gather import collective_device
-
     monkeypatch.setattr(dist, "get_backend", lambda: backend)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
-    assert collective_device(iter([torch.device(held)])) == torch.device(expected)
+    assert gather.collective_device(iter([torch.device(held)])) == torch.device(expected)

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from hf_safe_save.disk import atomic
@@ -19,7 +18,7 @@ from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Report, size_text
 from hf_safe_save.live import pulse
 from hf_safe_save.live.backends.held import Held, Region, flat_region
-from hf_safe_save.live.gather import LARGEST_BUCKET, Gather
+from hf_safe_save.live.gather import Gather
 from hf_safe_save.live.meeting import Meeting, meet
 from hf_safe_save.live.options import checked_timeout
 from hf_safe_save.log import logger
@@ -84,24 +83,15 @@ def _collect(meeting: Meeting, own: bytearray) -> list[bytes]:
     if meeting.size == 1:
         return [bytes(own)]
     sizes: list[int] = meeting.decide(lambda: len(own), list)
-    data, step = torch.frombuffer(own, dtype=torch.uint8), LARGEST_BUCKET // meeting.size
-    # Each piece is a tensor sharded over the ranks, no larger than the device memory that a save may take.
-    pieces, bounds = {}, {}
-    for start in range(0, max(sizes), step):
-        name = str(start)
-        bounds[name] = [0, *itertools.accumulate(min(max(size - start, 0), step) for size in sizes)]
-        region = functools.partial(_share, bounds[name])
-        local, peers = data[start : start + step], tuple(range(meeting.size))
-        pieces[name] = Held((bounds[name][-1],), torch.uint8, False, local, peers, region)
-    gather = meeting.agree(lambda: Gather(pieces, meeting.rank, meeting.size, [meeting.leader]))
+    # The ranks' bytes, back to back, are gathered as one sharded tensor.
+    bounds, peers = [0, *itertools.accumulate(sizes)], tuple(range(meeting.size))
+    local, region = torch.frombuffer(own, dtype=torch.uint8), functools.partial(_share, bounds)
+    held = {"rows": Held((bounds[-1],), torch.uint8, False, local, peers, region)}
+    gather = meeting.agree(lambda: Gather(held, meeting.rank, meeting.size, [meeting.leader]))
     gather.run()
     meeting.agree(gather.check)
-
-    def bytes_of(rank: int) -> bytes:
-        shares = [gather.whole[name][ends[rank] : ends[rank + 1]] for name, ends in bounds.items()]
-        return np.concatenate(shares).tobytes()
-
-    return meeting.agree(lambda: [bytes_of(rank) for rank in range(meeting.size)] if meeting.leads else [])
+    spans = itertools.pairwise(bounds) if meeting.leads else ()
+    return meeting.agree(lambda: [gather.whole["rows"][start:stop].tobytes() for start, stop in spans])
 
 
 def _share(bounds: list[int], rank: int) -> Region:

@@ -20,6 +20,15 @@ class Region(NamedTuple):
     def count(self) -> int:  # type: ignore[override]
         return math.prod(self.shape)
 
+    def rows(self, rows: slice) -> Region:
+        """The part of this one that `rows`, with a start and a stop, selects on the first axis."""
+        first = self.index[0]
+        if isinstance(first, slice):
+            first = slice((first.start or 0) + rows.start, (first.start or 0) + rows.stop)
+        else:
+            first = first[rows]
+        return Region(self.frame, (first, *self.index[1:]), (rows.stop - rows.start, *self.shape[1:]))
+
 
 def flat_region(count: int, start: int, stop: int) -> Region:
     """Elements `start` to `stop` of a tensor with `count` elements, clipped to those that exist."""
