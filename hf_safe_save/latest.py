@@ -11,12 +11,11 @@ from hf_safe_save.disk.checkpoints import list_checkpoints
 from hf_safe_save.disk.header import read_header
 from hf_safe_save.disk.resume_files import holds_backend_weights, resume_obstacles
 from hf_safe_save.disk.seal import SAVED, WRITING, Seal, read_seal
-from hf_safe_save.disk.tensors import adapter_digest
-from hf_safe_save.disk.weights import read_digests, weights_in
+from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, errors_in, printable
 from hf_safe_save.verification import verify_adapter
-from hf_safe_save.verification.adapter import examine_plain_file
+from hf_safe_save.verification.adapter import examine, examine_plain_file
 
 
 class Choice(NamedTuple):
@@ -79,12 +78,11 @@ def _sealed_damage(checkpoint: Path, seal: Seal) -> list[str]:
     for adapter in seal.adapters:
         if adapter.copy:
             continue
-        folder = checkpoint / adapter.folder
-        weights = folder / names.WEIGHTS
-        if problems := errors_in(verify_adapter(folder).findings):
+        examined = examine(checkpoint / adapter.folder)
+        if problems := errors_in(examined.findings):
             reasons.append(str(problems[0]))
-        elif weights.exists() and adapter_digest(read_digests(weights).tensors) != adapter.digest:
-            reasons.append(f"{weights} is not the adapter that was sealed")
+        elif examined.digest != adapter.digest:
+            reasons.append(f"{examined.weights} is not the adapter that was sealed")
     return reasons
 
 

@@ -11,7 +11,6 @@ import peft
 
 from hf_safe_save.disk.checkpoints import checkpoint_at
 from hf_safe_save.disk.resume_files import holds_backend_weights
-from hf_safe_save.disk.tensors import adapter_digest
 from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, errors_in, warning
@@ -19,11 +18,11 @@ from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.live.peft_format import key_prefix
 from hf_safe_save.live.restore import Differences, SavedAdapter, find_differences, put_right
 from hf_safe_save.live.view import View
-from hf_safe_save.live.write import describe_file, load_tensors
+from hf_safe_save.live.write import load_tensors
 from hf_safe_save.log import logger
 from hf_safe_save.trainer.confirm import adapter_home
 from hf_safe_save.trainer.run import Run, Target
-from hf_safe_save.verification import verify_adapter
+from hf_safe_save.verification.adapter import examine
 
 
 def load_adapters(run: Run, checkpoint: Path) -> bool:
@@ -114,11 +113,11 @@ def _find_saved(run: Run, target: Target, checkpoint: Path | None, saved: dict[s
     if not sealed and from_backend and run.backend().startswith("zero"):
         return False
     for name, weights in _weights_files(run.view(target), adapter_home(checkpoint) / target.folder).items():
-        entry = sealed.get(weights.parent)
-        if problems := errors_in(verify_adapter(weights.parent).findings):
+        entry, examined = sealed.get(weights.parent), examine(weights.parent)
+        if problems := errors_in(examined.findings):
             if entry or not from_backend:
                 raise failure(*problems)
-        elif entry and adapter_digest(describe_file(weights)) != entry.digest:
+        elif entry and examined.digest != entry.digest:
             raise fail(Code.DIGEST_MISMATCH, "This is not the adapter that was sealed.", file=weights)
         else:
             saved[name] = SavedAdapter(weights, entry.live_digest if entry else None)

@@ -6,15 +6,12 @@ from pathlib import Path
 
 from hf_safe_save.disk import atomic, names
 from hf_safe_save.disk.seal import COMPLETE, Seal, SealedAdapter, write_seal
-from hf_safe_save.disk.tensors import adapter_digest
-from hf_safe_save.disk.weights import weights_in
-from hf_safe_save.errors import fail, failure
-from hf_safe_save.findings import Code, errors_in
-from hf_safe_save.live.write import describe_file
+from hf_safe_save.errors import failure
+from hf_safe_save.findings import errors_in
 from hf_safe_save.trainer.checkpoint import library_versions
 from hf_safe_save.trainer.confirm import adapter_home
 from hf_safe_save.trainer.run import Run
-from hf_safe_save.verification import verify_adapter
+from hf_safe_save.verification.adapter import examine
 
 
 def unseal_output(run: Run) -> None:
@@ -28,11 +25,10 @@ def seal_output(run: Run) -> None:
     files = {path for path in directory.iterdir() if path.is_file()}
     for name, relative in run.view(run.targets[0]).folders().items():
         folder = adapter_home(directory) / relative
-        if problems := errors_in(verify_adapter(folder).findings):
-            raise failure(*problems)
-        if (weights := weights_in(folder)) is None:
-            raise fail(Code.WEIGHTS_MISSING, "The adapter that was just saved is gone.", file=folder)
-        digest = adapter_digest(describe_file(weights))
+        examined = examine(folder)
+        weights, digest = examined.weights, examined.digest
+        if not examined.ok or weights is None or digest is None:
+            raise failure(*errors_in(examined.findings))
         adapters.append(SealedAdapter(name, folder.relative_to(directory).as_posix(), digest, digest))
         files |= {weights, folder / names.CONFIG}
     sizes = {
