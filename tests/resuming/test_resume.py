@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from hf_safe_save import SafeAdapterSave, latest_checkpoint
 from hf_safe_save.cli import main
 from support import oracle, ranks
-from support.backends import cases, needs_add_adapter, needs_newest, world_of
+from support.backends import TRANSFORMERS, cases, needs_add_adapter, needs_newest, world_of
 from support.training import build_trainer, checkpoints, lora, lora_config, on, train
 
 WEIGHTS = "adapter_model.safetensors"
@@ -124,6 +124,23 @@ def test_kinds_of_adapter_resume_exactly(base, tmp_path, backend, adapt):
 
 
 @pytest.mark.core
+@pytest.mark.skipif(TRANSFORMERS.major > 4, reason="transformers 5 always saves safetensors")
+def test_pickled_adapters_resume_and_one_that_was_swapped_is_skipped(base, tmp_path):
+    def job(**options):
+        callbacks = [SafeAdapterSave()]
+        trainer = train(
+            "single", base, tmp_path, callbacks, adapt=bf16_adapter, save_safetensors=False, **options
+        )
+        return oracle.live_parameters(trainer.model)
+
+    unbroken = ranks.run(1, job)[0].value
+    shutil.copy(tmp_path / "checkpoint-2/adapter_model.bin", tmp_path / "checkpoint-4")
+    (resumed,) = ranks.run(1, lambda: job(resume=True))
+    assert resumed.logged("is not the adapter that was sealed") == 1
+    assert_equal(unbroken, resumed.value)
+
+
+@pytest.mark.core
 def test_p_tuning_says_that_it_cannot(base, tmp_path):
     def job(**options):
         train("single", base, tmp_path, [SafeAdapterSave()], adapt=p_tuning, **options)
@@ -135,6 +152,32 @@ def test_p_tuning_says_that_it_cannot(base, tmp_path):
         )
         == 1
     )
+
+
+def projected_prefix(model):
+    options = {"num_virtual_tokens": 3, "prefix_projection": True, "encoder_hidden_size": 8}
+    return peft.get_peft_model(model, peft.PrefixTuningConfig(task_type="CAUSAL_LM", **options))
+
+
+def adalora(model):
+    schedule = {"init_r": 6, "target_r": 2, "tinit": 0, "tfinal": 3, "deltaT": 1, "total_step": 4}
+    config = peft.AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], **schedule)
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize("adapt", [projected_prefix, adalora])
+def test_what_peft_cannot_load_for_training_stops_the_resume_as_it_does_stocks(base, tmp_path, adapt):
+    def prune(args, state, control, model):
+        if adapt is adalora:
+            model.base_model.update_and_allocate(state.global_step)
+
+    def job(*callbacks, resume=None):
+        pruning = on("on_pre_optimizer_step", prune)
+        train("single", base, tmp_path, [*callbacks, pruning], adapt=adapt, resume=resume)
+
+    ranks.run(1, lambda: job(SafeAdapterSave()))
+    assert "size mismatch" in ranks.launch(1, lambda: job(resume=True))[0].error
+    ranks.refused(1, lambda: job(SafeAdapterSave(), resume=True), "restored-wrongly")
 
 
 @pytest.mark.parametrize(

@@ -164,3 +164,25 @@ def test_unsupported_setups_are_refused_by_name(base, tmp_path, words, zero, con
 
     assert words in ranks.refused(2, job, "unsupported-setup")[0].error
     assert checkpoints(tmp_path) == []
+
+
+def test_deepspeeds_pipeline_is_refused_by_name(base, tmp_path):
+    def job():
+        from deepspeed.pipe import PipelineModule
+
+        def pipeline(model):
+            return PipelineModule([lora(model), torch.nn.Identity()], num_stages=1)
+
+        train("zero1", base, tmp_path, [SafeAdapterSave()], adapt=pipeline)
+
+    assert "pipeline parallelism" in ranks.refused(2, job, "unsupported-setup")[0].error
+
+
+def test_xla_is_refused_by_name(base, tmp_path):
+    def job():
+        trainer = build_trainer("single", base, tmp_path, [SafeAdapterSave()])
+        # Set late, and only in name: torch_xla is not installed.
+        type(trainer.args).device = torch.device("xla")
+        trainer.train()
+
+    assert "XLA" in ranks.refused(1, job, "unsupported-setup")[0].error
