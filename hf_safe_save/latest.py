@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from hf_safe_save.checks.completeness import may_be_a_wrong_task
 from hf_safe_save.disk import names
 from hf_safe_save.disk.checkpoints import list_checkpoints
 from hf_safe_save.disk.header import read_header
@@ -13,9 +15,11 @@ from hf_safe_save.disk.resume_files import holds_backend_weights, resume_obstacl
 from hf_safe_save.disk.seal import SAVED, WRITING, Seal, read_seal
 from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import SafeSaveError, fail
-from hf_safe_save.findings import Code, errors_in, printable
+from hf_safe_save.findings import Code, Finding, errors_in, printable
 from hf_safe_save.verification import verify_adapter
 from hf_safe_save.verification.adapter import examine, examine_plain_file
+
+_Damage = Callable[[Iterable[Finding]], list[Finding]]
 
 
 class Choice(NamedTuple):
@@ -40,7 +44,9 @@ def choose_checkpoint(run: Path, excluding: frozenset[str] = frozenset()) -> Cho
     for checkpoint in newest_first:
         if checkpoint.path.name in excluding:
             continue
-        reason = why_not_resumable(checkpoint.path)
+        reason = why_not_resumable(checkpoint.path, doubts_count=True)
+        if reason and not last_resort and not why_not_resumable(checkpoint.path):
+            last_resort = checkpoint.path
         if not reason and checkpoint.seal and checkpoint.seal.state == SAVED:
             last_resort = last_resort or checkpoint.path
             reason = "the other callbacks had not finished with it"
@@ -50,7 +56,12 @@ def choose_checkpoint(run: Path, excluding: frozenset[str] = frozenset()) -> Cho
     return Choice(last_resort, [entry for entry in skipped if entry[0] != last_resort])
 
 
-def why_not_resumable(checkpoint: Path) -> str | None:
+def why_not_resumable(checkpoint: Path, *, doubts_count: bool = False) -> str | None:
+    """A task's head that is absent is only a doubt. The live model settles it when the run resumes."""
+
+    def damage(findings: Iterable[Finding]) -> list[Finding]:
+        return [f for f in errors_in(findings) if doubts_count or not may_be_a_wrong_task(f)]
+
     try:
         if not checkpoint.is_dir():
             return "there is no such folder"
@@ -59,7 +70,9 @@ def why_not_resumable(checkpoint: Path) -> str | None:
             return "its save did not finish"
         # The cheap questions first: the adapters take a full read.
         reasons = resume_obstacles(checkpoint, seal) or (
-            _sealed_damage(checkpoint, seal) if seal and seal.adapters else _unsealed_damage(checkpoint)
+            _sealed_damage(checkpoint, seal, damage)
+            if seal and seal.adapters
+            else _unsealed_damage(checkpoint, damage)
         )
         reasons = reasons or _value_head_damage(checkpoint, seal)
     except (SafeSaveError, OSError) as error:
@@ -73,24 +86,24 @@ def adapter_folders(checkpoint: Path) -> list[Path]:
     return [folder for folder in folders if weights_in(folder) or (folder / names.CONFIG).exists()]
 
 
-def _sealed_damage(checkpoint: Path, seal: Seal) -> list[str]:
+def _sealed_damage(checkpoint: Path, seal: Seal, damage: _Damage) -> list[str]:
     reasons = []
     for adapter in seal.adapters:
         if adapter.copy:
             continue
         examined = examine(checkpoint / adapter.folder)
-        if problems := errors_in(examined.findings):
+        if problems := damage(examined.findings):
             reasons.append(str(problems[0]))
         elif examined.digest != adapter.digest:
             reasons.append(f"{examined.weights} is not the adapter that was sealed")
     return reasons
 
 
-def _unsealed_damage(checkpoint: Path) -> list[str]:
+def _unsealed_damage(checkpoint: Path, damage: _Damage) -> list[str]:
     folders = adapter_folders(checkpoint)
     # Beside an adapter at the top, a subfolder may be anything that a callback left.
     folders = [checkpoint] if checkpoint in folders else folders
-    problems = [finding for folder in folders for finding in errors_in(verify_adapter(folder).findings)]
+    problems = [finding for folder in folders for finding in damage(verify_adapter(folder).findings)]
     if holds_backend_weights(checkpoint):
         # These backends do not read the adapter, and often saved it empty. NaN there is NaN in their files.
         return [str(finding) for finding in problems if finding.code is Code.NOT_FINITE]

@@ -9,15 +9,19 @@ from functools import cached_property
 from typing import Any
 
 from hf_safe_save.checks import methods
+from hf_safe_save.disk.bounded_json import is_number
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, error, warning
 
 MAX_PATTERN_SECONDS = 5
+# As errors, these say that the config is wrong, and nothing against the tensors.
+WRONG_CONFIG = frozenset({Code.CONFIG_INVALID, Code.RANK_MISMATCH, Code.ALPHA_ZERO, Code.TENSORS_UNEXPECTED})
 # A model of transformers, or a wrapper around one.
 _FAMILIAR_PACKAGES = ("transformers.", "peft.", "trl.", "torch.nn.parallel.")
 _MAX_WORDS = 64
 _PLAIN = re.compile(r"[\w.]+")
-_LAYER = re.compile(r"\.(\d{1,9})\.")
+_LAYER = re.compile(r"\.(\d{1,9})(?=\.)")
+_TASKS = ("CAUSAL_LM", "FEATURE_EXTRACTION", "QUESTION_ANS", "SEQ_2_SEQ_LM", "SEQ_CLS", "TOKEN_CLS")
 
 
 @dataclass
@@ -79,17 +83,21 @@ class AdapterConfig:
 
     def targets(self, module: str) -> bool:
         """Whether PEFT would adapt a module of this name."""
-        if self._selects("exclude_modules", module):
-            return False
         if any(
             re.search(rf"(^|\.){re.escape(name)}($|\.)", module) for name in self.names("modules_to_save")
         ):
             return False
-        if not self._selects("target_modules", module):
-            return False
+        return self.names_target(module) and self.is_in_layers(module)
+
+    def names_target(self, module: str) -> bool:
+        return not self._selects("exclude_modules", module) and self._selects("target_modules", module)
+
+    def is_in_layers(self, module: str, *, by_any_index: bool = False) -> bool:
+        """Of a name's indices, older releases of PEFT and `layers_pattern` may not take the first."""
         if self.text("target_modules") or module in self.names("target_modules") or not self.layers:
             return True
-        return any(int(index) in self.layers for index in _LAYER.findall(f".{module}")[:1])
+        indices = _LAYER.findall(f".{module}")
+        return any(int(index) in self.layers for index in (indices if by_any_index else indices[:1]))
 
     @cached_property
     def layers(self) -> frozenset[int]:
@@ -139,15 +147,29 @@ def check_fields(config: AdapterConfig, file: object) -> list[Finding]:
         if "r" in fields and (config.number("r") or 0) < 1:
             wrong.append("r is not a positive whole number")
         numbers = {key: fields.get(key, 0) for key in ("lora_alpha", "lora_dropout")}
-        wrong += [
-            f"{key} is not a number" for key, value in numbers.items() if type(value) not in (int, float)
-        ]
+        wrong += [f"{key} is not a number" for key, value in numbers.items() if not is_number(value)]
+        patterns = {key: fields.get(key, {}) for key in ("rank_pattern", "alpha_pattern")}
+        wrong += [f"{key} is not a mapping" for key, value in patterns.items() if not isinstance(value, dict)]
+        if fields.get("bias", "none") not in ("none", "all", "lora_only"):
+            wrong.append("bias is not none, all or lora_only")
         if not isinstance(fields.get("target_modules"), (str, list, type(None))):
             wrong.append("target_modules is neither a list nor a pattern")
-    if not wrong:
+    if wrong:
+        message = f"PEFT cannot use the config: {', and '.join(wrong)}. It was probably edited by hand."
+        return [error(Code.CONFIG_INVALID, message, file=file)]
+    if (task := fields.get("task_type")) is not None and task not in _TASKS:
+        # Older releases take it for no task, so it may be from a good run.
+        message = f"task_type is {task!r:.60}, which PEFT 0.22 refuses. It knows {', '.join(_TASKS)}."
+        return [warning(Code.CONFIG_INVALID, message, file=file)]
+    return []
+
+
+def check_method(config: AdapterConfig, file: object) -> list[Finding]:
+    method = config.method
+    if not (method and method.isupper()) or method in {*methods.PREFIXES, *methods.PROMPT_METHODS}:
         return []
-    message = f"PEFT cannot use the config: {', and '.join(wrong)}. It was probably edited by hand."
-    return [error(Code.CONFIG_INVALID, message, file=file)]
+    message = f"peft_type is {method!r:.60}. Unless a later PEFT or your own code adds it, it will not load."
+    return [warning(Code.CONFIG_INVALID, message, file=file)]
 
 
 def check_alpha(config: AdapterConfig, file: object) -> list[Finding]:

@@ -110,6 +110,8 @@ def _check_complete(subject: Subject, base: BaseModel) -> Iterator[Finding]:
         built = {methods.in_base(name.rpartition(f".{config.prefix}")[0]) for name in own}
         missing += sorted((built & base.modules) - adapted)
     saved = {_whole_name(key) for key in subject.others}
+    if config.text("bias") == "all" and not any(name.endswith(".bias") for name in saved):
+        missing += [name.removesuffix(".bias") for name in base.shapes if name.endswith(".bias")]
     is_tied = config.fields.get("ensure_weight_tying")
     for listed in config.names("modules_to_save"):
         owners = [f"{module}." for module in base.modules if f".{module}".endswith(f".{listed}")]

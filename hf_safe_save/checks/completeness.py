@@ -38,7 +38,7 @@ def check_partners(subject: Subject) -> Iterator[Finding]:
             ):
                 needed = list(methods.PARTNERS[0])
             has_magnitude = any(part.startswith("lora_magnitude_vector") for part in parts)
-            if needed and config.fields.get("use_dora") is True and not has_magnitude:
+            if needed and config.fields.get("use_dora") and not has_magnitude:
                 needed.append("lora_magnitude_vector")
             if "lora_B.weight" in needed and config.fields.get("lora_bias") is True:
                 needed.append("lora_B.bias")
@@ -77,6 +77,8 @@ def check_saved_modules(subject: Subject) -> Iterator[Finding]:
             f"The config's modules_to_save has {sample(certain)}, and the file does not. What training did "
             f"to them is not here, and PEFT will fail with a KeyError or skip them. {_CAUSE}"
         )
+        if methods.HEADS.issuperset(certain):
+            message += " If the model has no such head, its task_type is wrong instead, and nothing is lost."
         yield error(Code.TENSORS_MISSING, message, file=subject.file, tensors=certain)
     else:
         message = (
@@ -84,6 +86,12 @@ def check_saved_modules(subject: Subject) -> Iterator[Finding]:
             "only if the model has no such module: `--base MODEL` settles it."
         )
         yield warning(Code.TENSORS_MISSING, message, file=subject.file, tensors=absent)
+
+
+def may_be_a_wrong_task(finding: Finding) -> bool:
+    """PEFT has no task type for some models, such as masked LMs, and people pick one whose head they lack."""
+    heads = finding.tensors
+    return finding.code is Code.TENSORS_MISSING and bool(heads) and methods.HEADS.issuperset(heads)
 
 
 def _modules_that_must_exist(subject: Subject) -> set[str]:

@@ -49,7 +49,7 @@ def parse_key(
 ) -> Key:
     """`adapters` are the names to look for where a key's form does not give the name away."""
     faults: list[str] = []
-    words = key.split(".")
+    words = _without_owners(key.split("."), faults)
     faults += [f"have {word}. from {WRAPPERS[word]} in them" for word in WRAPPERS if word in words]
     name = _without_ambiguous([word for word in words if word not in WRAPPERS], config, hint, faults)
     name, adapter = _without_adapter_name(name, config, adapters)
@@ -110,6 +110,19 @@ def _parse_all(
     for key in foreign:
         keys[key] = Key(key, (), None)
     return keys, foreign
+
+
+def _without_owners(words: list[str], faults: list[str]) -> list[str]:
+    """Drops the path from a user's own wrapper down to the PEFT model, whatever it is called."""
+    if "base_model" not in words:
+        return words
+    start = words.index("base_model")
+    # Other code has modules called base_model too. In PEFT's, `model` or a method's tensor comes next.
+    is_pefts = words[start + 1 : start + 2] == ["model"] or len(words) - start <= 3
+    if not is_pefts or all(word in (*WRAPPERS, *_AMBIGUOUS, "model") for word in words[:start]):
+        return words
+    faults.append(f"have {'.'.join(words[:start])[:80]}. in front")
+    return words[start:]
 
 
 def _without_ambiguous(words: list[str], config: AdapterConfig, hint: BaseHint, faults: list[str]) -> str:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
+from hf_safe_save.checks import methods
 from hf_safe_save.checks.subject import Subject
 from hf_safe_save.findings import Code, Finding, error, warning
 
@@ -18,14 +19,12 @@ _PROJECTIONS = {
     "self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"),
     "mlp": ("gate_proj", "up_proj", "down_proj"),
 }
-# Only methods that leave tensors in every module that they target.
-_SKIPPED_METHODS = frozenset({None, "ADAPTION_PROMPT", "LILY", "SHADOW", "UNILORA", "XLORA"})
 
 Stack = dict[str, set[int]]
 
 
 def check_layers(subject: Subject) -> Iterator[Finding]:
-    if subject.config.method in _SKIPPED_METHODS:
+    if subject.config.method in methods.PLACES_ITS_OWN_TENSORS:
         return
     stacks: dict[str, Stack] = {}
     for module in subject.modules:

@@ -9,6 +9,8 @@ PROMPT_METHODS = frozenset(
     {"CARTRIDGE", "CPT", "MULTITASK_PROMPT_TUNING", "PREFIX_TUNING", "PROMPT_TUNING", "P_TUNING"}
 )
 LORA_METHODS = frozenset({"LORA", "LORAPLUS", "ADALORA"})
+# These do not leave tensors in exactly the modules that they target.
+PLACES_ITS_OWN_TENSORS = frozenset({None, "ADAPTION_PROMPT", "LILY", "SHADOW", "UNILORA", "XLORA"})
 
 # Most methods start the names of their tensors with their own name.
 _BY_OWN_NAME = (

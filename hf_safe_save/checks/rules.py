@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hf_safe_save.checks import adapter_config, completeness, keys, layers, proof, shapes, values
+from hf_safe_save.checks import adapter_config, completeness, keys, layers, proof, selected, shapes, values
 from hf_safe_save.checks.subject import Subject
 from hf_safe_save.disk.digests import DigestRecord
 from hf_safe_save.disk.scan import Scanned
@@ -22,6 +22,7 @@ _INFERENCES = (
     completeness.check_saved_modules,
     layers.check_layers,
     values.check_zero_blocks,
+    values.check_zeroed,
 )
 
 
@@ -38,6 +39,7 @@ def judge_recorded(subject: Subject, record: DigestRecord, config_file: object) 
 
 def judge_unrecorded(subject: Subject, config_file: object) -> list[Finding]:
     findings = adapter_config.check_alpha(subject.config, config_file)
+    findings += adapter_config.check_method(subject.config, config_file)
     if not subject.tensors:
         message = (
             "The file has no tensors. PEFT writes that when it finds none of the adapter's keys: the model "
@@ -49,6 +51,10 @@ def judge_unrecorded(subject: Subject, config_file: object) -> list[Finding]:
         return findings + list(shapes.check_empty(subject))
     # With the keys put right, wrong keys do not also show as missing tensors.
     subject, key_findings = with_right_keys(subject)
+    # Wrong keys may be those of several adapters, or match no pattern for that reason alone.
+    findings += (
+        [] if any(f.code is Code.KEYS_MALFORMED for f in key_findings) else selected.check_selected(subject)
+    )
     return findings + key_findings + [finding for rule in _INFERENCES for finding in rule(subject)]
 
 

@@ -15,7 +15,7 @@ _FACTORS = (
     ("lora_A", "lora_B"),
 )
 _EXPERT_STACKS = (".experts", ".experts.base_layer")
-_MATRICES = frozenset(methods.RANK_AXES).union(*_FACTORS) - {"vera_lambda_d"}
+_MATRICES = frozenset(methods.RANK_AXES).union(*_FACTORS, ["ia3_l"]) - {"vera_lambda_d"}
 
 
 def check_empty(subject: Subject) -> Iterator[Finding]:
@@ -36,8 +36,11 @@ def check_empty(subject: Subject) -> Iterator[Finding]:
 
 def check_gathered(subject: Subject) -> Iterator[Finding]:
     matrices = [t for parts in subject.modules.values() for part, t in parts.items() if part in _MATRICES]
+    heads = tuple(f".{head}.weight" for head in methods.HEADS)
     matrices += [
-        t for name, t in subject.others.items() if methods.is_embedding(name) or name == methods.PROMPT
+        tensor
+        for name, tensor in subject.others.items()
+        if methods.is_embedding(name) or name == methods.PROMPT or name.endswith(heads)
     ]
     flat = [t.info.name for t in matrices if len(t.info.shape) < 2 and t.info.shape != (0,)]
     if flat := flat + [name for name in subject.tensors if name.endswith("_flat_param")]:

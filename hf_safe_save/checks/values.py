@@ -59,6 +59,36 @@ def check_zero_blocks(subject: Subject) -> Iterator[Finding]:
         yield report(Code.NOT_GATHERED, message, file=subject.file, tensors=partial.values())
 
 
+def check_zeroed(subject: Subject) -> Iterator[Finding]:
+    """LoRA's A starts at random values, so training does not leave it all zero."""
+    start = subject.config.fields.get("init_lora_weights")
+    factors = {
+        parts["lora_A.weight"].info.name: re.sub(r"\.\d+\.", ".*.", module)
+        for module, parts in subject.modules.items()
+        if "lora_A.weight" in parts and parts["lora_A.weight"].info.size
+    }
+    zero = [name for name in factors if not subject.tensors[name].filled_rows]
+    if not zero:
+        return
+    in_order = list(subject.tensors)
+    last = max((at for at, name in enumerate(in_order) if subject.tensors[name].filled_rows), default=-1)
+    # An adapter that was extracted from two models is zero in a whole tower that is the same in both.
+    filled_kinds = {kind for name, kind in factors.items() if subject.tensors[name].filled_rows}
+    if last < 0 or any(factors.get(name) in filled_kinds for name in in_order[last + 1 :]):
+        message = (
+            f"The last {len(in_order) - last - 1} tensors are all zero, A matrices among them. Likely cause: "
+            "a crash or a broken download left a file of full size whose end was never written."
+        )
+        # The zeros may begin inside the tensor before them.
+        yield error(Code.TENSORS_ZEROED, message, file=subject.file, tensors=in_order[max(last, 0) :])
+    elif not isinstance(start, str) or start == "gaussian":
+        message = (
+            f"{len(zero)} A matrices are all zero, so their modules change nothing. Unless they were made "
+            "so on purpose, part of the file was never written."
+        )
+        yield warning(Code.TENSORS_ZEROED, message, file=subject.file, tensors=zero)
+
+
 def is_mostly_zero_block(tensor: Scanned) -> bool:
     shape = tensor.info.shape
     return len(shape) >= 2 and shape[0] >= _MIN_ROWS and 0 < 2 * len(tensor.filled_rows) <= shape[0]

@@ -9,6 +9,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from hf_safe_save import __version__
 from hf_safe_save.cli import render
@@ -125,11 +126,13 @@ def _repair(arguments: argparse.Namespace) -> int:
 
 
 def _latest(arguments: argparse.Namespace) -> int:
-    from hf_safe_save.latest import latest_checkpoint
+    from hf_safe_save.latest import choose_checkpoint
 
-    checkpoint = latest_checkpoint(arguments.output_dir)
+    checkpoint, skipped = choose_checkpoint(Path(arguments.output_dir))
     if checkpoint is None:
         print(f"{printable(arguments.output_dir)} has no checkpoint that can be resumed.", file=sys.stderr)
+        for path, reason in skipped:
+            print(f"{path.name}: {reason}.", file=sys.stderr)
         return DAMAGED
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A script will open this path, so its bytes must come out as they are.

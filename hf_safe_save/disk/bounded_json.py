@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -46,3 +47,8 @@ def parse(data: bytes | str, file: object = None) -> Any:
 
 def _too_deep(file: object) -> SafeSaveError:
     return fail(Code.OVER_LIMIT, f"The JSON is nested deeper than {MAX_DEPTH} levels.", file=file)
+
+
+def is_number(value: object) -> bool:
+    """Python's parser also takes NaN and Infinity, and its booleans are integers."""
+    return type(value) is int or (type(value) is float and math.isfinite(value))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hf_safe_save.disk import names
+from hf_safe_save.disk.bounded_json import is_number
 from hf_safe_save.disk.checkpoints import step_of
 from hf_safe_save.disk.config_file import read_object
 from hf_safe_save.disk.resume_files import MAX_STATE_BYTES
@@ -45,14 +45,10 @@ def read_history(folder: Path) -> History:
         if (
             isinstance(entry, dict)
             and type(entry.get("step")) is int
-            and _is_number(entry.get("learning_rate"))
+            and is_number(entry.get("learning_rate"))
         ):
             rates[entry["step"]] = entry["learning_rate"]
-            if entry["learning_rate"] > 0 and _is_number(entry.get("grad_norm")) and entry["grad_norm"] > 0:
+            if entry["learning_rate"] > 0 and is_number(entry.get("grad_norm")) and entry["grad_norm"] > 0:
                 updates.append(entry["step"])
     step = step if type(step) is int else step_of(folder)
     return History(step, rates, updates, bool(state.get("best_model_checkpoint")))
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))

@@ -18,7 +18,7 @@ _NOT_SEARCHED = re.compile(
 )
 # What home-made callbacks call the folder of their second copy.
 _NAME_OF_A_COPY = re.compile(
-    r"((pt|sft|dpo|rm|ppo|hf)_)?(lora|adapter|peft)([_-](model|adapter|weights))?", re.I
+    r"((pt|sft|dpo|rm|ppo|hf)_)?(lora|adapter|peft)([_-](adapter|(?P<saved>model|weights)))?", re.I
 )
 
 
@@ -39,9 +39,16 @@ def is_second_copy(folder: Path) -> bool:
 
     PEFT writes a model card only into the folder that it was asked to save to.
     """
-    if _NAME_OF_A_COPY.fullmatch(folder.name):
-        return True
-    return is_checkpoint(folder.parent) and os.path.lexists(folder / names.MODEL_CARD)
+    has_card = os.path.lexists(folder / names.MODEL_CARD)
+    if named := _NAME_OF_A_COPY.fullmatch(folder.name):
+        # People also call their adapters `lora` or `sft_adapter`, but not `adapter_model`.
+        return bool(named["saved"]) or has_card or not os.path.lexists(folder.parent / names.MODEL_CARD)
+    return has_card and is_checkpoint(folder.parent)
+
+
+def home_of(adapter: str, folder: Path) -> Path:
+    """Where PEFT puts the adapter of this name when it saves to `folder`."""
+    return folder if adapter == "default" else folder / adapter
 
 
 def full_model_files(folder: Path) -> list[Path]:

@@ -144,9 +144,20 @@ def _unsealed_obstacles(checkpoint: Path) -> list[str]:
         obstacles.append("it has no scheduler.pt")
     if not any(name.startswith("rng_state") for name in files):
         obstacles.append("it has no random state")
-    sharded = {name.partition("/")[0] for name in files if name.endswith(".distcp")}
-    obstacles += [f"{folder} has no .metadata" for folder in sharded if f"{folder}/.metadata" not in files]
-    return obstacles
+    sharded = {name.rpartition("/")[0] for name in files if name.endswith((".distcp", "/.metadata"))}
+    return obstacles + [
+        reason for folder in sorted(sharded) for reason in _shard_obstacles(checkpoint / folder)
+    ]
+
+
+def _shard_obstacles(folder: Path) -> list[str]:
+    if not (folder / ".metadata").is_file():
+        return [f"{folder.name} has no .metadata"]
+    # It is a pickle, in which the shards' names stand as plain text.
+    index = bounded_json.read_bytes(folder / ".metadata", MAX_STATE_BYTES)
+    shards = sorted(name.decode() for name in set(re.findall(rb"__\d{1,9}_\d{1,9}\.distcp", index)))
+    missing = [name for name in shards if not (folder / name).is_file()]
+    return [f"{folder.name} has lost {sample(missing)}"] if missing else []
 
 
 def _deepspeed_obstacles(checkpoint: Path, files: list[str]) -> list[str]:

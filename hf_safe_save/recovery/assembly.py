@@ -55,7 +55,8 @@ def assemble(
     if remains.record:
         # A model's state may have more than was saved.
         pieces = {name: piece for name, piece in pieces.items() if name in remains.names}
-    kept = _fill_in(pieces, remains, path)
+    spare, caveats = _spare_copies(pieces, goal, path)
+    kept = _fill_in(pieces, remains, spare, path)
     if failing := failing_checksums(stored for piece in pieces.values() for stored in piece.stored):
         raise unusable("Its bytes differ from the checksums that torch.save recorded.", min(failing)[0])
     data, scanned = {}, {}
@@ -64,7 +65,7 @@ def assemble(
         blocks = (whole[at : at + READ_BLOCK] for at in range(0, len(whole), READ_BLOCK))
         scanned[name] = scan(TensorInfo(name, piece.dtype, piece.shape), blocks, advance)
 
-    findings = [*source.caveats, *_check_identity(data, scanned, set(kept), place, goal, path)]
+    findings = [*source.caveats, *caveats, *_check_identity(data, scanned, set(kept), place, goal, path)]
     subject = Subject(str(path), scanned, goal.config, goal.hint)
     known = remains.record or source.record
     judged = rules.judge_recorded(subject, known, None) if known else rules.judge_unrecorded(subject, None)
@@ -92,8 +93,31 @@ def assemble(
     return Rebuilt(data, _Unrecorded(record.tensors) if is_doubted else record, findings)
 
 
-def _fill_in(pieces: dict[str, Piece], remains: Remains, path: Path) -> dict[str, Piece]:
-    lacking = sorted(name for name in remains.names if name not in pieces or pieces[name].shape == (0,))
+def _spare_copies(pieces: dict[str, Piece], goal: Goal, path: Path) -> tuple[set[str], list[Finding]]:
+    """PEFT saves an adapted embedding's frozen weights too. They matter only if it was resized."""
+    remains, vocabulary, spare = goal.remains, goal.hint.size("vocab_size"), set()
+    for name in () if remains.has_digests else remains.names - pieces.keys() - remains.sound.keys():
+        module = name.removesuffix(".base_layer.weight")
+        rows = {
+            piece.shape[axis]
+            for part, axis in (("lora_embedding_A", 1), ("lora_B.weight", 0))
+            if (piece := pieces.get(f"{module}.{part}")) and len(piece.shape) == 2
+        }
+        if methods.is_embedding(name) and rows and (not vocabulary or rows == {vocabulary}):
+            spare.add(name)
+    if not spare:
+        return spare, []
+    message = "It lacks the frozen weights of the adapted embeddings, so the base's own will be used. "
+    message += "They are of the same size." if vocabulary else "That is wrong if the vocabulary was resized."
+    return spare, [
+        (note if vocabulary else warning)(Code.RECOVERED, message, file=path, tensors=sorted(spare))
+    ]
+
+
+def _fill_in(pieces: dict[str, Piece], remains: Remains, spare: set[str], path: Path) -> dict[str, Piece]:
+    lacking = sorted(
+        name for name in remains.names - spare if name not in pieces or pieces[name].shape == (0,)
+    )
     usable = remains.sound if remains.can_fill_in else {}
     if missing := [name for name in lacking if name not in usable and name not in pieces]:
         raise unusable(
@@ -143,9 +167,7 @@ def _check_identity(
             "Nothing shows that it is this adapter at this step. If you know that it is, repair that.",
             path,
         )
-    message = (
-        "Nothing records the step of either folder. This one was taken for a second copy of the same save."
-    )
+    message = "Nothing records its step. It was taken for a second copy of the same save, and may be older."
     return [warning(Code.RECOVERED, message, file=path)]
 
 

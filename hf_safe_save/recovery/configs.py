@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_safe_save.checks import methods
-from hf_safe_save.checks.adapter_config import AdapterConfig, check_alpha, check_fields
+from hf_safe_save.checks.adapter_config import WRONG_CONFIG, AdapterConfig, check_alpha, check_fields
 from hf_safe_save.checks.keys import parse_key
 from hf_safe_save.checks.subject import BaseHint
 from hf_safe_save.disk import names
@@ -16,8 +16,6 @@ from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, errors_in, note, warning
 from hf_safe_save.recovery.pieces import Piece
 from hf_safe_save.verification.adapter import Examined
-
-_WRONG_FIELDS = frozenset({Code.CONFIG_INVALID, Code.RANK_MISMATCH, Code.ALPHA_ZERO})
 
 
 class ChosenConfig(NamedTuple):
@@ -40,7 +38,7 @@ def own_config(damaged: Examined) -> ChosenConfig | None:
     """None when the folder has no config that can be trusted."""
     path, fields = damaged.folder / names.CONFIG, damaged.config.fields
     errors = {finding.code for finding in errors_in(damaged.findings)}
-    is_wrong = not fields or bool(errors & _WRONG_FIELDS) or bool(_problems(fields, path))
+    is_wrong = not fields or bool(errors & WRONG_CONFIG) or bool(_problems(fields, path))
     if is_wrong and damaged.record and "peft_type" in damaged.record.config:
         message = "The fields that change the arithmetic were restored from the record in the weights file."
         if not fields:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,15 +12,10 @@ from pathlib import Path
 from hf_safe_save.disk import atomic, layout, names
 from hf_safe_save.disk.weights import stage_weights
 from hf_safe_save.errors import fail, failure
-from hf_safe_save.findings import Code, Finding, errors_in, note, sample
+from hf_safe_save.findings import Code, Finding, errors_in
+from hf_safe_save.recovery.companions import copy_companions
 from hf_safe_save.recovery.search import Found
-from hf_safe_save.verification.adapter import examine_plain_file, verify_adapter
-
-# What a tokenizer or a processor saves, and the model card. No state for resuming, and no other weights.
-_COMPANIONS = re.compile(
-    r"README\.md|(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|spiece|sentencepiece"
-    r"|(pre|video_pre)?processor_config|generation_config|normalizer)[\w.]*\.(json|txt|model|jinja|tiktoken)"
-)
+from hf_safe_save.verification.adapter import verify_adapter
 
 
 def check_output(output: Path, source: Path) -> None:
@@ -68,22 +62,4 @@ def _write(folder: Path, found: Found) -> Iterator[Finding]:
         transaction.stage_bytes(folder / names.CONFIG, config)
         stage_weights(transaction, folder / names.WEIGHTS, found.rebuilt.record, found.rebuilt.data)
         transaction.commit()
-    origins = list(found.folders)
-    if layout.is_second_copy(origins[0]):
-        origins.append(layout.folder_above(origins[0]))
-    for origin in dict.fromkeys(origins):
-        files = [
-            path for path in sorted(origin.iterdir()) if path.is_file() and not (folder / path.name).exists()
-        ]
-        copied = [
-            path
-            for path in files
-            if _COMPANIONS.fullmatch(path.name)
-            or (path.name == names.VALUE_HEAD and not examine_plain_file(path))
-        ]
-        for path in copied:
-            atomic.copy_file(path, folder / path.name)
-        if copied:
-            yield note(
-                Code.RECOVERED, f"Copied along: {sample([path.name for path in copied], 12)}.", file=origin
-            )
+    yield from copy_companions(found.folders, folder)

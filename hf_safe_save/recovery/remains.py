@@ -22,7 +22,7 @@ from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code
 from hf_safe_save.verification.adapter import Examined
 
-_SPOILS_VALUES = (Code.CHECKSUM_MISMATCH, Code.DIGEST_MISMATCH)
+_SPOILS_VALUES = (Code.CHECKSUM_MISMATCH, Code.DIGEST_MISMATCH, Code.TENSORS_ZEROED)
 
 
 @dataclass

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from hf_safe_save.checks import values
-from hf_safe_save.checks.adapter_config import AdapterConfig
+from hf_safe_save.checks.adapter_config import WRONG_CONFIG, AdapterConfig
+from hf_safe_save.checks.keys import parse_key
 from hf_safe_save.disk import layout, names
 from hf_safe_save.disk.checkpoints import step_of
 from hf_safe_save.disk.digests import arithmetic_fields
 from hf_safe_save.disk.history import read_history
-from hf_safe_save.errors import failure
+from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, Finding, Severity, error, errors_in, warning
 from hf_safe_save.recovery import configs, files
 from hf_safe_save.recovery.assembly import Goal, Rebuilt, assemble
@@ -32,6 +34,7 @@ Begin = Callable[[int], Advance | None]
 # Each is given a folder, and yields the path of every source in it with a function that opens it.
 SOURCES = (files.adapter_files, files.full_models, zero_shards, fsdp_shards, files.fsdp_full_state)
 _DEFAULT = "default"
+_ONE_SAVE_SECONDS = 1800
 
 
 @dataclass
@@ -61,7 +64,8 @@ class Search:
         history = read_history(above if is_inside else folder)
         self.is_surely_trained = history.is_surely_trained and self.name == _DEFAULT and not others
         config = AdapterConfig(self.config.fields if self.config else damaged.config.fields)
-        self.remains = find_remains(damaged, config, find_base_hint(config))
+        self.intruder = _other_adapter_in(damaged, self.name, config)
+        self.remains = Remains() if self.intruder else find_remains(damaged, config, find_base_hint(config))
         self.staleness = [] if self.remains.has_digests else _signs_of_staleness(damaged)
         if self.staleness:
             # A stale copy's values say nothing about this step's.
@@ -77,7 +81,7 @@ class Search:
         for place, path, open_source in self._candidates():
             refusals: list[Finding] = []
             with reported(refusals, path):
-                found = self._try(open_source(), place)
+                found = self._with_trained_base(self._try(open_source(), self._dated(place, path)))
                 found.rebuilt.findings += [f for f in self.rejected if f.file != str(self.damaged.weights)]
                 return found
             self.rejected += [
@@ -97,9 +101,7 @@ class Search:
         weights = damaged.weights
         own = [(here, weights, partial(files.open_adapter_file, weights))] if weights else []
         # Where only the config is wrong, the weights at hand are the ones to keep.
-        suspect = any(
-            f.file == str(damaged.weights) and f.code is not Code.RANK_MISMATCH for f in damaged.findings
-        )
+        suspect = any(f.file == str(damaged.weights) and f.code not in WRONG_CONFIG for f in damaged.findings)
         suspect |= bool(self.staleness)
         yield from [] if suspect else own
         places = [here, *places_near(damaged.folder)]
@@ -118,7 +120,37 @@ class Search:
         is_above = place.folder == layout.folder_above(self.damaged.folder)
         return place.match is not Match.DOUBTFUL or self.can_tell or is_above
 
+    def _dated(self, place: Place, path: Path) -> Place:
+        """A file that lay there long before the damaged one was written may be from an earlier save."""
+        weights = self.damaged.weights
+        if place.match is Match.CERTAIN and weights and weights.is_file() and path.parent == weights.parent:
+            is_older = path.is_file() and weights.stat().st_mtime - path.stat().st_mtime > _ONE_SAVE_SECONDS
+            return place._replace(match=Match.PRESUMED) if is_older else place
+        return place
+
+    def _with_trained_base(self, found: Found) -> Found:
+        """PEFT leaves out base parameters that were unfrozen by hand. DeepSpeed lists what trained."""
+        place = Place(self.damaged.folder, "", Match.CERTAIN)
+        if self.remains.has_digests or self.name != _DEFAULT or not layout.is_checkpoint(place.folder):
+            return found
+        config = AdapterConfig(found.config.fields)
+        hint = find_base_hint(config)
+        for _, open_shards in zero_shards(place.folder):
+            with contextlib.suppress(SafeSaveError, OSError):
+                shards = open_shards()
+                keys = {key: parse_key(key, config, hint) for key in shards.trained}
+                if any(not key.adapter and key.name not in found.rebuilt.data for key in keys.values()):
+                    fuller = self._try(shards, place)
+                    return fuller if fuller.rebuilt.data.keys() > found.rebuilt.data.keys() else found
+        return found
+
     def _try(self, source: Source, place: Place) -> Found:
+        if self.intruder and source.path == self.damaged.weights:
+            raise unusable(
+                f"Its keys name the adapter {self.intruder}, so these are that one's weights. Under "
+                "ZeRO-3 the Trainer writes the trained adapter's weights for a frozen one too.",
+                source.path,
+            )
         beside = configs.config_beside(place.folder) if place.folder != self.damaged.folder else None
         chosen = self.config or beside
         if chosen is None:
@@ -157,10 +189,11 @@ class Search:
         if len(named) == 1:
             (only,) = named
             is_own_file = source.is_adapter_file and place.folder == self.damaged.folder
-            # An adapter with a subfolder of its own is another one.
+            # An adapter with a folder of its own is another one.
             if (
                 is_own_file
-                or not layout.holds_adapter(place.folder / only)
+                or not layout.holds_adapter(layout.home_of(only, place.folder))
+                or (only == _DEFAULT and not self.intruder)
                 or not layout.holds_adapter(self.damaged.folder)
             ):
                 return only
@@ -179,6 +212,16 @@ class Search:
             f"{self.implied or ''}"
         )
         return [error(Code.CONFIG_MISSING, message.strip(), file=self.damaged.folder)]
+
+
+def _other_adapter_in(damaged: Examined, name: str, config: AdapterConfig) -> str | None:
+    """The adapter beside this one that the file's keys name. A save of its own would have a model card."""
+    if name == _DEFAULT or damaged.subject is None or (damaged.folder / names.MODEL_CARD).exists():
+        return None
+    hint, above = damaged.subject.hint, layout.folder_above(damaged.folder)
+    named = {parse_key(key, config, hint).adapter for key in damaged.subject.tensors}
+    others = sorted(other for other in named if other and layout.holds_adapter(layout.home_of(other, above)))
+    return others[0] if others and name not in named else None
 
 
 def _signs_of_staleness(damaged: Examined) -> list[Finding]:

@@ -101,7 +101,7 @@ def _holds_the_base(keys: Mapping[str, Key], source: Source, config: AdapterConf
         and not parsed.adapter
         and not key.startswith("v_head.")
         and key.endswith(".weight")
-        and len(source.pieces[key].shape) > 1
+        and (len(source.pieces[key].shape) > 1 or source.pieces[key].shape == (0,))
         and not (methods.split(parsed.name, config.prefix) or methods.is_embedding(parsed.name))
         and not _is_saved_module(parsed.name, config)
         for key, parsed in keys.items()

@@ -95,8 +95,10 @@ def _read(shards: Path) -> Source:
                 f"{name} has the type {dtype}, which cannot be rebuilt from master weights.", shards
             )
         pieces[name] = Piece(dtype, shape, partial(_join, parts, dtype), tuple(parts))
+    frozen = dict(_frozen_of_stage_3(model, len(ranks))) if stage == 3 else {}
+    pieces.update(frozen)
     for alias, name in dict(model.root.get("shared_params") or {}).items():
-        if isinstance(alias, str) and name in masters:
+        if isinstance(alias, str) and (name in masters or name in frozen):
             pieces[alias] = pieces[name]
     count = f"{len(ranks)} rank{'s' if len(ranks) > 1 else ''}"
     description = f"DeepSpeed's ZeRO-{stage} shards of {count} (rounded to the live model's types)"
@@ -155,6 +157,23 @@ def _slices_of_stage_3(ranks: list[TorchFile], groups: list[Shapes]) -> Iterator
         offset += width
     if any(sum(vector.shape[0] for vector in own) != offset for own in vectors):
         raise unusable("The shards' sizes do not add up to the parameters' sizes.", ranks[0].path.parent)
+
+
+def _frozen_of_stage_3(first: TorchFile, world_size: int) -> Iterator[tuple[str, Piece]]:
+    """Each rank's model state has its slices of them, unless the Trainer took the model for a PeftModel."""
+    shapes = first.root.get("frozen_param_shapes")
+    paths = [first.path.with_name(f"zero_pp_rank_{r}_mp_rank_00_model_states.pt") for r in range(world_size)]
+    if not shapes or not all(path.is_file() for path in paths):
+        return
+    states = [first if path == first.path else TorchFile(path) for path in paths]
+    for name, size in shapes.items():
+        slices = [state.tensor(state.root["frozen_param_fragments"][name]) for state in states]
+        flat = [part for part in slices if part and len(part.shape) == 1 and part.strides is None]
+        shape = dimensions(size)
+        count = math.prod(shape)
+        if isinstance(name, str) and len(flat) == world_size and count:
+            parts, dtype = _cut(flat, 0, count), flat[0].dtype
+            yield name, Piece(dtype, shape, partial(_join, parts, dtype), tuple(parts))
 
 
 def _stretches(ranks: list[TorchFile], groups: list[Shapes]) -> Iterator[Located]:

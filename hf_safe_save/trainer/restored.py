@@ -9,6 +9,7 @@ from typing import Any
 
 import peft
 
+from hf_safe_save.checks.completeness import may_be_a_wrong_task
 from hf_safe_save.disk.checkpoints import checkpoint_at
 from hf_safe_save.disk.resume_files import holds_backend_weights
 from hf_safe_save.disk.weights import weights_in
@@ -114,7 +115,7 @@ def _find_saved(run: Run, target: Target, checkpoint: Path | None, saved: dict[s
         return False
     for name, weights in _weights_files(run.view(target), adapter_home(checkpoint) / target.folder).items():
         entry, examined = sealed.get(weights.parent), examine(weights.parent)
-        if problems := errors_in(examined.findings):
+        if problems := [f for f in errors_in(examined.findings) if not may_be_a_wrong_task(f)]:
             if entry or not from_backend:
                 raise failure(*problems)
         elif entry and examined.digest != entry.digest:

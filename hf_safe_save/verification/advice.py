@@ -7,6 +7,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from hf_safe_save.checks.adapter_config import WRONG_CONFIG
 from hf_safe_save.disk import layout, names
 from hf_safe_save.disk.digests import arithmetic_fields
 from hf_safe_save.findings import Code, Severity
@@ -18,7 +19,7 @@ _SELF_CONTAINED = frozenset(
     {Code.CANNOT_CHECK, Code.FORMAT_TOO_NEW, Code.OVER_LIMIT, Code.LFS_POINTER}
     | {Code.BASE_VOCABULARY, Code.BASE_SHAPE, Code.BASE_LACKS_MODULE}
 )
-_NEEDS_CONFIG = frozenset({Code.CONFIG_MISSING, Code.CONFIG_INVALID, Code.RANK_MISMATCH, Code.ALPHA_ZERO})
+_NEEDS_CONFIG = WRONG_CONFIG | {Code.CONFIG_MISSING}
 _MENDABLE = frozenset({Code.KEYS_MALFORMED, Code.CONFIG_UNREADABLE})
 
 
@@ -42,7 +43,7 @@ def advise(examined: Examined, known: dict[Path, Examined]) -> None:
     if source or codes <= _MENDABLE | _NEEDS_CONFIG:
         advice = f"{source or ''} Run: {command}".strip()
     else:
-        advice = f"No other copy is in sight. To search on, or find the last sound checkpoint, run: {command}"
+        advice = f"No sure copy is in sight. To search on, or find the last sound checkpoint, run: {command}"
     examined.findings[:] = [
         replace(finding, message=f"{finding.message} {advice}") if finding in errors else finding
         for finding in examined.findings

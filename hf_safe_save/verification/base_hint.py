@@ -14,12 +14,14 @@ from hf_safe_save.errors import SafeSaveError
 
 
 def find_base_hint(config: AdapterConfig) -> BaseHint:
-    folder = local_base(config)
+    return hint_in(local_base(config.text("base_model_name_or_path")))
+
+
+def hint_in(folder: Path | None) -> BaseHint:
     return BaseHint(read_object(folder / names.MODEL_CONFIG) if folder else {})
 
 
-def local_base(config: AdapterConfig) -> Path | None:
-    name = config.text("base_model_name_or_path")
+def local_base(name: str | None) -> Path | None:
     if name is None:
         return None
     if os.path.isdir(name):

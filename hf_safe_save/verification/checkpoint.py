@@ -141,6 +141,11 @@ def _all_untrained(judged: Judged) -> bool:
     return all(adapter.subject and values.is_untrained(adapter.subject) for adapter in judged.adapters)
 
 
+def _values(adapter: Examined) -> list[str]:
+    """Whatever the keys are."""
+    return sorted(str(t.info.digest) for t in adapter.subject.tensors.values()) if adapter.subject else []
+
+
 def _check_training(judged: Judged, *, may_be_frozen: bool) -> Iterator[Finding]:
     step, first = judged.history.step, judged.adapters[0]
     if _all_untrained(judged):
@@ -163,7 +168,11 @@ def _check_training(judged: Judged, *, may_be_frozen: bool) -> Iterator[Finding]
         and not values.is_untrained(first.subject)
     ):
         for other in judged.adapters[1:]:
-            if not other.proven and other.digest == first.digest and not layout.is_second_copy(other.folder):
+            if (
+                not other.proven
+                and _values(other) == _values(first)
+                and not layout.is_second_copy(other.folder)
+            ):
                 message = (
                     "This adapter is bit for bit the one in the folder above. Unless it is meant as a copy: "
                     "under ZeRO-3 the Trainer writes the trained adapter's weights for a frozen one too."

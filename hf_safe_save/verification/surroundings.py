@@ -11,7 +11,7 @@ from hf_safe_save.checks.subject import Subject
 from hf_safe_save.disk import layout
 from hf_safe_save.disk.config_file import read_object
 from hf_safe_save.findings import Code, Finding, warning
-from hf_safe_save.verification.base_hint import local_base
+from hf_safe_save.verification.base_hint import hint_in, local_base
 
 # The added tokens come first in tokenizer.json, before megabytes of vocabulary.
 _ADDED_TOKENS_BYTES = 4_000_000
@@ -19,7 +19,8 @@ _ADDED_TOKENS_BYTES = 4_000_000
 _SMALLEST_FULL_MODEL_BYTES = 50_000
 
 
-def check_surroundings(folder: Path, subject: Subject) -> Iterator[Finding]:
+def check_surroundings(folder: Path, subject: Subject, base_name: str | None = None) -> Iterator[Finding]:
+    """`base_name` takes the place of the one in the adapter's config."""
     for path in layout.full_model_files(folder):
         if path.suffix == ".json" or (folder / "config.json").exists() or _is_large(path, subject):
             message = (
@@ -28,9 +29,10 @@ def check_surroundings(folder: Path, subject: Subject) -> Iterator[Finding]:
             )
             yield warning(Code.BESIDE_FULL_MODEL, message, file=folder)
             break
-    vocabulary = subject.hint.size("vocab_size")
+    base = local_base(base_name or subject.config.text("base_model_name_or_path"))
+    vocabulary = hint_in(base).size("vocab_size")
     if vocabulary and not any(map(methods.is_embedding, subject.tensors)):
-        tokens, base = tokenizer_size(folder), local_base(subject.config)
+        tokens = tokenizer_size(folder)
         # Some bases have such a tokenizer from the start.
         if base and tokens > vocabulary and tokens > tokenizer_size(base):
             message = (

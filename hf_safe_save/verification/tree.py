@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 SERVERS = {"vllm": check_for_vllm}
+_NEVER_WEIGHTS = (".json", ".md", ".txt", ".yaml", ".yml", ".jinja", ".py")
 
 
 def verify(path: PathLike, *, base: PathLike | None = None, server: str | None = None) -> Report:
@@ -90,6 +91,8 @@ def _judge(root: Path, findings: list[Finding], begin: Callable[[int], Advance |
             Code.CANNOT_CHECK, "There is no such file or folder. Download an adapter from the Hub first."
         )
     if not root.is_dir():
+        if root.suffix in _NEVER_WEIGHTS and root.name != names.CONFIG:
+            raise fail(Code.CANNOT_CHECK, "This is not a file of weights. Name the adapter's folder.")
         weights = None if root.name == names.CONFIG else root
         examined = examine(root.parent, weights, begin(_size(weights or weights_in(root.parent))))
         if weights and (loaded := weights_in(root.parent)) != weights:
@@ -113,7 +116,7 @@ def _further_checks(adapter: Examined, base: Base | None, server: str | None) ->
     subject = adapter.subject
     if subject is None or not subject.tensors:
         return
-    yield from check_surroundings(adapter.folder, subject)
+    yield from check_surroundings(adapter.folder, subject, base.name if base else None)
     if server and subject.config.method:
         yield from SERVERS[server](subject)
     if base and not rules.is_xlora_expert(subject):

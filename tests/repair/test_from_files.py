@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import shutil
 
 import pytest
@@ -13,6 +14,7 @@ from hf_safe_save.recovery.pieces import cast
 from support import damage, oracle
 from support.damage import CONFIG, PICKLED, Q0, WEIGHTS, codes, told
 from support.stock_methods import METHODS, method_model
+from support.training import lora_config
 
 empty_all = damage.each_tensor(lambda name, tensor: tensor.new_empty(0))
 
@@ -95,6 +97,20 @@ def test_a_shadowed_pickle(checkpoint, assert_repairs):
     torch.save(damage.tensors_in(checkpoint), checkpoint / PICKLED)
     damage.without("")(checkpoint)
     assert PICKLED in assert_repairs(checkpoint)
+
+
+def test_a_shadowed_pickle_mends_a_file_whose_end_is_zeros(checkpoint, assert_repairs):
+    torch.save(damage.tensors_in(checkpoint), checkpoint / PICKLED)
+    damage.zero_the_end(checkpoint)
+    assert PICKLED in assert_repairs(checkpoint)
+
+
+def test_a_shadowed_pickle_from_long_before_is_taken_with_a_warning(checkpoint, tmp_path):
+    torch.save(damage.tensors_in(checkpoint), checkpoint / PICKLED)
+    (checkpoint / WEIGHTS).write_bytes(b"")
+    damage.assert_clean(repair(checkpoint, tmp_path / "fresh"))
+    os.utime(checkpoint / PICKLED, (1e9, 1e9))
+    assert codes(repair(checkpoint, tmp_path / "old"), "warning") == {"recovered"}
 
 
 def test_a_shadowed_pickle_of_another_step(checkpoint, assert_refuses):
@@ -233,6 +249,13 @@ def test_a_config_that_is_given(checkpoint, assert_repairs):
     assert_repairs(checkpoint, config=checkpoint.with_name("checkpoint-2") / CONFIG)
 
 
+def test_a_config_that_would_leave_tensors_out_is_refused(checkpoint, tmp_path):
+    damage.edit_config(checkpoint.with_name("checkpoint-2"), target_modules=["q_proj"])
+    report = repair(checkpoint, tmp_path / "out", config=checkpoint.with_name("checkpoint-2"))
+    assert not report.ok
+    assert "no place for 4 of 8 tensors" in told(report)
+
+
 def test_the_record_restores_a_config(checkpoint, assert_repairs):
     damage.add_digests(checkpoint)
     damage.edit_config(checkpoint, r=8, lora_alpha=1)
@@ -278,6 +301,31 @@ def test_named_adapters_keep_their_subfolders(base, tmp_path):
     assert repair(tmp_path / "checkpoint-2", tmp_path / "out").ok
     for inside, tensors in expected.items():
         damage.assert_same_tensors(tmp_path / "out" / inside, tensors)
+
+
+def test_named_adapters_whose_names_sound_like_copies(base, checkpoint, assert_refuses, tmp_path):
+    model, folder = damage.lora_model(base), checkpoint.with_name("checkpoint-6")
+    for name in ("sft_adapter", "dpo_adapter"):
+        model.add_adapter(name, lora_config(init_lora_weights=False))
+    model.save_pretrained(folder, selected_adapters=["sft_adapter", "dpo_adapter"])
+    assert repair(folder, tmp_path / "out").ok
+    for name in ("sft_adapter", "dpo_adapter"):
+        damage.assert_same_tensors(tmp_path / "out" / name, damage.tensors_in(folder / name))
+    (folder / "dpo_adapter" / WEIGHTS).write_bytes(b"")
+    assert "good copy" not in told(verify(folder))
+    assert_refuses(folder / "dpo_adapter")
+
+
+def test_what_belongs_with_the_adapter_goes_along_and_the_rest_is_named(checkpoint, assert_repairs, tmp_path):
+    (checkpoint / "additional_chat_templates").mkdir()
+    texts = ["additional_chat_templates/tools.jinja", "source.spm", "qwen.tiktoken", "tokenization_qwen.py"]
+    for name in [*texts, "notes.pdf"]:
+        (checkpoint / name).write_text(name)
+    torch.save({"v_head.summary.bias": torch.ones(1)}, checkpoint / "pytorch_model.bin")
+    torch.save({"projector.weight": torch.ones(2, 2)}, checkpoint / "non_lora_trainables.bin")
+    assert "Not copied: notes.pdf." in assert_repairs(checkpoint)
+    for name in [*texts, "pytorch_model.bin", "non_lora_trainables.bin"]:
+        assert (tmp_path / "out" / name).read_bytes() == (checkpoint / name).read_bytes()
 
 
 def test_a_doubt_is_not_hidden_behind_digests(checkpoint, tmp_path):

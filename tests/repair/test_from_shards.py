@@ -14,9 +14,9 @@ import peft
 import pytest
 import torch
 
-from hf_safe_save import repair, verify
+from hf_safe_save import latest_checkpoint, repair, verify
 from support import damage, oracle, ranks, training
-from support.backends import needs_newest
+from support.backends import needs_add_adapter, needs_newest
 from support.damage import CONFIG, WEIGHTS, codes, told
 from support.models import save_tiny_llama
 from support.stock_methods import method_config
@@ -256,6 +256,61 @@ def test_frozen_tensors_are_not_in_the_shards(base, tmp_path):
     refused(checkpoint / "frozen", tmp_path / "out")
 
 
+@needs_newest
+def test_a_frozen_adapter_is_not_rebuilt_from_the_trained_ones_weights(base, tmp_path):
+    def adapt(model):
+        model = training.lora(model)
+        model.add_adapter("frozen", training.lora_config(init_lora_weights=False))
+        model.set_adapter("default")
+        return model
+
+    unprotected_run("zero3", base, tmp_path / "run", adapt=adapt, observe=parameters_only)
+    checkpoint = tmp_path / "run/checkpoint-4"
+    assert codes(verify(checkpoint), "warning") == {"adapters-identical"}
+    assert "keys name the adapter default" in refused(checkpoint / "frozen", tmp_path / "out")
+    refused(checkpoint, tmp_path / "out")
+
+
+@pytest.mark.core
+@needs_add_adapter
+def test_an_adapter_added_by_transformers_comes_back_with_its_resized_embeddings(base, tmp_path):
+    def adapt(model):
+        model.resize_token_embeddings(101, mean_resizing=False)
+        model.add_adapter(training.lora_config())
+        return model
+
+    live = unprotected_run("zero3", base, tmp_path / "run", world=3, adapt=adapt)
+    assert not verify(tmp_path / "run/checkpoint-4").ok
+    repaired(tmp_path / "run/checkpoint-4", tmp_path / "out")
+    assert oracle.distance(base, tmp_path / "out", live["logits"], vocabulary=101) < 1e-5
+
+
+@pytest.mark.parametrize("vocabulary", [96, 100])
+def test_adapted_embeddings_do_without_their_frozen_weights_unless_resized(base, tmp_path, vocabulary):
+    def adapt(model):
+        return training.resized(model, vocabulary, target_modules=["embed_tokens", "lm_head", "q_proj"])
+
+    live = unprotected_run("zero3", base, tmp_path / "run", adapt=adapt, callbacks=[save_by_hand(".")])
+    checkpoint = tmp_path / "run/checkpoint-4"
+    if vocabulary == 100:
+        assert "resized embeddings" in refused(checkpoint, tmp_path / "out")
+    else:
+        repaired(checkpoint, tmp_path / "out")
+        assert oracle.distance(base, tmp_path / "out", live["logits"]) < 1e-5
+
+
+def test_base_parameters_unfrozen_by_hand_come_back_although_the_file_looks_sound(base, tmp_path):
+    def adapt(model):
+        model = training.lora(model)
+        model.base_model.model.model.norm.requires_grad_(True)
+        return model
+
+    live = unprotected_run("zero2", base, tmp_path / "run", adapt=adapt)
+    assert oracle.distance(base, tmp_path / "run/checkpoint-4", live["logits"]) > 1e-3
+    repaired(tmp_path / "run/checkpoint-4", tmp_path / "out")
+    oracle.assert_holds(base, tmp_path / "out", live)
+
+
 def test_memory_follows_the_adapter_and_not_the_shards(tmp_path):
     base = save_tiny_llama(tmp_path / "base", hidden_size=256, intermediate_size=512)
     adapt = lambda model: training.lora(model, r=128, target_modules="all-linear")  # noqa: E731
@@ -307,7 +362,9 @@ def test_fsdp_sharded_state_asks_for_the_config(base, tmp_path, backend, world):
         output = tmp_path / f"mutated{trial}"
         assert repair(checkpoint, output, config=tmp_path / "config").ok == output.exists()
     index.write_bytes(good)
+    assert latest_checkpoint(tmp_path / "run") == str(checkpoint)
     (checkpoint / "pytorch_model_fsdp_0/__1_0.distcp").unlink()
+    assert latest_checkpoint(tmp_path / "run") == str(tmp_path / "run/checkpoint-2")
     assert not repair(checkpoint, tmp_path / "out2", config=tmp_path / "config").ok
 
 

@@ -1,5 +1,6 @@
 """A run that is resumed ends as one that was not, or says why it cannot."""
 
+import functools
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import shutil
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint
@@ -152,6 +154,24 @@ def test_p_tuning_says_that_it_cannot(base, tmp_path):
         )
         == 1
     )
+
+
+def test_a_run_whose_task_type_names_a_head_that_its_model_lacks_resumes(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=96, **sizes)).save_pretrained(
+        tmp_path / "base"
+    )
+
+    def job(*callbacks, **options):
+        adapt = functools.partial(lora, task_type="TOKEN_CLS", target_modules=["query"])
+        options.update(adapt=adapt, auto=transformers.AutoModelForMaskedLM, tokenizer=False)
+        return oracle.live_parameters(
+            train("single", tmp_path / "base", tmp_path / "run", callbacks, **options).model
+        )
+
+    unbroken = ranks.run(1, job)[0].value
+    shutil.rmtree(tmp_path / "run/checkpoint-4")
+    assert_equal(unbroken, ranks.run(1, lambda: job(SafeAdapterSave(), resume=True))[0].value)
 
 
 def projected_prefix(model):

@@ -60,6 +60,11 @@ def in_bytes(change, name=WEIGHTS):
     return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
 
 
+def zero_the_end(folder):
+    """As a crash leaves a file whose size was set before its bytes were written."""
+    in_bytes(lambda data: data[:-1200] + bytes(1200))(folder)
+
+
 def edit_config(folder, **fields):
     (folder / CONFIG).write_text(
         json.dumps({**json.loads((folder / CONFIG).read_text()), **fields}, indent=2)
@@ -155,6 +160,7 @@ WRONG_KEYS = {
             ("in a layer", ".self_attn.", ".{}.self_attn."),
         )
     },
+    "a user's wrapper": each_key(lambda key: "module.policy.llm." + key),
     "several wrappers": each_key(lambda key: "module._orig_mod.pretrained_model." + key),
     "default left in": each_key(lambda key: key.replace(".weight", ".default.weight")),
     "another name left in": each_key(lambda key: key.replace(".weight", ".policy.weight")),

@@ -55,6 +55,14 @@ def test_embedding_rows(base, tmp_path):
     assert (report.ok, codes(report, "warning")) == (True, {"base-vocabulary"})
 
 
+def test_biases_that_the_config_trains_and_the_file_lacks(tmp_path):
+    base = save_tiny_llama(tmp_path / "base", attention_bias=True)
+    saved = damage.save_lora(base, tmp_path / "saved", bias="all")
+    damage.assert_clean(verify(saved, base=base))
+    damage.without(".bias")(saved)
+    assert codes(verify(saved, base=base)) == {"tensors-missing"}
+
+
 def test_the_base_settles_a_suspicion(adapter, deep_base):
     damage.edit_config(adapter, modules_to_save=["projector"])
     assert codes(verify(adapter), "warning") == {"tensors-missing"}

@@ -78,6 +78,8 @@ FORMS = {
     "cut in the data": ("file-truncated", in_bytes(lambda data: data[:-1])),
     "cut in the header": ("file-truncated", in_bytes(lambda data: data[:100])),
     "cut pickle": ("file-truncated", then(damage.as_pickle, in_bytes(lambda data: data[:-300], PICKLED))),
+    "end zeroed": ("tensors-zeroed", damage.zero_the_end),
+    "all zeroed": ("tensors-zeroed", each_tensor(lambda k, v: v * 0)),
     "header zeroed": ("header-invalid", in_bytes(lambda data: bytes(512) + data[512:])),
     "header too large": ("header-invalid", in_bytes(lambda data: struct.pack("<Q", 2**40) + data[8:])),
     "LFS pointer": ("lfs-pointer", in_bytes(lambda data: LFS_POINTER)),
@@ -112,6 +114,17 @@ FORMS = {
     ),
     "DoRA's magnitudes": ("tensors-missing", lambda f: edit_config(f, use_dora=True)),
     "another method's config": ("tensors-missing", lambda f: edit_config(f, peft_type="IA3")),
+    "fewer targets": ("tensors-unexpected", lambda f: edit_config(f, target_modules=["q_proj"])),
+    "other targets": (
+        "tensors-unexpected",
+        then(no_base, lambda f: edit_config(f, target_modules=["k_proj"])),
+    ),
+    "targets in one string": ("tensors-unexpected", lambda f: edit_config(f, target_modules="q_proj,v_proj")),
+    "fewer layers": ("tensors-unexpected", lambda f: edit_config(f, layers_to_transform=[0, 1])),
+    "DoRA turned off": (
+        "tensors-unexpected",
+        lambda f: damage.rewrite(f, lambda t: t | {f"{Q0}.lora_magnitude_vector": torch.ones(32)}),
+    ),
     "NaN": ("not-finite", set_one(float("nan"))),
     "infinity": ("not-finite", set_one(float("inf"))),
     "minus infinity, pickled": ("not-finite", then(set_one(-float("inf")), damage.as_pickle)),
@@ -121,6 +134,9 @@ FORMS = {
     "r as text": ("config-invalid", lambda f: edit_config(f, r="4")),
     "peft_type in lower case": ("config-invalid", lambda f: edit_config(f, peft_type="lora")),
     "no dropout": ("config-invalid", lambda f: edit_config(f, lora_dropout=None)),
+    "bias": ("config-invalid", lambda f: edit_config(f, bias="None")),
+    "no rank_pattern": ("config-invalid", lambda f: edit_config(f, rank_pattern=None)),
+    "lora_alpha NaN": ("config-invalid", lambda f: edit_config(f, lora_alpha=float("nan"))),
     "no peft_type": ("config-invalid", lambda f: (f / CONFIG).write_text("{}")),
     "lora_alpha 0": ("alpha-zero", lambda f: edit_config(f, lora_alpha=0)),
     "no config": ("config-missing", keep_only(WEIGHTS)),
@@ -225,6 +241,8 @@ def test_a_missing_task_head_is_an_error(base, tmp_path):
         base, tmp_path, auto=transformers.AutoModelForSequenceClassification, task_type="SEQ_CLS"
     )
     damage.assert_clean(verify(tmp_path))
+    each_tensor(lambda k, v: v.flatten() if "score" in k else v)(tmp_path)
+    assert codes(verify(tmp_path)) == {"not-gathered"}
     without("score")(tmp_path)
     assert codes(verify(tmp_path)) == {"tensors-missing"}
 
@@ -261,6 +279,25 @@ def test_what_is_only_likely_is_a_warning(adapter):
 
 
 @pytest.mark.parametrize(
+    ("code", "change"),
+    [
+        ("config-invalid", lambda f: edit_config(f, task_type="CASUAL_LM")),
+        ("config-invalid", lambda f: edit_config(f, peft_type="QLORA")),
+        ("tensors-zeroed", each_tensor(lambda k, v: v * ("v_proj" not in k))),
+        ("tensors-unexpected", lambda f: edit_config(f, target_modules=r"language_model\..*_proj")),
+    ],
+)
+def test_what_may_be_meant_or_may_load_elsewhere_is_a_warning(adapter, code, change):
+    change(adapter)
+    report = verify(adapter)
+    assert (codes(report), codes(report, "warning")) == (set(), {code})
+
+
+def test_a_file_that_is_no_weights_file_is_not_called_damaged(adapter):
+    assert codes(verify(adapter / "README.md")) == {"cannot-check"}
+
+
+@pytest.mark.parametrize(
     ("step", "rate", "severity"),
     [(50, 1e-4, "error"), (500, None, "error"), (5, None, "warning"), (None, None, "warning")],
 )
@@ -292,3 +329,5 @@ def test_warns_of_a_resized_vocabulary_without_embeddings(adapter, deep_base):
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(adapter)
     assert codes(verify(adapter), "warning") == {"tokenizer-too-large"}
+    no_base(adapter)
+    assert codes(verify(adapter, base=deep_base), "warning") == {"tokenizer-too-large"}

@@ -148,6 +148,18 @@ def test_a_module_called_module_in_a_transformers_model(base, tmp_path):
     assert_clean(verify(tmp_path))
 
 
+def test_a_module_that_is_saved_under_two_names_and_targeted_by_one(tmp_path):
+    block = torch.nn.Sequential(OrderedDict(proj=torch.nn.Linear(4, 4)))
+    model = torch.nn.Sequential(OrderedDict(first=block, again=block))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["first.proj"]))
+    as_if_trained(adapted).save_pretrained(tmp_path)
+    # Older releases of PEFT write both.
+    damage.rewrite(
+        tmp_path, lambda saved: saved | {k.replace(".first.", ".again."): v for k, v in saved.items()}
+    )
+    assert_clean(verify(tmp_path))
+
+
 def test_rank_0_adalora(base, tmp_path):
     model = method_model("ADALORA", base, tmp_path)
     names = [name for name, _ in model.base_model.model.named_parameters() if ".lora_E." in name]
