@@ -41,6 +41,7 @@ class Code(_Text):
     ADAPTER_UNCHANGED = "adapter-unchanged"
     ADAPTER_RESAVED = "adapter-resaved"
     ADAPTER_REPLACED = "adapter-replaced"
+    STALE_ADAPTER = "stale-adapter"
     GUARD_UNAVAILABLE = "guard-unavailable"
     NO_ADAPTER = "no-adapter"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from hf_safe_save.checks import methods
@@ -86,6 +86,17 @@ def check_keys(subject: Subject) -> tuple[list[Finding], dict[str, str]]:
         )
         findings.append(warning(Code.TENSORS_UNEXPECTED, message, file=file, tensors=foreign))
     return findings, {key: parsed.name for key, parsed in keys.items()}
+
+
+def check_wrapped_twice(keys: Iterable[str], file: object) -> Iterator[Finding]:
+    """For keys that are known to be the live model's."""
+    if doubled := [key for key in keys if key.startswith(PREFIX * 2)]:
+        message = (
+            "get_peft_model() was called on a model that had an adapter already, so the keys have "
+            f"{PREFIX} twice. PEFT loads them only into a model that is wrapped twice as well, and into "
+            "the plain base it loads nothing. Wrap the model once: TRL does so itself when given peft_config."
+        )
+        yield warning(Code.KEYS_MALFORMED, message, file=file, tensors=doubled)
 
 
 def right_names(keys: Iterable[str], config: AdapterConfig, hint: BaseHint) -> dict[str, str]:

@@ -30,6 +30,7 @@ def judge_recorded(subject: Subject, record: DigestRecord, config_file: object) 
     findings = list(proof.check_digests(subject, record))
     if not findings:
         findings += values.check_finite(subject, set(record.may_be_infinite))
+        findings += keys.check_wrapped_twice(subject.tensors, subject.file)
     if subject.config.fields and (edits := list(proof.check_config_unchanged(subject, record, config_file))):
         findings += [*edits, *shapes.check_ranks(subject)]
         if subject.config.method != record.config.get("peft_type"):

@@ -163,6 +163,10 @@ def move_folder(source: Path, target: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
+    if folder.is_symlink():
+        # What it points to may be another run's.
+        remove_quietly(folder)
+        return
     # The state goes first, so that what a kill leaves is never taken for a checkpoint.
     remove_quietly(folder / names.TRAINER_STATE)
     shutil.rmtree(folder, ignore_errors=True)

@@ -1,7 +1,7 @@
 """The checkpoints of a run, and which is newer than which.
 
 Steps cannot tell, because an earlier run may have left higher ones. Times cannot, because copying
-changes them. So each seal takes the next sequence number of its folder.
+changes them. So each seal takes the next sequence number of its folder and of its run.
 """
 
 from __future__ import annotations

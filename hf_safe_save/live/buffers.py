@@ -14,8 +14,10 @@ def remember_buffers(view: View) -> None:
     """Call it when training begins: by then the backend has cast them and synchronized the ranks."""
     first = view.history.first_buffers or {}
     for name in view.plan.watched_buffers:
-        if name not in first and not view.held(name).local.is_meta:
-            first[name] = view.held(name).local.detach().to("cpu", copy=True)
+        buffer = view.held(name).local
+        # safetensors cannot store a sparse one.
+        if name not in first and not buffer.is_meta and buffer.layout is torch.strided:
+            first[name] = buffer.detach().to("cpu", copy=True)
     view.history.first_buffers = first
 
 
@@ -45,4 +47,9 @@ def _differs(first: torch.Tensor, now: torch.Tensor) -> bool:
     now = now.detach().cpu()
     # FSDP casts buffers at its first forward pass, and sometimes back.
     casts = [first.to(dtype) for dtype in (torch.bfloat16, torch.float16) if first.is_floating_point()]
-    return not any(torch.equal(before.to(now.dtype), now) for before in (first, *casts))
+    return not any(_equal(before.to(now.dtype), now) for before in (first, *casts))
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """NaN that has stayed where it was is no change."""
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -28,6 +28,8 @@ class History:
     first_buffers: dict[str, torch.Tensor] | None = None
     # An FSDP unit around the model may hold some of its parameters, and cannot be found from inside.
     ancestors: list[weakref.ref[nn.Module]] = field(default_factory=list)
+    # The digests of the adapters that `save_pretrained` wrote, whatever its arguments made of them.
+    saved_on_request: set[str] = field(default_factory=set)
     plans: dict[object, Any] = field(default_factory=dict)
     model_cards: dict[object, bytes] = field(default_factory=dict)
     _warned: set[object] = field(default_factory=set)

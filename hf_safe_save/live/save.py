@@ -185,6 +185,7 @@ def write_snapshot(snapshot: Snapshot, request: Request) -> dict[str, Image]:
             )
         images[folder] = image
     write_adapters(view, request.directory, images, pickled=not request.safe_serialization)
+    view.history.saved_on_request.update(image.digest for image in images.values())
     return images
 
 

@@ -1,8 +1,8 @@
 """One checkpoint, from its mark to its seal. Every rank calls every method, in this order:
 
-1. `mark`: a writer records that the checkpoint is being written.
+1. `begin`: the checkpoint gets its number and its `mark`, by which it is known to be unfinished.
 2. The Trainer saves the model, then its own state. The ranks agree on how that went.
-3. `release`, if other callbacks follow: the folder is whole, should one of them copy it.
+3. `release`, if other code follows: the folder is whole, should that copy it.
 4. `seal`: confirm the adapters, sync, seal; only then push, and delete older checkpoints.
 
 Run them under `abandoned_on_error`. The hooks alone come too late for steps 1 to 3.
@@ -26,6 +26,7 @@ from hf_safe_save.disk.tensors import adapter_digest
 from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code
+from hf_safe_save.latest import why_not_resumable
 from hf_safe_save.live.snapshot import require_sound, take_snapshot
 from hf_safe_save.log import logger
 from hf_safe_save.trainer import folders, portability
@@ -49,18 +50,26 @@ class CheckpointSave:
         # True until the Trainer's own `save_model` for this checkpoint has returned.
         self.in_trainer = False
         self._seal: Seal | None = None
-        self._has_state = self._is_sealed = False
+        self._is_new = self._is_marked = self._has_state = self._is_sealed = False
         self._open = contextlib.ExitStack()
         self.meeting = self._open.enter_context(run.meet("checkpoint"))
         run.memory.checkpoint, run.memory.abandoned_step = self, None
 
+    def begin(self, *, marks_new_folder: bool = True) -> None:
+        self._number()
+        for target in self.run.targets if self.meeting.size > 1 else ():
+            self._compare_replicas(target)
+        if marks_new_folder or self.meeting.decide(self.folder.exists, any):
+            self.mark()
+        else:
+            self._is_new = True
+
     def mark(self) -> None:
         run = self.run
-        self._number()
-        self.meeting.in_turn(run.writes, lambda: folders.make_room(self.folder))
-        self.meeting.agree(lambda: self._write_seal(WRITING) if run.writes else None)
-        for target in run.targets if self.meeting.size > 1 else ():
-            self._compare_replicas(target)
+        if not self._is_marked:
+            self._is_marked = True
+            self.meeting.in_turn(run.writes, lambda: folders.make_room(self.folder))
+            self.meeting.agree(lambda: self._write_seal(WRITING) if run.writes else None)
 
     def agree(self) -> None:
         self.meeting.agree(lambda: None)
@@ -83,13 +92,20 @@ class CheckpointSave:
             notice_standstill(run, target, self.proofs[target.folder])
         run.memory.progress.has_stepped = False
         self._sync_and_seal(COMPLETE)
-        self._is_sealed = True
+        self._is_sealed, run.memory.sealed_step = True, run.state.global_step
         remember_best(run)
         if self.guarded:
             self.meeting.in_turn(run.writes, self._retire_older)
             if run.args.push_to_hub:
                 self.meeting.agree(self.push or (lambda: None))
         self.close()
+
+    def seal_before_exit(self) -> None:
+        """A callback ends the program from `on_save`, as time limits do. No other rank is waited for."""
+        seal = checkpoint_at(self.folder).seal if self.run.writes and self._is_ours() else None
+        with contextlib.suppress(OSError, SafeSaveError):
+            if seal and seal.state == SAVED and not why_not_resumable(self.folder):
+                self._write_seal(COMPLETE, seal.adapters)
 
     @contextlib.contextmanager
     def abandoned_on_error(self) -> Iterator[None]:
@@ -140,7 +156,7 @@ class CheckpointSave:
             present = list_checkpoints(self.folder.parent) if run.writes else []
             later = [c for c in present if c.seal is None and c.step > run.state.global_step]
             outdates.update({checkpoint.path.name: checkpoint.state_digest() for checkpoint in later})
-            return max((checkpoint.seal.sequence for checkpoint in present if checkpoint.seal), default=0)
+            return max([run.memory.resumed_sequence, *(c.seal.sequence for c in present if c.seal)])
 
         sequence, run.memory.run_id = self.meeting.decide(
             last_sequence, lambda numbers: (max(numbers) + 1, run.memory.run_id or uuid.uuid4().hex)
@@ -253,7 +269,7 @@ class CheckpointSave:
 
     def _is_ours(self) -> bool:
         seal = checkpoint_at(self.folder).seal
-        return seal is not None and self._seal is not None and seal.sequence == self._seal.sequence
+        return self._is_new or bool(seal and self._seal and seal.sequence == self._seal.sequence)
 
 
 def seal_pending(memory: Memory) -> None:

@@ -15,7 +15,9 @@ from hf_safe_save.disk.digests import KEY, DigestRecord, arithmetic_fields
 from hf_safe_save.disk.header import read_header
 from hf_safe_save.disk.tensors import TensorInfo, adapter_digest, digest_of
 from hf_safe_save.disk.weights import weights_in
+from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, errors_in, warning
+from hf_safe_save.live.history import History, history_of
 from hf_safe_save.live.image import Image
 from hf_safe_save.live.meaning import tokenizer_warnings
 from hf_safe_save.live.meeting import Meeting
@@ -63,6 +65,11 @@ def sound_snapshot(run: Run, meeting: Meeting, target: Target, view: View | None
     return snapshot
 
 
+def was_unloaded(error: SafeSaveError) -> bool:
+    """Whether a snapshot failed only because the adapter was merged and unloaded."""
+    return {finding.code for finding in error.findings} == {Code.NO_TENSORS}
+
+
 def write_all(run: Run, snapshot: Snapshot, folder: Path, started: float) -> Proofs:
     """On a writer."""
     images = {relative: snapshot.images[name] for name, relative in snapshot.view.folders().items()}
@@ -79,7 +86,8 @@ def confirm(
     verdicts: dict[Path, _Verdict] = {}
 
     def needs_live_model() -> bool:
-        verdicts.update({path: _judge(path, proof.record, keep_sound) for path, proof in known.items()})
+        history = history_of(target.host)
+        verdicts.update({path: _judge(path, p.record, history, keep_sound) for path, p in known.items()})
         return run.writes and (not known or any(verdict.damage for verdict in verdicts.values()))
 
     if not meeting.decide(needs_live_model, any):
@@ -102,7 +110,7 @@ def mend(
     proofs, images, complaints = {}, {}, []
     for name, relative in snapshot.view.folders().items():
         path, image = folder / relative, snapshot.images[name]
-        verdict = (verdicts or {}).get(path) or _judge(path, image.record, keep_sound)
+        verdict = (verdicts or {}).get(path) or _judge(path, image.record, snapshot.view.history, keep_sound)
         if verdict.damage or (not verdict.is_replaced and _lacks_digests(path)):
             images[relative], proofs[path] = image, Proof.of(image)
             complaints += [f"{path}: {verdict.damage}"] if verdict.damage else []
@@ -143,14 +151,14 @@ def _wants_pickle(run: Run) -> bool:
 def _kept(run: Run, path: Path, proof: Proof, verdict: _Verdict) -> Proof:
     if verdict.is_replaced:
         message = (
-            "Other code replaced the adapter with a sound one that is not the live model's, such as a cast "
-            "or averaged weights. It is kept."
+            "Other code replaced the adapter with a sound one that is not the live model's, such as a cast, "
+            "averaged weights or one with more tensors. It is kept."
         )
         run.warn_once(warning(Code.ADAPTER_REPLACED, message, file=path))
     return proof._replace(digest=verdict.digest)
 
 
-def _judge(folder: Path, live: DigestRecord, keep_sound: bool) -> _Verdict:
+def _judge(folder: Path, live: DigestRecord, history: History, keep_sound: bool) -> _Verdict:
     weights = weights_in(folder)
     if weights is None:
         return _Verdict("There was no weights file.")
@@ -173,9 +181,16 @@ def _judge(folder: Path, live: DigestRecord, keep_sound: bool) -> _Verdict:
     ]
     damage += [f"The config had another {', '.join(changed)}."] if changed else []
     # A config that changes what the same weights compute is no sound replacement.
-    is_variant = {finding.code for finding in differences} <= {Code.DTYPE_MISMATCH, Code.VALUES_DIFFER}
-    if keep_sound and is_variant and not changed and not _was_zeroed(live, found):
+    kinds = {finding.code for finding in differences}
+    is_variant = kinds <= {Code.DTYPE_MISMATCH, Code.VALUES_DIFFER} and not changed
+    if keep_sound and is_variant and not _was_zeroed(live, found):
         damage = [finding.message for finding in errors_in(verify_adapter(folder).findings)]
+    elif (
+        keep_sound and Code.TENSORS_MISSING not in kinds and adapter_digest(found) in history.saved_on_request
+    ):
+        # The script asked for more, such as embeddings, or for a converted adapter with its own config.
+        is_meant = kinds & {Code.TENSORS_UNEXPECTED, Code.SHAPE_MISMATCH}
+        damage = [] if is_meant and not verify_adapter(folder).findings else damage
     return _Verdict(" ".join(damage), adapter_digest(found), is_replaced=not damage)
 
 

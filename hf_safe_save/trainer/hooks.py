@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from hf_safe_save.disk.checkpoints import checkpoint_at
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.live import pulse
 from hf_safe_save.trainer import start
@@ -93,6 +94,8 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             # Before other callbacks, which may change the weights on purpose.
             if run.state.global_step > 0:
                 checkpoint = resumed_from(run.trainer)
+                seal = checkpoint_at(checkpoint).seal if checkpoint else None
+                run.memory.resumed_sequence = seal.sequence if seal else 0
                 meeting.agree(lambda: drop_stray_adapters(run, checkpoint))
                 confirm_restored(run, meeting, checkpoint, trains_on=True)
             yield
@@ -104,6 +107,8 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
         try:
             yield
         except BaseException as exception:
+            if isinstance(exception, SystemExit):
+                checkpoint.seal_before_exit()
             checkpoint.close(exception)
             raise
         with checkpoint.abandoned_on_error():
@@ -113,7 +118,7 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
     def _around_train_end(self, run: Run, *, others_follow: bool) -> Iterator[FinalSave]:
         seal_pending(run.memory)
         with run.meet("end") as meeting:
-            if getattr(run.args, "load_best_model_at_end", False):
+            if getattr(run.args, "load_best_model_at_end", False) and not run.memory.has_own_best:
                 best = run.state.best_model_checkpoint
                 confirm_restored(run, meeting, Path(best) if best else None, trains_on=False)
             confirms = meeting.decide(lambda: others_follow, any)

@@ -24,4 +24,8 @@ def expired(oldest_first: list[Checkpoint], limit: int | None, newest: Path, bes
         is_sealed = checkpoint.seal is not None and checkpoint.seal.state == COMPLETE
         if len(kept) < limit and (is_sealed or checkpoint.finished):
             kept.add(checkpoint.path.name)
+    # Without a seal or a state, it may be an adapter that the script saved under such a name.
+    for checkpoint in reversed(oldest_first):
+        if len(kept) < limit and checkpoint.seal is None:
+            kept.add(checkpoint.path.name)
     return [checkpoint.path for checkpoint in oldest_first if checkpoint.path.name not in kept]

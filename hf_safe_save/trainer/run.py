@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
+import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from hf_safe_save.disk import names
-from hf_safe_save.findings import Finding
+from hf_safe_save.disk import atomic, names
+from hf_safe_save.findings import Code, Finding, warning
 from hf_safe_save.live import pulse
 from hf_safe_save.live.backends import dtensor, fsdp1, zero3
 from hf_safe_save.live.meeting import Meeting, meet
@@ -35,6 +37,9 @@ class Memory:
 
     run_id: str = ""
     backend: str = ""
+    # That of the checkpoint which the run resumed from. It may lie in another folder than the new ones.
+    resumed_sequence: int = 0
+    sealed_step: int | None = None
     progress: Progress = field(default_factory=Progress)
     # The checkpoint that is being saved, between the Trainer's save and the end of `on_save`.
     checkpoint: Any = None
@@ -42,6 +47,8 @@ class Memory:
     abandoned_step: int | None = None
     # The Trainer's record of the best checkpoint, as of the last one that was sealed.
     best: dict[str, Any] = field(default_factory=dict)
+    # True once a subclass has loaded the best model in its own way.
+    has_own_best: bool = False
     warned: set[object] = field(default_factory=set)
 
 
@@ -132,9 +139,17 @@ class Run:
     def save_companions(self, folder: Path) -> None:
         """What the Trainer puts beside a model."""
         collator = getattr(self.trainer, "data_collator", None)
-        processor = self.processing_class
+        processor: Any = self.processing_class
         if processor is None:
             processor = getattr(collator, "tokenizer", None)
-        if processor is not None:
+        # A script that never has the Trainer save may have given it things that cannot be saved.
+        if hasattr(processor, "save_pretrained"):
             processor.save_pretrained(str(folder))
-        torch.save(self.args, folder / names.TRAINING_ARGUMENTS)
+        pickled = io.BytesIO()
+        try:
+            torch.save(self.args, pickled)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            message = f"{names.TRAINING_ARGUMENTS} is left out, as the arguments cannot be pickled: {error}"
+            self.warn_once(warning(Code.STEP_FAILED, message, file=folder))
+        else:
+            atomic.write_bytes(folder / names.TRAINING_ARGUMENTS, pickled.getvalue())

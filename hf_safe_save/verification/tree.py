@@ -124,7 +124,7 @@ def _further_checks(adapter: Examined, base: Base | None, server: str | None) ->
         tokens = tokenizer_size(adapter.folder) or tokenizer_size(layout.folder_above(adapter.folder))
         certain = list(check_against_base(subject, base.describe_for(subject), tokens))
         # The base settles what was only suspected.
-        settled = (Code.TENSORS_MISSING, Code.KEYS_MALFORMED, Code.SHAPE_MISMATCH)
+        settled = () if adapter.record else (Code.TENSORS_MISSING, Code.KEYS_MALFORMED, Code.SHAPE_MISMATCH)
         adapter.findings[:] = [
             f for f in adapter.findings if f.severity is not Severity.WARNING or f.code not in settled
         ]

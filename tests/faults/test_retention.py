@@ -51,6 +51,32 @@ def test_the_limit_is_kept_and_recorded_and_other_folders_are_left(base, tmp_pat
     assert torch.load(tmp_path / "checkpoint-4/training_args.bin", weights_only=False).save_total_limit == 2
 
 
+def test_checkpoints_that_come_back_from_a_scratch_folder_are_the_newest(base, tmp_path):
+    run(base, tmp_path / "store", max_steps=6)
+    run(base, tmp_path / "scratch", max_steps=8, resume=tmp_path / "store/checkpoint-6")
+    shutil.copytree(tmp_path / "scratch/checkpoint-8", tmp_path / "store/checkpoint-8")
+    assert latest_checkpoint(tmp_path / "store") == str(tmp_path / "store/checkpoint-8")
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(9, [1, 2, 3, 4]), (3, [2, 3, 4]), (2, [2, 4])])
+def test_the_scripts_own_snapshots_stay_while_there_is_room(base, tmp_path, limit, kept):
+    def snapshot(args, state, control, model):
+        if state.global_step % 2:
+            model.save_pretrained(tmp_path / f"checkpoint-{state.global_step}")
+
+    run(base, tmp_path, [SafeAdapterSave(), on("on_step_end", snapshot)], save_total_limit=limit)
+    assert checkpoints(tmp_path) == [f"checkpoint-{step}" for step in kept]
+
+
+def test_a_link_to_another_runs_checkpoint_goes_and_that_checkpoint_stays(base, tmp_path):
+    run(base, tmp_path / "first")
+    (tmp_path / "second").mkdir()
+    (tmp_path / "second/checkpoint-4").symlink_to(tmp_path / "first/checkpoint-4")
+    run(base, tmp_path / "second", resume=True, max_steps=6, save_total_limit=1)
+    assert checkpoints(tmp_path / "second") == ["checkpoint-6"]
+    assert latest_checkpoint(tmp_path / "first") == str(tmp_path / "first/checkpoint-4")
+
+
 def test_the_best_checkpoint_is_kept(base, tmp_path):
     best = {
         "eval_strategy": "steps",

@@ -130,7 +130,7 @@ def _save_ppo_checkpoint(run: Run) -> None:
     )
     state_file = str(checkpoint.folder / names.TRAINER_STATE)
     with checkpoint.abandoned_on_error():
-        checkpoint.mark()
+        checkpoint.begin()
         _save_checkpoint(checkpoint)
         checkpoint.meeting.agree(lambda: run.state.save_to_json(state_file) if run.writes else None)
         if run.trainer is not None and others_listen(run.trainer.callback_handler.callbacks, "on_save"):

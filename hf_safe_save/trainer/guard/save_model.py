@@ -11,13 +11,15 @@ from typing import Any
 
 from transformers import Trainer
 
+from hf_safe_save.disk import layout
 from hf_safe_save.disk.weights import weights_in
+from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.live import pulse
 from hf_safe_save.live.meeting import Meeting, meet
 from hf_safe_save.live.save import every_rank_advice
 from hf_safe_save.live.snapshot import Snapshot
 from hf_safe_save.live.view import View
-from hf_safe_save.trainer.confirm import Proofs, adapter_home, mend, sound_snapshot, write_all
+from hf_safe_save.trainer.confirm import Proofs, adapter_home, mend, sound_snapshot, was_unloaded, write_all
 from hf_safe_save.trainer.guard.model import guard_models, has_own_save, intercepting, serve
 from hf_safe_save.trainer.guard.subclassing import original_class
 from hf_safe_save.trainer.run import Run, Target
@@ -94,7 +96,13 @@ def _save_through(
             raise error from (cause.__cause__ if error is cause else cause)
     meeting.agree(lambda: None)
     for index, (target, view) in enumerate(pairs):
-        snapshot = gathered[index] if gathered else sound_snapshot(run, meeting, target)
+        try:
+            snapshot = gathered[index] if gathered else sound_snapshot(run, meeting, target)
+        except SafeSaveError as error:
+            # Their code saves a merged model in place of the adapter.
+            if was_unloaded(error) and layout.full_model_files(folder):
+                continue
+            raise
         was_written = _stamps(folder, target, view) != before[index]
         meeting.agree(functools.partial(_make_sure, run, snapshot, folder, target, was_written, started))
 

@@ -7,6 +7,7 @@ Front's, and their `super()` calls land in Back's.
 from __future__ import annotations
 
 import functools
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from hf_safe_save.trainer.guard.handler import guarding_hooks, others_listen
 from hf_safe_save.trainer.guard.hub import with_atomic_copies
 from hf_safe_save.trainer.guard.model import guard_models, release_models
 from hf_safe_save.trainer.guard.save_model import overrides, save_model
-from hf_safe_save.trainer.restored import load_adapters
+from hf_safe_save.trainer.restored import confirm_restored, load_adapters
 from hf_safe_save.trainer.resume import checkpoint_to_resume
 from hf_safe_save.trainer.run import Run
 from hf_safe_save.trainer.start import refuse_unsupported
@@ -76,7 +77,8 @@ class Front(Trainer):  # type: ignore[misc]
         checkpoint = CheckpointSave(run, run.checkpoint_folder(), guarded=True)
         limit = self.args.save_total_limit
         with checkpoint.abandoned_on_error():
-            checkpoint.mark()
+            # A subclass may count on finding no folder where there was none. Its `super()` marks it then.
+            checkpoint.begin(marks_new_folder=not overrides(self, "_save_checkpoint"))
             checkpoint.in_trainer = True
             try:
                 super()._save_checkpoint(*args, **kwargs)
@@ -97,7 +99,8 @@ class Front(Trainer):  # type: ignore[misc]
         if checkpoint is not None and checkpoint.in_trainer and checkpoint.folder == Path(folder or ""):
             checkpoint.in_trainer = False
             # The arguments are saved by now. Old checkpoints are deleted by us, after the seal.
-            self.args.save_total_limit = None
+            if self.args.save_total_limit:
+                self.args.save_total_limit = sys.maxsize
             # The Trainer's collectives come next, and no rank may enter them if one has failed.
             if checkpoint.run.backend() != "ddp" or getattr(self.state, "best_global_step", None):
                 checkpoint.agree()
@@ -109,6 +112,11 @@ class Front(Trainer):  # type: ignore[misc]
             checkpoint.push = push
         else:
             push()
+
+    def _load_best_model(self, *args: Any, **kwargs: Any) -> Any:
+        if (run := protected_run(self)) and overrides(self, "_load_best_model"):
+            run.memory.has_own_best = True
+        return super()._load_best_model(*args, **kwargs)
 
     def remove_callback(self, callback: Any) -> None:
         run = protected_run(self)
@@ -129,6 +137,15 @@ class Back(Trainer):  # type: ignore[misc]
             with portability.resuming(run, chosen):
                 return super().train(str(chosen), *args, **kwargs)
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        checkpoint = open_checkpoint(self) if overrides(self, "_save_checkpoint") else None
+        if checkpoint is not None:
+            checkpoint.mark()
+        super()._save_checkpoint(*args, **kwargs)
+        if checkpoint is not None:
+            # The subclass may go on to copy or rename the folder.
+            checkpoint.release()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         run = protected_run(self)
@@ -162,6 +179,10 @@ class Back(Trainer):  # type: ignore[misc]
     def _load_best_model(self) -> None:
         if not _load_adapters(self, self.state.best_model_checkpoint):
             super()._load_best_model()
+        # What the subclass does to the weights after this is meant, so they are compared now.
+        if (run := protected_run(self)) and run.memory.has_own_best:
+            with run.meet("best") as meeting:
+                confirm_restored(run, meeting, Path(self.state.best_model_checkpoint), trains_on=False)
 
 
 def _load_adapters(trainer: Any, checkpoint: str) -> bool:
