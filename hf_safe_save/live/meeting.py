@@ -168,9 +168,11 @@ class _StoreMeeting(Meeting):
         # A peer that is in a step of ours, such as keeping refused weights, will come.
         workers = pulse.Listener(self._store, "working", patience or self._timeout)
         for _ in pulse.waiting_turns():
+            # In this order: a rank may answer, and then leave for what all will find in that answer.
+            is_broken = self._store.check([f"{self._name}/broken"])
             if self._store.check(list(keys.values())):
                 return
-            if self._store.check([f"{self._name}/broken"]):
+            if is_broken:
                 raise self._break([])
             if patience is not None and workers.is_due() and workers.silent(keys) == list(keys):
                 own = map(Finding.from_dict, json.loads(own_message)["findings"])
