@@ -17,7 +17,8 @@ from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, Finding, errors_in, printable
 from hf_safe_save.verification import verify_adapter
-from hf_safe_save.verification.adapter import examine, examine_plain_file
+from hf_safe_save.verification.adapter import examine
+from hf_safe_save.verification.checkpoint import examine_value_head
 
 _Damage = Callable[[Iterable[Finding]], list[Finding]]
 
@@ -121,5 +122,5 @@ def _unsealed_damage(checkpoint: Path, damage: _Damage) -> list[str]:
 def _value_head_damage(checkpoint: Path, seal: Seal | None) -> list[str]:
     head = checkpoint / names.VALUE_HEAD
     if head.exists():
-        return [str(finding) for finding in errors_in(examine_plain_file(head))[:1]]
+        return [str(finding) for finding in errors_in(examine_value_head(head, seal))[:1]]
     return ["it has lost its value head"] if seal and names.VALUE_HEAD in seal.files else []

@@ -11,6 +11,8 @@ from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, size_text
 
 MAX_BYTES = 16_000_000
+# For trainer_state.json, which has the log history of a long run.
+MAX_STATE_BYTES = 1_000_000_000
 MAX_DEPTH = 32
 
 

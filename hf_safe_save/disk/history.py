@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_safe_save.disk import names
-from hf_safe_save.disk.bounded_json import is_number
+from hf_safe_save.disk.bounded_json import MAX_STATE_BYTES, is_number
 from hf_safe_save.disk.checkpoints import step_of
 from hf_safe_save.disk.config_file import read_object
-from hf_safe_save.disk.resume_files import MAX_STATE_BYTES
 
 # By then neither warm-up nor fp16's skipped steps explain an adapter that has not moved.
 _PAST_WARM_UP = 100

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_safe_save.disk import bounded_json, names
+from hf_safe_save.disk.bounded_json import MAX_STATE_BYTES
 from hf_safe_save.disk.seal import Seal
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import sample
 
-# The log history of a long run is in it.
-MAX_STATE_BYTES = 1_000_000_000
 PORTABLE_INDEX = f"{names.PORTABLE}/index.json"
 
 _FOR_RESUMING = re.compile(

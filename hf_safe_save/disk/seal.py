@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hf_safe_save.disk import atomic, bounded_json, names
+from hf_safe_save.disk.config_file import read_object
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 
@@ -18,6 +19,9 @@ WRITING = "writing"
 # The Trainer's files are whole, and other callbacks are running. A copy that one of them makes says this.
 SAVED = "saved"
 COMPLETE = "complete"
+
+# The sequence number of a seal on output_dir itself. Those of checkpoints start at 1.
+OF_A_RUN = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ class Seal:
     files: dict[str, int] = field(default_factory=dict)
     # Unsealed checkpoints with higher steps that were there first, each with the digest of its state.
     outdates: dict[str, str] = field(default_factory=dict)
+    # Settings that were on, and by which the backend orders the values in its own files.
+    ordered_by: tuple[str, ...] = ()
+    # Of the bytes of trained files that are not adapters.
+    digests: dict[str, str] = field(default_factory=dict)
 
 
 def write_seal(checkpoint: Path, seal: Seal) -> None:
@@ -65,7 +73,7 @@ def read_seal(checkpoint: Path) -> Seal | None:
                 f"The seal has format version {fields['format_version']}. Upgrade hf_safe_save to read it.",
                 file=path,
             )
-        return _from_fields(fields)
+        seal = _from_fields(fields)
     except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
         raise fail(
             Code.SEAL_UNREADABLE,
@@ -73,6 +81,7 @@ def read_seal(checkpoint: Path) -> Seal | None:
             "checkpoint judged by its contents.",
             file=path,
         ) from None
+    return None if _is_outlived(checkpoint, seal) else seal
 
 
 def sync_files(checkpoint: Path) -> dict[str, int]:
@@ -88,6 +97,20 @@ def sync_files(checkpoint: Path) -> dict[str, int]:
                 sizes[path.relative_to(checkpoint).as_posix()] = atomic.sync_path(path)
         atomic.sync_path(Path(parent))
     return dict(sorted(sizes.items()))
+
+
+def trained_digests(checkpoint: Path) -> dict[str, str]:
+    """A value head's own digests do not say which step it is from."""
+    head = checkpoint / names.VALUE_HEAD
+    return {head.name: atomic.file_digest(head)} if head.is_file() else {}
+
+
+def _is_outlived(folder: Path, seal: Seal) -> bool:
+    """Whether this is the seal of a run's own folder, in which training went on without us."""
+    if seal.sequence != OF_A_RUN:
+        return False
+    step = read_object(folder / names.TRAINER_STATE, bounded_json.MAX_STATE_BYTES).get("global_step")
+    return type(step) is int and step > seal.step
 
 
 def _from_fields(fields: dict[str, Any]) -> Seal:
@@ -109,6 +132,8 @@ def _from_fields(fields: dict[str, Any]) -> Seal:
         ),
         {_inside(name): int(size) for name, size in fields["files"].items()},
         {name: str(digest) for name, digest in fields["outdates"].items()},
+        tuple(map(str, fields.get("ordered_by", ()))),
+        {_inside(name): str(digest) for name, digest in fields.get("digests", {}).items()},
     )
 
 

@@ -30,6 +30,8 @@ class History:
     ancestors: list[weakref.ref[nn.Module]] = field(default_factory=list)
     # The digests of the adapters that `save_pretrained` wrote, whatever its arguments made of them.
     saved_on_request: set[str] = field(default_factory=set)
+    # Set where a known fault of the stack lets each rank train its own copy. It says what to change.
+    drift_cause: str | None = None
     plans: dict[object, Any] = field(default_factory=dict)
     model_cards: dict[object, bytes] = field(default_factory=dict)
     _warned: set[object] = field(default_factory=set)

@@ -50,7 +50,9 @@ class Snapshot:
         findings = meaning_warnings(self.view, self.adapters, self.buffers)
         if self.drifted:
             message = "These tensors differ between ranks, and nothing synchronizes them. Rank 0's are saved."
-            if any(self.view.held(name).trainable for name in self.drifted):
+            if cause := self.view.history.drift_cause:
+                message += f" {cause}"
+            elif any(self.view.held(name).trainable for name in self.drifted):
                 message += (
                     " Each data-parallel group is training its own copy: transformers does not average the "
                     "gradients of a tensor-parallel adapter. Use tp_size or fsdp_size alone."

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_safe_save.disk import layout, names
+from hf_safe_save.disk import layout
 from hf_safe_save.disk.atomic import Transaction
 from hf_safe_save.disk.digests import DigestRecord
-from hf_safe_save.disk.header import read_header
 from hf_safe_save.disk.tensors import TensorInfo
+from hf_safe_save.disk.value_head import MODULE, holds_only_a_head
 from hf_safe_save.disk.weights import stage_weights
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, Severity
@@ -26,8 +26,6 @@ from hf_safe_save.live.image import Image, Value, value_from, value_of
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.live.tree import Host, modules_of, slots_of
 from hf_safe_save.live.write import stage_pickle
-
-_ATTRIBUTE = "v_head"
 
 
 def has_value_head(host: Host) -> bool:
@@ -44,7 +42,7 @@ class ValueHead:
             modules = modules_of(head)
             holdings = Holdings([*host.ancestors, *modules])
             for slot in slots_of(modules, holdings):
-                self.held[f"{_ATTRIBUTE}.{slot.name}"] = holdings.hold(modules[slot.module], slot.attribute)
+                self.held[f"{MODULE}.{slot.name}"] = holdings.hold(modules[slot.module], slot.attribute)
         self._given = {
             name: tensor
             for name, held in self.held.items()
@@ -102,7 +100,7 @@ def writing_head(path: Path, values: Mapping[str, Value]) -> Iterator[None]:
         if path.suffix == ".safetensors":
             stage_weights(transaction, path, record, {name: v.data.data for name, v in values.items()})
         else:
-            stage_pickle(transaction, path, Image(_ATTRIBUTE, dict(values), {}, record))
+            stage_pickle(transaction, path, Image(MODULE, dict(values), {}, record))
         yield
         transaction.commit()
 
@@ -111,7 +109,7 @@ def trl_head_file(directory: Path) -> Path:
     """Where TRL's `from_pretrained` looks for the head: under the name of a full model's weights."""
     present = [directory / name for name in layout.FULL_MODELS if (directory / name).is_file()]
     for path in present:
-        if (directory / names.MODEL_CONFIG).exists() or (path.suffix == ".safetensors" and _holds_more(path)):
+        if not holds_only_a_head(path):
             message = (
                 "TRL keeps the value head under this name, which other weights have. Save to another folder."
             )
@@ -124,14 +122,9 @@ def describe_head(values: Mapping[str, Value]) -> tuple[TensorInfo, ...]:
     return tuple(TensorInfo(name, raw.dtype_name(v.dtype), v.shape, v.digest) for name, v in values.items())
 
 
-def _holds_more(path: Path) -> bool:
-    with open(path, "rb") as file:
-        return not all(tensor.name.startswith(f"{_ATTRIBUTE}.") for tensor in read_header(file, path).tensors)
-
-
 def _head_module(host: Host) -> nn.Module | None:
     wrappers = (module for module in reversed(host.ancestors) if "pretrained_model" in module._modules)
-    return next((wrapper._modules.get(_ATTRIBUTE) for wrapper in wrappers), None)
+    return next((wrapper._modules.get(MODULE) for wrapper in wrappers), None)
 
 
 def _require_sound(answers: list[dict[str, Any]]) -> None:

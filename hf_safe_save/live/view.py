@@ -62,7 +62,7 @@ class View:
         """
         held = self.held(name)
         by_transformers = getattr(self.model, "is_distributed_loading_by_transformers", False)
-        return held.trainable and not (held.on_submesh and by_transformers)
+        return held.trainable and not (held.on_submesh and by_transformers) and not self.history.drift_cause
 
     def active_adapters(self) -> list[str]:
         active = self.model.active_adapters

@@ -71,6 +71,7 @@ class Index:
     engine: dict[str, int]
     files: list[File]
     parameters: dict[str, Parameter]
+    steps_per_epoch: int | None
 
     def stepped(self) -> dict[str, Parameter]:
         """The parameters that the optimizer had."""
@@ -142,6 +143,7 @@ def _from_fields(fields: dict[str, Any]) -> Index:
         {name: int(count) for name, count in fields["engine"].items()},
         files,
         {name: _parameter(entry, len(groups), len(files)) for name, entry in fields["parameters"].items()},
+        int(fields.get("steps_per_epoch") or 0) or None,
     )
 
 

@@ -14,7 +14,7 @@ from hf_safe_save.log import logger
 from hf_safe_save.portable.fit import require_model_fits
 from hf_safe_save.portable.index import Index, read_index
 from hf_safe_save.portable.load import Load
-from hf_safe_save.portable.save import global_batch
+from hf_safe_save.portable.save import global_batch, steps_per_epoch
 from hf_safe_save.portable.stepped import Parameters
 from hf_safe_save.trainer.routes import Route, describe_setup
 from hf_safe_save.trainer.run import Run
@@ -47,7 +47,7 @@ class Resume:
             logger.warning("%s", warning(Code.BACKEND_CHANGED, self._notice(run), file=self.checkpoint))
 
     def _notice(self, run: Run) -> str:
-        index, batch = self.index, global_batch(run.trainer)
+        index, batch, steps = self.index, global_batch(run.trainer), steps_per_epoch(run.trainer)
         sentences = [
             f"Resumed from the portable files: saved {describe_setup(index.backend, index.world_size)}, and "
             f"going on {describe_setup(run.backend(), run.args.world_size)}.",
@@ -60,6 +60,12 @@ class Resume:
                 f"The global batch was {index.global_batch} and is now {batch}, so the data order cannot "
                 "carry over: some samples are repeated or skipped. gradient_accumulation_steps can make up "
                 "the difference."
+            )
+        elif steps and index.steps_per_epoch not in (None, steps):
+            sentences.append(
+                f"An epoch had {index.steps_per_epoch} steps and now has {steps}, so the data order cannot "
+                "carry over: some samples are repeated or skipped. The data has another length, or "
+                "dataloader_drop_last drops other samples with this gradient_accumulation_steps."
             )
         elif _groups_by_length(run.args):
             sentences.append("Batches are grouped by length, so the data order does not carry over.")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +34,8 @@ from hf_safe_save.portable.optimizers import COUNTERS, LiveOptimizer, live_optim
 from hf_safe_save.portable.schedule import describe_groups, describe_scheduler
 from hf_safe_save.portable.stepped import Stepped
 from hf_safe_save.trainer.confirm import adapter_home
-from hf_safe_save.trainer.run import Run
+from hf_safe_save.trainer.frameworks import derives_from
+from hf_safe_save.trainer.run import Run, batches_per_epoch
 
 # Also bounds a writer's extra memory. A larger tensor gets a file of its own.
 MAX_FILE_BYTES = 1_000_000_000
@@ -51,6 +53,9 @@ def require_portable(run: Run) -> None:
     """Raises now what the first checkpoint would raise."""
     if run.trainer is None:
         message = "portable=True needs the Trainer's optimizer and scheduler, and no Trainer is calling."
+        raise fail(Code.UNSUPPORTED_SETUP, message)
+    if derives_from(run.trainer, "trl", "PPOTrainer"):
+        message = "portable=True is of no use to a PPOTrainer, which cannot resume. Drop the option."
         raise fail(Code.UNSUPPORTED_SETUP, message)
     live = live_optimizer(run.trainer)
     json.dumps([describe_groups(live), describe_scheduler(run.trainer)])
@@ -83,6 +88,11 @@ def global_batch(trainer: Any) -> int:
     if hasattr(trainer, "get_total_train_batch_size"):
         return int(trainer.get_total_train_batch_size(args))
     return int(trainer._train_batch_size * args.gradient_accumulation_steps * args.world_size)
+
+
+def steps_per_epoch(trainer: Any) -> int | None:
+    batches = batches_per_epoch(trainer)
+    return None if batches is None else math.ceil(batches / trainer.args.gradient_accumulation_steps)
 
 
 def _summary(live: LiveOptimizer) -> str:
@@ -236,4 +246,5 @@ def _index(run: Run, live: LiveOptimizer, files: list[File], parameters: dict[st
         {name: int(getattr(engine, name)) for name in ENGINE_COUNTERS if hasattr(engine, name)},
         files,
         parameters,
+        steps_per_epoch(trainer),
     )

@@ -10,6 +10,8 @@ import re
 import warnings
 from typing import Any
 
+import torch
+
 from hf_safe_save.portable.index import Index, Schedule
 from hf_safe_save.portable.optimizers import LiveOptimizer
 from hf_safe_save.portable.plain import decode, encode
@@ -17,7 +19,6 @@ from hf_safe_save.portable.plain import decode, encode
 # These say how a step is computed, and not what it computes.
 _IMPLEMENTATION = frozenset(
     {"params", "param_names", "name", "step", "foreach", "fused", "capturable", "differentiable"}
-    | {"decoupled_weight_decay"}
 )
 # What schedulers keep in the groups.
 _SCHEDULED = re.compile(r"(.*_)?lr|(max|base)_momentum")
@@ -60,9 +61,11 @@ def restore_schedule(trainer: Any, live: LiveOptimizer, index: Index) -> list[st
             "the learning rate follows the new one from this step on."
         )
     merged = set()
+    # As in torch's own loading, AdamW stays decoupled, and Adam takes the checkpoint's kind of decay.
+    own = {"decoupled_weight_decay"} if isinstance(live.inner, torch.optim.AdamW) else set()
     for group, places in zip(live.inner.param_groups, sources, strict=True):
         first, *others = (index.groups[place] for place in places)
-        for key in first.keys() & group.keys() - _IMPLEMENTATION:
+        for key in first.keys() & group.keys() - _IMPLEMENTATION - own:
             if any(other.get(key) != first[key] for other in others):
                 merged.add(key)
             if is_same or not _SCHEDULED.fullmatch(key):

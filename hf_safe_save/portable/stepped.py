@@ -45,8 +45,9 @@ class Parameters:
     def __init__(self, model: nn.Module) -> None:
         self.modules = modules_of(model)
         self._holdings = Holdings(self.modules)
-        self.slots = {s.name: s for s in slots_of(self.modules, self._holdings) if s.is_parameter}
-        self.names = [name for name, slot in self.slots.items() if name == slot.source]
+        # Buffers too.
+        self.slots = {slot.name: slot for slot in slots_of(self.modules, self._holdings)}
+        self.names = [name for name, slot in self.slots.items() if slot.is_parameter and name == slot.source]
         self._by_identity = {
             self._holdings.parameters(self.modules[self.slots[name].module])[self.slots[name].attribute]: name
             for name in self.names

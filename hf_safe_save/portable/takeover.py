@@ -15,29 +15,28 @@ from typing import Any, SupportsIndex
 
 from transformers import Trainer
 
-from hf_safe_save.findings import Code
+from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.portable.best import load_foreign_best
 from hf_safe_save.portable.resume import Resume
 from hf_safe_save.trainer.guard import subclassing
+from hf_safe_save.trainer.guard.trainer import Back, run_that_loads_adapters
 from hf_safe_save.trainer.guard.twins import twin_of
-from hf_safe_save.trainer.restored import confirm_restored
-from hf_safe_save.trainer.routes import best_needs_adapter_file
+from hf_safe_save.trainer.restored import load_added_adapters
 from hf_safe_save.trainer.run import Memory, Run
 
 # The Trainer calls this function, and no method, to load DeepSpeed's files.
 DEEPSPEED_LOADER = "deepspeed_load_checkpoint"
 
 
-class _BestFromElsewhere(Trainer):  # type: ignore[misc]
+class _BestFromElsewhere(Back):
+    """It derives from the guard's last layer in order to come before it."""
+
     _resumed_run: Run
 
     def _load_best_model(self) -> None:
-        # With that code among those already warned of: here, putting the weights right is the plan.
-        memory = Memory(warned={Code.RESTORED_WRONGLY})
-        run = dataclasses.replace(self._resumed_run, memory=memory, model=self.model, state=self.state)
-        best = Path(self.state.best_model_checkpoint)
+        run = dataclasses.replace(self._resumed_run, memory=Memory(), model=self.model, state=self.state)
         with run.meet("best") as meeting:
-            if meeting.from_leader(lambda: best_needs_adapter_file(run, best)):
-                confirm_restored(run, meeting, best, trains_on=False)
+            if load_foreign_best(run, meeting, Path(self.state.best_model_checkpoint)):
                 return
         super()._load_best_model()
 
@@ -51,8 +50,10 @@ class _FromPortableFiles(_BestFromElsewhere):
             batch_size = self._train_batch_size = self.args.train_batch_size
         return super()._inner_training_loop(batch_size, *args, **kwargs)
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         """The trained weights come with the optimizer's state. Frozen ones are put right after that."""
+        if run := run_that_loads_adapters(self):
+            Meeting().agree(lambda: load_added_adapters(run, Path(resume_from_checkpoint)))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         with self._resumed_run.meet("portable") as meeting:

@@ -32,6 +32,11 @@ def is_wrapper(optimizer: object) -> bool:
 def stepped_copies(wrapper: Any, parameters: Parameters) -> list[Stepped]:
     if getattr(wrapper, "swap_optimizer", False):
         raise _unsupported("NVMe offload of the optimizer (offload_optimizer)")
+    # These keep state in a second optimizer or another process, or still update it when the step is over.
+    if getattr(wrapper, "zenflow", False):
+        raise _unsupported("DeepSpeed's ZenFlow (zenflow)")
+    if type(wrapper).__module__.startswith(("deepspeed.runtime.superoffload", "deepspeed.runtime.reflow")):
+        raise _unsupported(f"DeepSpeed's {type(wrapper).__name__}")
     if hasattr(wrapper, "fp32_partitioned_groups_flat"):
         return list(_sliced_by_parameter(wrapper, parameters))
     for layout in _FLAT_LAYOUTS:

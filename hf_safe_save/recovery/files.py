@@ -9,6 +9,7 @@ from pathlib import Path
 from hf_safe_save.disk import layout, names
 from hf_safe_save.disk.config_file import read_object
 from hf_safe_save.disk.digests import read_record
+from hf_safe_save.disk.stored import StoredTensor
 from hf_safe_save.disk.tensor_files import open_tensors
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code
@@ -48,17 +49,21 @@ def open_adapter_file(path: Path) -> Source:
     return Source(path, path.name, pieces, is_adapter_file=True, record=record)
 
 
-def _open_state(path: Path, description: str) -> Source:
+def tensors_of_state(path: Path) -> dict[str, StoredTensor]:
+    """`path` is a model's only file, or its index."""
     files = [path]
     if path.suffix == ".json":
         placed = read_object(path).get("weight_map")
         if not isinstance(placed, dict) or not all(is_plain_name(name) for name in placed.values()):
             raise unusable("The index is unreadable, or names files outside its folder.", path)
         files = [path.parent / name for name in sorted(set(placed.values()))]
-    tensors = {
+    return {
         name: t for file in files for name, t in open_tensors(file, whatever_its_name=True).tensors.items()
     }
-    return Source(path, description, {name: Piece.of(tensor) for name, tensor in tensors.items()})
+
+
+def _open_state(path: Path, description: str) -> Source:
+    return Source(path, description, {name: Piece.of(t) for name, t in tensors_of_state(path).items()})
 
 
 def is_plain_name(name: object) -> bool:

@@ -21,7 +21,16 @@ from pathlib import Path
 from hf_safe_save import __version__
 from hf_safe_save.disk import atomic, names
 from hf_safe_save.disk.checkpoints import checkpoint_at, list_checkpoints
-from hf_safe_save.disk.seal import COMPLETE, SAVED, WRITING, Seal, SealedAdapter, sync_files, write_seal
+from hf_safe_save.disk.seal import (
+    COMPLETE,
+    SAVED,
+    WRITING,
+    Seal,
+    SealedAdapter,
+    sync_files,
+    trained_digests,
+    write_seal,
+)
 from hf_safe_save.disk.tensors import adapter_digest
 from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import SafeSaveError
@@ -171,6 +180,7 @@ class CheckpointSave:
             run.backend(),
             library_versions(),
             outdates=outdates,
+            ordered_by=run.ordered_by(),
         )
 
     def _was_taken_away(self) -> bool:
@@ -193,7 +203,7 @@ class CheckpointSave:
     def _confirm(self) -> None:
         if not self._has_state:
             self._has_state = True
-            portability.add_to_checkpoint(self.run, self.meeting, self.folder)
+            portability.add_to_checkpoint(self.run, self.meeting, self.folder, guarded=self.guarded)
         for target in self.run.targets:
             known = self.proofs.get(target.folder, {})
             home = self._home(target)
@@ -235,8 +245,12 @@ class CheckpointSave:
 
     def _write_seal(self, state: str, adapters: tuple[SealedAdapter, ...] = ()) -> None:
         assert self._seal is not None
-        files = {} if state == WRITING else sync_files(self.folder)
-        write_seal(self.folder, dataclasses.replace(self._seal, state=state, adapters=adapters, files=files))
+        seal = dataclasses.replace(self._seal, state=state, adapters=adapters)
+        if state != WRITING:
+            seal = dataclasses.replace(
+                seal, files=sync_files(self.folder), digests=trained_digests(self.folder)
+            )
+        write_seal(self.folder, seal)
         if state == COMPLETE:
             atomic.sync_path(self.folder.parent)
 

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hf_safe_save.disk import names
+from hf_safe_save.disk import atomic, names
+from hf_safe_save.disk.bounded_json import MAX_STATE_BYTES
 from hf_safe_save.disk.config_file import read_object
-from hf_safe_save.disk.resume_files import MAX_STATE_BYTES, has_portable
+from hf_safe_save.disk.resume_files import has_portable
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.trainer.callers import resumed_from
-from hf_safe_save.trainer.routes import best_needs_adapter_file, choose_route
+from hf_safe_save.trainer.routes import best_is_foreign, choose_route
 from hf_safe_save.trainer.run import Run
 
 if TYPE_CHECKING:
@@ -39,12 +40,16 @@ def check_at_start(run: Run, meeting: Meeting, optimizer: Any) -> None:
         meeting.agree(lambda: require_portable(run))
 
 
-def add_to_checkpoint(run: Run, meeting: Meeting, folder: Path) -> None:
+def add_to_checkpoint(run: Run, meeting: Meeting, folder: Path, *, guarded: bool) -> None:
     """Every rank calls this once per checkpoint, after the Trainer's files and before the seal."""
     if run.options.portable:
         from hf_safe_save.portable.save import save_portable
 
         save_portable(run, meeting, folder)
+    elif not guarded:
+        # The Trainer has written over an earlier checkpoint of this name, to which they belonged.
+        is_stale = run.writes and has_portable(folder)
+        meeting.in_turn(is_stale, lambda: atomic.remove_folder(folder / names.PORTABLE))
 
 
 @contextlib.contextmanager
@@ -76,4 +81,4 @@ def _best_is_foreign(run: Run, checkpoint: Path) -> bool:
     if not getattr(run.args, "load_best_model_at_end", False):
         return False
     best = read_object(checkpoint / names.TRAINER_STATE, MAX_STATE_BYTES).get("best_model_checkpoint")
-    return isinstance(best, str) and best_needs_adapter_file(run, Path(best))
+    return isinstance(best, str) and best_is_foreign(run, Path(best))

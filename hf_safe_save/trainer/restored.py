@@ -45,18 +45,24 @@ def load_adapters(run: Run, checkpoint: Path) -> bool:
                 f"PEFT cannot load this file into the live {method} adapter {adapter!r}: {str(error)[:600]}"
             )
             raise fail(Code.RESTORED_WRONGLY, message, file=weights) from error
-    # Adapters that the run added while it trained. Anything else in a subfolder is not the model's.
-    seal = checkpoint_at(checkpoint).seal
-    for sealed in seal.adapters if seal and files else ():
+    if files:
+        load_added_adapters(run, checkpoint)
+    return bool(files)
+
+
+def load_added_adapters(run: Run, checkpoint: Path) -> None:
+    """Those that the run added while it trained. Anything else in a subfolder is not the model's."""
+    (target,) = run.targets
+    model, seal = target.host.model, checkpoint_at(checkpoint).seal
+    for sealed in seal.adapters if seal else ():
         if not sealed.copy and sealed.name not in model.peft_config:
-            active = view.active_adapters()
+            active = run.view(target).active_adapters()
             trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
             model.load_adapter(str(checkpoint / sealed.folder), adapter_name=sealed.name)
             if len(active) == 1:
                 model.set_adapter(active[0])
             for parameter in trainable:
                 parameter.requires_grad_(True)
-    return bool(files)
 
 
 def confirm_restored(run: Run, meeting: Meeting, checkpoint: Path | None, *, trains_on: bool) -> None:

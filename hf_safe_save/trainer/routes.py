@@ -16,6 +16,7 @@ from hf_safe_save.disk.resume_files import (
     holds_optimizer_state,
     origin_of,
     portable_obstacles,
+    was_portable,
 )
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
@@ -39,7 +40,9 @@ class _Seen(NamedTuple):
     has_state: bool
     files: str
     suits_settings: bool
-    has_portable: bool
+    # Settings that were on then or are on now, but not both.
+    reordered_by: list[str]
+    was_portable: bool
     random_states: list[str]
 
 
@@ -50,22 +53,32 @@ def choose_route(run: Run, meeting: Meeting, checkpoint: Path) -> Route:
     nodes = [_Seen(*answer) for answer in answers if answer] or [_look(run, checkpoint)]
     origin = Origin(nodes[0].backend, max(node.world_size or 0 for node in nodes) or None)
     is_whole, has_state = all(node.is_whole for node in nodes), nodes[0].has_state
-    if origin == setup and is_whole and has_state and nodes[0].suits_settings:
+    reordered_by = nodes[0].reordered_by
+    if origin == setup and is_whole and has_state and nodes[0].suits_settings and not reordered_by:
         return Route(False, True)
     stock_can = _stock_can_resume(run, origin, setup, nodes[0])
-    if not all(node.has_portable for node in nodes):
+    if not all(node.was_portable for node in nodes):
+        if stock_can and reordered_by:
+            raise _reordered(checkpoint, reordered_by)
         if stock_can:
             return Route(False, True)
         raise _needs_the_option(checkpoint, origin, setup)
     try:
         meeting.agree(lambda: _require_whole(checkpoint, origin, setup) if run.leads_node else None)
     except SafeSaveError:
-        if stock_can and is_whole and has_state and not meeting.broken:
+        if stock_can and is_whole and has_state and not reordered_by and not meeting.broken:
             return Route(False, True)
         raise
     ranks = {f"rng_state_{rank}.pth" for rank in range(run.args.world_size)}
     present = {name for node in nodes for name in node.random_states}
     return Route(True, is_whole and present == (ranks if len(ranks) > 1 else {"rng_state.pth"}))
+
+
+def best_is_foreign(run: Run, best: Path) -> bool:
+    """Whether the Trainer cannot load `best`, or might miss weights that only its portable files hold."""
+    if has_portable(best) and origin_of(best, checkpoint_at(best).seal) != setup_of(run):
+        return True
+    return best_needs_adapter_file(run, best)
 
 
 def best_needs_adapter_file(run: Run, best: Path) -> bool:
@@ -102,7 +115,8 @@ def _look(run: Run, checkpoint: Path) -> _Seen:
         has_state=holds_optimizer_state(checkpoint),
         files=_files_in(checkpoint),
         suits_settings=_suits_settings(run, checkpoint),
-        has_portable=has_portable(checkpoint),
+        reordered_by=sorted(set(seal.ordered_by) ^ set(run.ordered_by())) if seal else [],
+        was_portable=was_portable(checkpoint, seal),
         random_states=[path.name for path in checkpoint.glob("rng_state*.pth")],
     )
 
@@ -157,6 +171,15 @@ def _needs_the_option(checkpoint: Path, origin: Origin, setup: Origin) -> SafeSa
         f"{describe_setup(*setup)}. Only checkpoints saved with SafeAdapterSave(portable=True) resume on "
         "another backend or world size. Resume once as it was saved, with portable=True, and go on from the "
         "next checkpoint; or load the adapter with is_trainable=True and start a new run."
+    )
+    return fail(Code.BACKEND_CHANGED, message, file=checkpoint)
+
+
+def _reordered(checkpoint: Path, settings: list[str]) -> SafeSaveError:
+    message = (
+        f"The checkpoint was saved with another {', '.join(settings)}, so DeepSpeed would load its weights "
+        "and optimizer state into the wrong parameters. Set it back. Checkpoints saved with "
+        "SafeAdapterSave(portable=True) resume with either."
     )
     return fail(Code.BACKEND_CHANGED, message, file=checkpoint)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from transformers.trainer_utils import has_length
 
 from hf_safe_save.disk import atomic, names
 from hf_safe_save.findings import Code, Finding, warning
@@ -117,6 +118,15 @@ class Run:
         plugin = plugin or getattr(self.args, "deepspeed_plugin", None)
         return None if plugin is None else dict(plugin.deepspeed_config)
 
+    def ordered_by(self) -> tuple[str, ...]:
+        """The settings in use that reorder the backend's own files, which it would load in any order."""
+        setting, zero = "round_robin_gradients", (self.deepspeed_config() or {}).get("zero_optimization", {})
+        return (
+            (setting,)
+            if zero.get(setting) and zero.get("stage") in (1, 2) and self.args.world_size > 1
+            else ()
+        )
+
     def backend(self) -> str:
         """Its name in the seal. FSDP is told by the model, so this is right once training has begun."""
         if not self.memory.backend:
@@ -153,3 +163,9 @@ class Run:
             self.warn_once(warning(Code.STEP_FAILED, message, file=folder))
         else:
             atomic.write_bytes(folder / names.TRAINING_ARGUMENTS, pickled.getvalue())
+
+
+def batches_per_epoch(trainer: Any) -> int | None:
+    """On each rank, once training has begun. None for data of unknown length."""
+    loader = getattr(getattr(trainer, "callback_handler", None), "train_dataloader", None)
+    return len(loader) if loader is not None and has_length(loader) else None

@@ -6,6 +6,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import PreTrainedModel
 
 from hf_safe_save.disk import atomic, names
@@ -18,7 +19,7 @@ from hf_safe_save.live.snapshot import take_snapshot
 from hf_safe_save.live.tree import unwrap
 from hf_safe_save.live.view import View
 from hf_safe_save.trainer import portability
-from hf_safe_save.trainer.run import Run, Target
+from hf_safe_save.trainer.run import Run, Target, batches_per_epoch
 
 
 def refuse_unsupported(run: Run) -> None:
@@ -117,7 +118,21 @@ def _first_view(run: Run, target: Target) -> View:
             Code.BAD_ARGUMENT, f"subdir={subdir!r} is the folder of the adapter of that name. Choose another."
         )
     remember_buffers(view)
+    view.history.drift_cause = _drift_cause(run)
     return view
+
+
+def _drift_cause(run: Run) -> str | None:
+    """4.46 steps by its count of batches in the run, and averages gradients by its count in the epoch."""
+    if not (transformers.__version__.startswith("4.46.") and run.backend() == "ddp"):
+        return None
+    batches, accumulated = batches_per_epoch(run.trainer), run.args.gradient_accumulation_steps
+    if accumulated == 1 or (batches is not None and batches % accumulated == 0):
+        return None
+    return (
+        "Each rank is training its own copy: after an epoch whose batches gradient_accumulation_steps does "
+        "not divide, transformers 4.46 steps on gradients that it has not averaged. Upgrade transformers."
+    )
 
 
 def _trained_outside(run: Run, optimizer: Any) -> list[str]:

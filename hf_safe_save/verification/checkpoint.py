@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hf_safe_save.checks import values
 from hf_safe_save.disk import layout, names
+from hf_safe_save.disk.atomic import file_digest
 from hf_safe_save.disk.history import History, read_history
 from hf_safe_save.disk.resume_files import resume_obstacles, was_portable
 from hf_safe_save.disk.seal import SAVED, WRITING, Seal, read_seal
@@ -62,8 +63,8 @@ def judge_unit(unit: Unit, advance: Advance | None) -> Judged:
         judged.adapters.append(examined)
         if path in sealed and examined.ok:
             examined.proven = examined.digest == sealed[path].digest
-            examined.findings += [] if examined.proven else [_replaced(examined)]
-    findings += _check_training(judged, may_be_frozen=in_checkpoint and not layout.is_second_copy(folder))
+            examined.findings += [] if examined.proven else [_replaced(examined.weights)]
+    findings += _check_training(judged)
     if unit.is_checkpoint:
         with reported(findings, folder):
             findings += _check_finished(folder, seal)
@@ -90,12 +91,12 @@ def check_successive(checkpoints: Sequence[Judged]) -> None:
             judged.findings.append(warning(Code.ADAPTER_UNCHANGED, message, file=judged.folder))
 
 
-def _replaced(examined: Examined) -> Finding:
+def _replaced(weights: Path | None) -> Finding:
     message = (
         "The file is not the one that the checkpoint was sealed with. Likely cause: it was overwritten with "
-        "another step's or another run's adapter, or converted."
+        f"another step's or another run's weights, or converted. If that was meant, delete {names.SEAL}."
     )
-    return error(Code.DIGEST_MISMATCH, message, file=examined.weights)
+    return error(Code.DIGEST_MISMATCH, message, file=weights)
 
 
 def _check_finished(folder: Path, seal: Seal | None) -> Iterator[Finding]:
@@ -123,7 +124,15 @@ def _check_value_head(folder: Path, seal: Seal | None, advance: Advance | None) 
             if seal and names.VALUE_HEAD in seal.files
             else []
         )
-    return examine_plain_file(path, advance)
+    return examine_value_head(path, seal, advance)
+
+
+def examine_value_head(path: Path, seal: Seal | None, advance: Advance | None = None) -> list[Finding]:
+    findings = examine_plain_file(path, advance)
+    sealed = seal.digests.get(path.name) if seal else None
+    if sealed and not errors_in(findings) and file_digest(path) != sealed:
+        findings.append(_replaced(path))
+    return findings
 
 
 def _check_portable(folder: Path, seal: Seal | None, advance: Advance | None) -> list[Finding]:
@@ -146,11 +155,25 @@ def _values(adapter: Examined) -> list[str]:
     return sorted(str(t.info.digest) for t in adapter.subject.tensors.values()) if adapter.subject else []
 
 
-def _check_training(judged: Judged, *, may_be_frozen: bool) -> Iterator[Finding]:
+def _may_be_frozen(judged: Judged) -> bool:
+    """Whether it is one more adapter of the model that was saved above it, such as TRL's `ref`."""
+    above = layout.folder_above(judged.folder)
+    if judged.is_checkpoint or layout.is_second_copy(judged.folder):
+        return False
+    if layout.is_checkpoint(above):
+        return True
+    # PEFT writes a model card only into the folder that it was asked to save to.
+    if (judged.folder / names.MODEL_CARD).exists() or not layout.holds_adapter(above):
+        return False
+    main = examine(above).subject
+    return main is not None and not values.is_untrained(main)
+
+
+def _check_training(judged: Judged) -> Iterator[Finding]:
     step, first = judged.history.step, judged.adapters[0]
     if _all_untrained(judged):
         is_early = step is not None and (step <= 1 or judged.history.is_idle_after(0))
-        if not is_early and not may_be_frozen:
+        if not is_early and not _may_be_frozen(judged):
             when = "" if step is None else f" after {step} steps"
             message = (
                 f"Every B matrix is zero{when}, so the adapter changes nothing. If it was trained, likely "

@@ -10,19 +10,18 @@ from hf_safe_save.checks import methods
 from hf_safe_save.checks.subject import Subject
 from hf_safe_save.disk import layout
 from hf_safe_save.disk.config_file import read_object
+from hf_safe_save.disk.value_head import holds_only_a_head
 from hf_safe_save.findings import Code, Finding, warning
 from hf_safe_save.verification.base_hint import hint_in, local_base
 
 # The added tokens come first in tokenizer.json, before megabytes of vocabulary.
 _ADDED_TOKENS_BYTES = 4_000_000
-# TRL's pytorch_model.bin may hold only a value head.
-_SMALLEST_FULL_MODEL_BYTES = 50_000
 
 
 def check_surroundings(folder: Path, subject: Subject, base_name: str | None = None) -> Iterator[Finding]:
     """`base_name` takes the place of the one in the adapter's config."""
     for path in layout.full_model_files(folder):
-        if path.suffix == ".json" or (folder / "config.json").exists() or _is_large(path, subject):
+        if path.suffix == ".json" or not holds_only_a_head(path):
             message = (
                 f"The adapter lies beside {path.name}. from_pretrained on this folder applies the adapter on "
                 "top, which is a second time if those weights are merged. Move one to a folder of its own."
@@ -53,8 +52,3 @@ def tokenizer_size(folder: Path) -> int:
             start = file.read(min(_ADDED_TOKENS_BYTES, path.stat().st_size)).partition(b'"normalizer":')[0]
         ids += map(int, re.findall(rb'"id": ?([0-9]{1,9}),\s*"content"', start))
     return max(ids, default=-1) + 1
-
-
-def _is_large(path: Path, subject: Subject) -> bool:
-    own = sum(tensor.info.size for tensor in subject.tensors.values())
-    return path.stat().st_size > min(own, _SMALLEST_FULL_MODEL_BYTES)

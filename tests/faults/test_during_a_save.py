@@ -16,9 +16,13 @@ import transformers
 from safetensors.torch import load_file
 
 from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint, save_adapter, verify
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+from hf_safe_save.live.meeting import meet
 from support import oracle, ranks
 from support.backends import cases, world_of
 from support.faults import failing
+from support.models import token_rows
 from support.training import checkpoints, lora, on, own_slice, train
 
 WEIGHTS = "adapter_model.safetensors"
@@ -363,3 +367,41 @@ def test_replicas_that_all_save_to_one_folder_without_rename(base, tmp_path):
         return oracle.live_parameters(model)
 
     oracle.assert_same_lora(tmp_path, ranks.run(3, job)[0].value)
+
+
+def test_a_rank_that_is_slow_to_hear_an_outcome_hears_it_although_the_leader_has_raised_since():
+    class Slow:
+        def __init__(self, store):
+            self._store = store
+
+        def __getattr__(self, name):
+            return getattr(self._store, name)
+
+        def check(self, keys):
+            found = self._store.check(keys)
+            time.sleep(0.3)
+            return found
+
+    def job():
+        torch.distributed.init_process_group("gloo")
+        with meet("test", 30, "") as meeting:
+            if not meeting.leads:
+                meeting._store = Slow(meeting._store)
+            meeting.from_leader(lambda: time.sleep(0.1))
+            raise fail(Code.RESTORED_WRONGLY, "All ranks conclude this from the outcome.")
+
+    ranks.refused(2, job, "restored-wrongly")
+
+
+@pytest.mark.core
+def test_accumulation_that_does_not_divide_an_epoch_stops_no_run(base, tmp_path):
+    """transformers 4.46 then lets the ranks drift apart."""
+    options = {"rows": token_rows(12), "gradient_accumulation_steps": 2, "max_steps": 6}
+
+    def job():
+        return oracle.live_parameters(train("ddp", base, tmp_path, [SafeAdapterSave()], **options).model)
+
+    first, second = ranks.run(2, job)
+    oracle.assert_same_lora(tmp_path / "final_adapter", first.value)
+    drifted = any(not torch.equal(value, second.value[name]) for name, value in first.value.items())
+    assert first.logged("Upgrade transformers") == drifted == transformers.__version__.startswith("4.46.")

@@ -173,3 +173,10 @@ def test_saving_and_resuming_without_the_option_imports_none_of_it(base, tmp_pat
         "assert not any(name.startswith('hf_safe_save.portable') for name in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_the_hooks_alone_drop_the_files_of_a_checkpoint_that_the_trainer_wrote_over(base, tmp_path):
+    for option in (True, False):
+        portable.on_ranks("single", base, tmp_path, portable=option, callback={"guard_trainer": False})
+    assert not (tmp_path / "checkpoint-4/portable").exists()
+    assert verify(tmp_path).ok

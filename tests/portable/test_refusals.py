@@ -1,5 +1,7 @@
 """What cannot be resumed is refused by name, and what the stack can resume by itself is not."""
 
+import importlib
+import json
 import shutil
 
 import pytest
@@ -10,7 +12,7 @@ from hf_safe_save import SafeSaveError, latest_checkpoint
 from support import portable, ranks
 from support.backends import needs_newest, world_of
 from support.portable import TOLERANCE, copy_of, flip_last_byte, gap, on_ranks, refusal
-from support.training import lora
+from support.training import lora, on
 
 exhaustive = pytest.mark.exhaustive
 
@@ -19,6 +21,9 @@ def plain(checkpoint, folder, *, sealed=True):
     """As if it had been saved without the option, or without the callback."""
     copy = copy_of(checkpoint, folder)
     shutil.rmtree(copy / "portable")
+    seal = json.loads((copy / "safe_save.json").read_text())
+    seal["files"] = {name: size for name, size in seal["files"].items() if not name.startswith("portable/")}
+    (copy / "safe_save.json").write_text(json.dumps(seal))
     if not sealed:
         (copy / "safe_save.json").unlink()
     return copy
@@ -206,3 +211,30 @@ def test_the_private_names_that_it_relies_on_are_there():
         "scaler",
     }
     assert loaders <= {f"_load_{name}" for name in known}
+
+
+@needs_newest
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("superoffload.superoffload_stage3", "SuperOffloadOptimizer_Stage3"),
+        ("reflow.reflow_stage3", "ReflowOptimizer_Stage3"),
+        (None, "ZenFlow"),
+    ],
+)
+def test_deepspeeds_offloaders_that_keep_state_elsewhere_are_refused(base, tmp_path, module, name):
+    """They need a GPU, so a real ZeRO-3 optimizer is given their class, or their flag."""
+
+    def disguise(trainer):
+        optimizer = trainer.model_wrapped.optimizer
+        if module is None:
+            optimizer.zenflow = True
+        else:
+            optimizer.__class__ = getattr(importlib.import_module(f"deepspeed.runtime.{module}"), name)
+
+    def job():
+        others = [on("on_train_begin", lambda *_: disguise(trainer))]
+        trainer = portable.build("zero3", base, tmp_path, others=others)
+        trainer.train()
+
+    assert name in ranks.refused(2, job, "unsupported-setup")[0].error

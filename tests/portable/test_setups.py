@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from support import backends, oracle, portable, ranks
 from support.backends import cases, needs_newest, world_of
-from support.models import save_tiny_llama
-from support.portable import BREAK, TOLERANCE, gap, on_ranks
+from support.models import save_tiny_llama, token_rows
+from support.portable import BREAK, TOLERANCE, assert_carries_over, change, gap, on_ranks
 from support.training import lora, on
 
 exhaustive = pytest.mark.exhaustive
@@ -26,20 +26,6 @@ BF16 = {
     # PEFT makes adapters in fp32, and newer DeepSpeed leaves them so.
     "adapt": lambda model: portable.adapt(model).to(torch.bfloat16),
 }
-
-
-def change(base, folder, source, target, *, first=None, then=None, **both):
-    """The Outcomes of an unbroken run under `source`, and of its second half under `target`."""
-    whole = on_ranks(source, base, folder / "whole", **both, **(first or {}))
-    half = on_ranks(target, base, folder / "half", folder / "whole" / HALFWAY, **both, **(then or {}))
-    assert half.logged("Resumed from the portable files") == 1
-    return whole, half
-
-
-def assert_carries_over(*args, **options):
-    whole, half = change(*args, **options)
-    assert gap(whole.value, half.value) < TOLERANCE
-    return half
 
 
 def index_of(checkpoint):
@@ -460,3 +446,26 @@ def test_the_trainer_keeps_its_overrides_its_class_and_its_copies(base, tmp_path
 
     halfway = unbroken("zero2").halfway
     assert ranks.run(1, job)[0].value == 9
+
+
+@needs_newest
+def test_adam_goes_on_with_adamws_decoupled_decay_as_it_does_from_its_own_files(base, tmp_path):
+    assert_carries_over(base, tmp_path, "single", "ddp", then={"trainer_class": using(torch.optim.Adam)})
+
+
+def test_epochs_of_another_length_are_said_although_the_global_batch_is_the_same(base, tmp_path):
+    data = {"rows": token_rows(44), "dataloader_drop_last": True}
+    _, half = change(base, tmp_path, "single", "ddp", then={"accumulate": 2}, **data)
+    assert half.logged("An epoch had 3 steps and now has 4")
+
+
+def test_round_robin_gradients_reorders_deepspeeds_files_so_they_are_not_used(base, tmp_path):
+    reordered = {"zero": {"round_robin_gradients": True}}
+    assert_carries_over(base, tmp_path, "zero2", "zero2", first=reordered)
+    (tmp_path / "whole" / HALFWAY / "portable/index.json").unlink()
+    portable.refusal("portable-damaged", "zero2", base, tmp_path / "no", tmp_path / "whole" / HALFWAY)
+
+    whole = on_ranks("zero2", base, tmp_path / "plain", portable=False, **reordered)
+    resuming = ("zero2", base, tmp_path / "again", tmp_path / "plain" / HALFWAY)
+    assert "round_robin_gradients" in portable.refusal("backend-changed", *resuming, portable=False)
+    assert gap(whole.value, on_ranks(*resuming, portable=False, **reordered).value) == 0

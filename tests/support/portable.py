@@ -65,6 +65,22 @@ def on_ranks(backend, *args, world=None, **options):
     return ranks.run(world or backends.world_of(backend), lambda: finish(backend, *args, **options))[0]
 
 
+def change(base, folder, source, target, *, first=None, then=None, **both):
+    """The Outcomes of an unbroken run under `source`, and of its second half under `target`."""
+    whole = on_ranks(source, base, folder / "whole", **both, **(first or {}))
+    half = on_ranks(
+        target, base, folder / "half", folder / "whole" / f"checkpoint-{BREAK}", **both, **(then or {})
+    )
+    assert half.logged("Resumed from the portable files") == 1
+    return whole, half
+
+
+def assert_carries_over(*args, **options):
+    whole, half = change(*args, **options)
+    assert gap(whole.value, half.value) < TOLERANCE
+    return half
+
+
 def refusal(code, backend, *args, world=None, **options):
     """The error that every rank raises."""
     world = world or backends.world_of(backend)

@@ -228,3 +228,12 @@ def test_a_config_that_was_reformatted_or_moved(adapter):
     text = json.dumps(dict(reversed(fields.items())), indent="\t", ensure_ascii=False)
     (adapter / CONFIG).write_bytes(text.replace("\n", "\r\n").encode())
     assert verify(adapter).findings == ()
+
+
+def test_a_fresh_adapter_beside_the_trained_one_as_trls_reference_is(base, tmp_path):
+    config = {"task_type": "CAUSAL_LM", "r": 2, "target_modules": ["q_proj"]}
+    model = tf.AutoModelForCausalLM.from_pretrained(base)
+    model = peft.get_peft_model(model, peft.LoraConfig(**config, init_lora_weights=False))
+    model.add_adapter("ref", peft.LoraConfig(**config))
+    model.save_pretrained(tmp_path)
+    assert_clean(verify(tmp_path))

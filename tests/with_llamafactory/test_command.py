@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -37,7 +38,7 @@ def test_arguments_without_a_config_file(base, tmp_path):
     config = settings("sft", base, tmp_path / "run", max_steps=2)
     words = [word for key, value in config.items() for word in (f"--{key}", str(value))]
     for steps in ("2", "4"):
-        line = ["llamafactory", "train", *words, "--max_steps", steps]
+        line = ["llamafactory", "train", *words, "--max_steps", steps, "--use_kt", "False"]
         (outcome,) = ranks.run(1, lambda: cli.main(line))  # noqa: B023
         assert outcome.value == 0
     assert outcome.logged("hf_safe_save: Resuming from")
@@ -87,6 +88,15 @@ def test_it_starts_itself_again_under_torchrun(base, tmp_path):
     assert (run / "copy/adapter_model.safetensors").exists()
 
 
+def test_a_module_in_the_working_folder_hides_no_package_from_the_ranks(base, tmp_path):
+    (tmp_path / "datasets.py").write_text("raise SystemExit(3)")
+    path = config_file(settings("sft", base, tmp_path / "run", max_steps=2))
+    launch = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "1", "MASTER_PORT": str(ranks.free_port())}
+    program = [Path(sys.executable).with_name("hf-safe-save")]
+    assert command("train", path, program=program, cwd=tmp_path, **launch).returncode == 0
+    factory.assert_sealed(tmp_path / "run", 2)
+
+
 def test_a_failing_rank_gives_status_one(base, tmp_path):
     path = config_file(settings("sft", base, tmp_path / "run", no_such_key=1))
     done = command("train", path, FORCE_TORCHRUN="1", NPROC_PER_NODE="1")
@@ -124,8 +134,8 @@ def test_torchrun_gets_what_llamafactorys_launcher_would_give_it(base, tmp_path,
             start()
 
     (theirs, their_environment), (ours, our_environment) = launches
-    program = dict.fromkeys(["module", "training_script", "training_script_args"])
-    assert {**vars(parse_args(ours[3:])), **program} == {**vars(parse_args(theirs[1:])), **program}
+    program = dict.fromkeys(["module", "no_python", "training_script", "training_script_args"])
+    assert {**vars(parse_args(ours[4:])), **program} == {**vars(parse_args(theirs[1:])), **program}
     assert our_environment == their_environment
 
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from hf_safe_save import SafeAdapterSave
-from support import factory, ranks
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
+from support import factory, oracle, ranks
 from support.factory import settings, train
 
 
@@ -75,3 +75,38 @@ def test_a_broken_checkpoint_is_refused_when_it_is_named_or_the_only_one(base, t
         assert outcome.logged("[not-resumable")
     assert only.logged("overwrite_output_dir: true")
     assert train(config, "overwrite_output_dir=true")[0].value["begin"]["step"] == 0
+
+
+def test_the_value_head_of_another_step_is_damage(base, tmp_path):
+    run = tmp_path / "run"
+    train(settings("rm", base, run))
+    for folder in (run, run / "checkpoint-4"):
+        assert verify(folder).ok
+        shutil.copy(run / "checkpoint-2/value_head.safetensors", folder)
+        assert "digest-mismatch" in {finding.code for finding in verify(folder).findings}
+    assert latest_checkpoint(run) == str(run / "checkpoint-2")
+
+
+@pytest.mark.parametrize("how", ["goes on by llamafactory-cli", "starts again with false"])
+def test_a_later_run_without_protection_is_not_held_to_the_seal(base, tmp_path, how):
+    run = tmp_path / "run"
+    train(settings("sft", base, run))
+    if how.endswith("false"):
+        changes = {"overwrite_output_dir": True, "learning_rate": 0.02, "save_strategy": "no"}
+        train(settings("sft", base, run, safe_adapter_save=False, **changes))
+    else:
+        train(settings("sft", base, run, max_steps=6), start=factory.tuner.run_exp)
+    assert verify(run).ok
+
+
+def test_pissa_resumed_in_another_folder_is_converted_against_the_first_runs_start(base, tmp_path):
+    pissa = {"pissa_init": True, "pissa_iter": -1, "pissa_convert": True}
+    train(settings("sft", base, tmp_path / "first", max_steps=2, **pissa))
+    pissa["resume_from_checkpoint"] = str(tmp_path / "first/checkpoint-2")
+    live = train(settings("sft", base, tmp_path / "second", **pissa))[0].value["end"]
+    assert oracle.distance(base, tmp_path / "second/pissa_converted", live["logits"]) < 1e-4
+
+    shutil.rmtree(tmp_path / "first/pissa_init")
+    (refused,) = ranks.run(1, factory.job(settings("sft", base, tmp_path / "third", **pissa)))
+    assert refused.value == {"status": 1}
+    assert refused.logged("Copy the first run's pissa_init")

@@ -120,3 +120,11 @@ def test_attach_protects_a_save_before_training(base, tmp_path):
         return observe(trainer)
 
     oracle.assert_holds(base, tmp_path / "run", ranks.run(2, job)[0].value)
+
+
+def test_portable_is_refused_when_training_begins(base, tmp_path):
+    callbacks = [SafeAdapterSave(portable=True)]
+    (outcome,) = ranks.refused(
+        1, lambda: build_ppo("single", base, tmp_path, callbacks).train(), "unsupported-setup"
+    )
+    assert "cannot resume" in outcome.error

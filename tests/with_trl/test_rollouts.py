@@ -104,6 +104,8 @@ def test_types_that_fit_each_other_are_joined(tmp_path):
         ({"prompt_ids": [[1]]}, "bad-argument", ["on rank 1]", "'prompt_ids' has 1"]),
         ({"text": "ab"}, "bad-argument", ["on rank 1]", "'text' must have one entry a row"]),
         ({"text": ["a", object()]}, "bad-argument", ["on rank 1]", "'text'"]),
+        ({"text": ["a", "\ud800"]}, "bad-argument", ["on rank 1]", "'text'"]),
+        ({"text": [{}, {}]}, "bad-argument", ["on rank 1]", "'text'"]),
         ({"reward": ["good", "bad"]}, "ranks-disagree", ["on rank 1]", "'reward' holds string"]),
     ],
 )

@@ -4,7 +4,7 @@ import accelerate
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from hf_safe_save import SafeSaveError, save_adapter, verify
 from support import oracle, ranks, reinforcement
@@ -113,3 +113,20 @@ def test_an_older_head_is_replaced_and_a_full_model_is_not(base, tmp_path):
 
     assert max(distances(str(tmp_path / "older"), ranks.run(1, job)[0].value)) < 1e-5
     assert (tmp_path / "full/model.safetensors").read_bytes() == (base / "model.safetensors").read_bytes()
+
+
+def test_a_head_is_told_from_a_full_model_by_its_tensors_and_not_by_a_config_beside_it(base, tmp_path):
+    def job():
+        trainer = trained("single", base, tmp_path)
+        trainer.save_pretrained(str(tmp_path / "stock"))
+        assert (tmp_path / "stock/config.json").exists()
+        assert [finding.code for finding in verify(tmp_path / "stock").findings] == ["unproven"]
+        assert not save_adapter(trainer.model, tmp_path / "stock").findings
+
+        (tmp_path / "full").mkdir()
+        torch.save(load_file(base / "model.safetensors"), tmp_path / "full/pytorch_model.bin")
+        with pytest.raises(SafeSaveError, match="another folder"):
+            save_adapter(trainer.model, tmp_path / "full")
+        return outputs(trainer.model)
+
+    assert max(distances(str(tmp_path / "stock"), ranks.run(1, job)[0].value)) < 1e-5

@@ -8,8 +8,10 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from typing import Any
 
+from hf_safe_save.disk import atomic, names
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.integrations.llamafactory.config import KEY, callback_for, read_config
@@ -49,9 +51,10 @@ def main(argv: list[str]) -> int:
     if callback is not None:
         _refuse_unprotected_modes(config)
     if _needs_torchrun():
-        return _run_to_its_end([*_torchrun(), "-m", "hf_safe_save", "llamafactory", *argv])
+        return _run_to_its_end([*_torchrun(), "--no-python", *_python("hf_safe_save"), "llamafactory", *argv])
     if callback is None and os.environ.get("RANK", "0") == "0":
         logger.info("%s is false, so this run's saves are not protected.", KEY)
+        _unseal_output(config)
 
     from llamafactory.train.tuner import run_exp
 
@@ -59,14 +62,27 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _unseal_output(config: dict[str, Any] | list[str]) -> None:
+    """A protected run's seal would call the adapter of this run damaged."""
+    if isinstance(config, dict) and config.get("do_train") and config.get("output_dir"):
+        atomic.remove_quietly(Path(str(config["output_dir"]), names.SEAL))
+
+
 def _is_enabled(variable: str, default: str = "0") -> bool:
     return os.environ.get(variable, default).lower() in ("true", "y", "1")
 
 
+def _is_on(config: dict[str, Any] | list[str], key: str) -> bool:
+    if isinstance(config, dict):
+        return bool(config.get(key))
+    words = [part for word in config for part in word.split("=", 1)]
+    values = [value for word, value in zip(words, [*words[1:], ""], strict=True) if word == f"--{key}"]
+    return bool(values) and values[-1].lower() not in ("false", "no", "f", "n", "0")
+
+
 def _refuse_unprotected_modes(config: dict[str, Any] | list[str]) -> None:
     for switch, mode in _UNPROTECTED_MODES.items():
-        is_given = config.get(switch) if isinstance(config, dict) else f"--{switch}" in config
-        if _is_enabled(switch) if switch.isupper() else is_given:
+        if _is_enabled(switch) if switch.isupper() else _is_on(config, switch):
             message = (
                 f"Saves cannot be proven under {mode} ({switch}). Turn it off, or set "
                 f"`{KEY}: false` to train without protection."
@@ -106,7 +122,20 @@ def _torchrun() -> list[str]:
         )
     else:
         options.update(node_rank=setting("NODE_RANK", "0"), master_addr=address, master_port=port)
-    return [sys.executable, "-m", "torch.distributed.run", *(f"--{k}={v}" for k, v in options.items())]
+    return [*_python("torch.distributed.run"), *(f"--{k}={v}" for k, v in options.items())]
+
+
+def _python(module: str) -> list[str]:
+    """`-m` would let a user's datasets.py in the working folder hide the package, unless it does already."""
+    if os.getcwd() in sys.path:
+        return [sys.executable, "-u", "-m", module]
+    run = f"runpy.run_module({module!r}, run_name='__main__', alter_sys=True)"
+    return [
+        sys.executable,
+        "-u",
+        "-c",
+        f"import sys; sys.path[:] = filter(None, sys.path); import runpy; {run}",
+    ]
 
 
 def _run_to_its_end(command: list[str]) -> int:

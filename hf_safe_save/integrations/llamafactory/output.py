@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from hf_safe_save.disk import atomic, names
-from hf_safe_save.disk.seal import COMPLETE, Seal, SealedAdapter, write_seal
+from hf_safe_save.disk.seal import COMPLETE, OF_A_RUN, Seal, SealedAdapter, trained_digests, write_seal
 from hf_safe_save.errors import failure
 from hf_safe_save.findings import errors_in
 from hf_safe_save.trainer.checkpoint import library_versions
@@ -36,6 +36,6 @@ def seal_output(run: Run) -> None:
         for path in sorted(files)
         if path.name != names.SEAL and not path.name.startswith(names.TEMPORARY_PREFIX)
     }
-    # Sequence numbers order the checkpoints of a folder, and this is none of them.
-    origin = run.state.global_step, run.memory.run_id, 0, run.args.world_size, run.backend()
-    write_seal(directory, Seal(COMPLETE, *origin, library_versions(), tuple(adapters), sizes))
+    origin = run.state.global_step, run.memory.run_id, OF_A_RUN, run.args.world_size, run.backend()
+    contents = library_versions(), tuple(adapters), sizes
+    write_seal(directory, Seal(COMPLETE, *origin, *contents, digests=trained_digests(directory)))

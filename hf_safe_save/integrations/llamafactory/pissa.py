@@ -8,9 +8,13 @@ from typing import Any
 from peft import PeftModel
 from transformers import TrainerCallback
 
+from hf_safe_save.disk import atomic, layout, names
 from hf_safe_save.disk.weights import weights_in
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
 from hf_safe_save.integrations.llamafactory.workflow import calling_run
 from hf_safe_save.live.save import Request, save
+from hf_safe_save.trainer.callers import resumed_from
 from hf_safe_save.trainer.run import Run
 
 _INITIAL, _BACKUP, _CONVERTED = "pissa_init", "pissa_backup", "pissa_converted"
@@ -22,11 +26,12 @@ class PissaOnEveryRank(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
         if (run := _pissa_run(args, kwargs)) is None:
             return super().on_train_begin(args, state, control, **kwargs)
-        with run.meet("pissa") as meeting:
-            # A resumed adapter is no longer the one that was taken out of the base.
-            is_there = meeting.from_leader(lambda: weights_in(Path(args.output_dir, _INITIAL)) is not None)
-        if state.global_step == 0 or not is_there:
+        if state.global_step == 0:
             _save_as_plain(run, _INITIAL)
+            return None
+        checkpoint = resumed_from(run.trainer)
+        with run.meet("pissa") as meeting:
+            meeting.in_turn(run.writes, lambda: _keep_initial(Path(args.output_dir, _INITIAL), checkpoint))
         return None
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
@@ -39,6 +44,23 @@ class PissaOnEveryRank(TrainerCallback):  # type: ignore[misc]
 
 def _pissa_run(args: Any, kwargs: dict[str, Any]) -> Run | None:
     return calling_run(args) if isinstance(kwargs.get("model"), PeftModel) else None
+
+
+def _keep_initial(folder: Path, checkpoint: Path | None) -> None:
+    """A resumed adapter is no longer the one that was taken out of the base, so the first run's is needed."""
+    first = layout.folder_above(checkpoint) / _INITIAL if checkpoint else folder
+    if (weights := weights_in(first)) and layout.real(first) != layout.real(folder):
+        for file in (first / names.CONFIG, weights):
+            atomic.copy_file(file, folder / file.name)
+        if weights.name != names.WEIGHTS:
+            # PEFT would load it in place of the file that was copied.
+            atomic.remove_quietly(folder / names.WEIGHTS)
+    elif weights_in(folder) is None:
+        message = (
+            "pissa_convert needs the adapter from before the first step, which is neither here nor beside "
+            f"the checkpoint. Copy the first run's {_INITIAL} here, or turn pissa_convert off."
+        )
+        raise fail(Code.WEIGHTS_MISSING, message, file=folder)
 
 
 def _save_as_plain(run: Run, name: str) -> None:

@@ -83,11 +83,14 @@ def _array(name: str, column: Any) -> Any:
         raise fail(Code.BAD_ARGUMENT, message)
     entries = column if isinstance(column, (torch.Tensor, np.ndarray)) else list(column)
     types: set[object] = set()
-    plain = _plain(entries, types)
     try:
+        plain = _plain(entries, types)
         # Among numbers of several types Arrow would refuse some, and round others to the first one's.
-        return pa.array(plain if len(types) <= 1 else _plain(entries, None))
-    except (pa.ArrowException, OverflowError) as error:
+        array = pa.array(plain if len(types) <= 1 else _plain(entries, None))
+        # Parquet lacks some of Arrow's types, such as a mapping with no keys.
+        pq.write_table(pa.table({"column": array[:0]}), pa.MockOutputStream())
+        return array
+    except (pa.ArrowException, OverflowError, ValueError, TypeError, RuntimeError) as error:
         message = f"The entries of the column {name!r} are not of one type that Parquet can hold: {error}"
         raise fail(Code.BAD_ARGUMENT, message) from error
 

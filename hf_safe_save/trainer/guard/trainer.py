@@ -185,12 +185,17 @@ class Back(Trainer):  # type: ignore[misc]
                 confirm_restored(run, meeting, Path(self.state.best_model_checkpoint), trains_on=False)
 
 
-def _load_adapters(trainer: Any, checkpoint: str) -> bool:
-    """False where the Trainer must load: a backend's own files, or a wrapper's whole state."""
+def run_that_loads_adapters(trainer: Any) -> Run | None:
+    """None where the Trainer must load: a backend's own files, or a wrapper's whole state."""
     run = protected_run(trainer)
     if run is None or run.targets[0].host.path or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-        return False
-    return Meeting().agree(lambda: load_adapters(run, Path(checkpoint)))
+        return None
+    return run
+
+
+def _load_adapters(trainer: Any, checkpoint: str) -> bool:
+    run = run_that_loads_adapters(trainer)
+    return run is not None and Meeting().agree(lambda: load_adapters(run, Path(checkpoint)))
 
 
 def _release_if_removed(trainer: Any, run: Run | None) -> None:

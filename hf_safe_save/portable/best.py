@@ -1,0 +1,53 @@
+"""`load_best_model_at_end`, where another backend or world size wrote the best checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from hf_safe_save.disk.checkpoints import checkpoint_at
+from hf_safe_save.disk.resume_files import has_portable, portable_obstacles
+from hf_safe_save.findings import Code, warning
+from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.portable.index import read_index
+from hf_safe_save.portable.stepped import Parameters
+from hf_safe_save.portable.weights import put, read, restore_wrapper, trained_weights
+from hf_safe_save.trainer.restored import confirm_restored
+from hf_safe_save.trainer.routes import best_is_foreign, best_needs_adapter_file
+from hf_safe_save.trainer.run import Memory, Run
+
+
+def load_foreign_best(run: Run, meeting: Meeting, best: Path) -> bool:
+    """Every rank calls this. False where the Trainer can load it as well as we can."""
+    if not meeting.from_leader(lambda: best_is_foreign(run, best)):
+        return False
+    is_portable = meeting.decide(lambda: not run.leads_node or _has_whole_portable(best), all)
+    if not (is_portable or meeting.from_leader(lambda: best_needs_adapter_file(run, best))):
+        return False
+    lost = meeting.decide(lambda: _load(run, best, is_portable), lambda found: max(found, key=len))
+    if lost:
+        message = "The best checkpoint has no copy of these that this run can read. They are the last step's."
+        run.warn_once(warning(Code.RESUME_INEXACT, message, file=best, tensors=lost))
+    # With that code among those already warned of: here, putting the weights right is the plan.
+    quiet = dataclasses.replace(run, memory=Memory(warned={Code.RESTORED_WRONGLY}))
+    confirm_restored(quiet, meeting, best, trains_on=False)
+    return True
+
+
+def _has_whole_portable(best: Path) -> bool:
+    return has_portable(best) and not portable_obstacles(best, checkpoint_at(best).seal)
+
+
+def _load(run: Run, best: Path, is_portable: bool) -> list[str]:
+    """All that may be missing from the adapters' files. Gives what training changes and no file holds."""
+    parameters, weights = Parameters(run.model), {}
+    if is_portable:
+        index = read_index(best)
+        weights = trained_weights(best, index, index.stepped().keys() & parameters.slots.keys())
+    for name, stored in weights.items():
+        put(parameters.held(name), read(stored))
+    return [
+        name
+        for name in restore_wrapper(best, parameters, weights)
+        if parameters.held(name).trainable or not parameters.slots[name].is_parameter
+    ]
