@@ -177,6 +177,9 @@ def test_every_method_from_a_state_dict_is_the_stock_save_or_refused(base, tmp_p
     folder = tmp_path / "saved"
     model.eval().save_pretrained(folder)
     expected = damage.tensors_in(folder)
+    # PEFT 0.18 saves RandLoRA's shared projections once more for each module, and loads them from either.
+    for key in [key for key in expected if key.endswith(("_proj.randlora_A", "_proj.randlora_B"))]:
+        assert torch.equal(expected.pop(key), expected[f"base_model.{key.rpartition('.')[2]}"])
     (folder / WEIGHTS).unlink()
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
     report = repair(folder, tmp_path / "out")

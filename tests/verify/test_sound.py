@@ -11,6 +11,7 @@ import transformers as tf
 
 from hf_safe_save import verify
 from support import damage
+from support.backends import needs_add_adapter
 from support.damage import CONFIG, assert_clean, edit_config
 from support.models import save_tiny_llama
 from support.stock_methods import METHODS, as_if_trained, method_model
@@ -208,6 +209,7 @@ def test_named_adapters_with_nothing_at_the_top(base, tmp_path):
         assert_clean(verify(path))
 
 
+@needs_add_adapter
 def test_added_through_transformers(base, tmp_path):
     model = tf.AutoModelForCausalLM.from_pretrained(base)
     model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
