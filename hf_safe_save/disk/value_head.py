@@ -8,15 +8,13 @@ from hf_safe_save.disk.tensor_files import open_tensors
 from hf_safe_save.errors import SafeSaveError
 
 MODULE = "v_head"
-# One row of floats, as wide as the model.
+# The usual head is one row of floats, as wide as the model.
 _LARGEST_BYTES = 1_000_000
 
 
 def holds_only_a_head(path: Path) -> bool:
     """A damaged file counts as one if it is too small for anything else."""
-    if path.stat().st_size > _LARGEST_BYTES:
-        return False
     try:
         return all(name.startswith(f"{MODULE}.") for name in open_tensors(path).tensors)
     except SafeSaveError:
-        return True
+        return path.stat().st_size <= _LARGEST_BYTES

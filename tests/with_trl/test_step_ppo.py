@@ -130,3 +130,16 @@ def test_a_head_is_told_from_a_full_model_by_its_tensors_and_not_by_a_config_bes
         return outputs(trainer.model)
 
     assert max(distances(str(tmp_path / "stock"), ranks.run(1, job)[0].value)) < 1e-5
+
+
+def test_a_head_of_megabytes_is_saved_over_its_own_file(base, tmp_path):
+    def job():
+        config = lora_config(init_lora_weights=False)
+        model = trl.AutoModelForCausalLMWithValueHead.from_pretrained(str(base), peft_config=config)
+        model.v_head.summary = torch.nn.Sequential(torch.nn.Linear(32, 16_000), torch.nn.Linear(16_000, 1))
+        for _ in range(2):
+            save_adapter(model, tmp_path)
+
+    ranks.run(1, job)
+    assert (tmp_path / "pytorch_model.bin").stat().st_size > 2_000_000
+    assert not verify(tmp_path).findings
