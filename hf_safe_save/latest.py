@@ -13,6 +13,7 @@ from hf_safe_save.disk.checkpoints import list_checkpoints
 from hf_safe_save.disk.header import read_header
 from hf_safe_save.disk.resume_files import holds_backend_weights, resume_obstacles
 from hf_safe_save.disk.seal import SAVED, WRITING, Seal, read_seal
+from hf_safe_save.disk.value_head import are_of_a_head
 from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, Finding, errors_in, printable
@@ -114,7 +115,7 @@ def _unsealed_damage(checkpoint: Path, damage: _Damage) -> list[str]:
     for path in full_model:
         if path.suffix == ".safetensors":
             with open(path, "rb") as file:
-                if all(t.name.startswith("v_head.") for t in read_header(file, path).tensors):
+                if are_of_a_head(tensor.name for tensor in read_header(file, path).tensors):
                     return ["it holds no adapter"]
     return [] if full_model else ["it holds no weights"]
 

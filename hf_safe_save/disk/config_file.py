@@ -66,6 +66,10 @@ def read_object(path: Path, limit: int = bounded_json.MAX_BYTES) -> dict[str, An
     return value if isinstance(value, dict) else {}
 
 
+def read_trainer_state(folder: Path) -> dict[str, Any]:
+    return read_object(folder / names.TRAINER_STATE, bounded_json.MAX_STATE_BYTES)
+
+
 def _parse(data: bytes, path: Path) -> tuple[dict[str, Any] | None, list[str]]:
     if not data.strip(b" \t\r\n\0"):
         return None, ["is empty"]

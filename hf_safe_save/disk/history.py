@@ -5,10 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from hf_safe_save.disk import names
-from hf_safe_save.disk.bounded_json import MAX_STATE_BYTES, is_number
+from hf_safe_save.disk.bounded_json import is_number
 from hf_safe_save.disk.checkpoints import step_of
-from hf_safe_save.disk.config_file import read_object
+from hf_safe_save.disk.config_file import read_trainer_state
 
 # By then neither warm-up nor fp16's skipped steps explain an adapter that has not moved.
 _PAST_WARM_UP = 100
@@ -37,7 +36,7 @@ class History(NamedTuple):
 
 
 def read_history(folder: Path) -> History:
-    state = read_object(folder / names.TRAINER_STATE, MAX_STATE_BYTES)
+    state = read_trainer_state(folder)
     step, log = state.get("global_step"), state.get("log_history")
     rates, updates = {}, []
     for entry in log if isinstance(log, list) else []:

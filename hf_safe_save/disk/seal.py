@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hf_safe_save.disk import atomic, bounded_json, names
-from hf_safe_save.disk.config_file import read_object
+from hf_safe_save.disk.config_file import read_trainer_state
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 
@@ -109,7 +109,7 @@ def _is_outlived(folder: Path, seal: Seal) -> bool:
     """Whether this is the seal of a run's own folder, in which training went on without us."""
     if seal.sequence != OF_A_RUN:
         return False
-    step = read_object(folder / names.TRAINER_STATE, bounded_json.MAX_STATE_BYTES).get("global_step")
+    step = read_trainer_state(folder).get("global_step")
     return type(step) is int and step > seal.step
 
 

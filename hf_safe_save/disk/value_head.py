@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from hf_safe_save.disk.tensor_files import open_tensors
@@ -12,9 +13,13 @@ MODULE = "v_head"
 _LARGEST_BYTES = 1_000_000
 
 
+def are_of_a_head(keys: Iterable[str]) -> bool:
+    return all(key.startswith(f"{MODULE}.") for key in keys)
+
+
 def holds_only_a_head(path: Path) -> bool:
     """A damaged file counts as one if it is too small for anything else."""
     try:
-        return all(name.startswith(f"{MODULE}.") for name in open_tensors(path).tensors)
+        return are_of_a_head(open_tensors(path).tensors)
     except SafeSaveError:
         return path.stat().st_size <= _LARGEST_BYTES

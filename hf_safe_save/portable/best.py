@@ -11,7 +11,7 @@ from hf_safe_save.findings import Code, warning
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.portable.index import read_index
 from hf_safe_save.portable.stepped import Parameters
-from hf_safe_save.portable.weights import put, read, restore_wrapper, trained_weights
+from hf_safe_save.portable.weights import portable_tensors, put, read, restore_wrapper, trained_weights
 from hf_safe_save.trainer.restored import confirm_restored
 from hf_safe_save.trainer.routes import best_is_foreign, best_needs_adapter_file
 from hf_safe_save.trainer.run import Memory, Run
@@ -43,7 +43,8 @@ def _load(run: Run, best: Path, is_portable: bool) -> list[str]:
     parameters, weights = Parameters(run.model), {}
     if is_portable:
         index = read_index(best)
-        weights = trained_weights(best, index, index.stepped().keys() & parameters.slots.keys())
+        wanted = index.stepped().keys() & parameters.slots.keys()
+        weights = trained_weights(best, index, portable_tensors(best, index), wanted)
     for name, stored in weights.items():
         put(parameters.held(name), read(stored))
     return [

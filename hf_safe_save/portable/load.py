@@ -35,7 +35,7 @@ class Load:
         ]
         self._live = self._live._replace(stepped=[stepped for stepped in known if stepped.parts])
         self._stored = portable_tensors(checkpoint, index)
-        self._weights = trained_weights(checkpoint, index, self._live.groups())
+        self._weights = trained_weights(checkpoint, index, self._stored, self._live.groups())
         self._lost: dict[str, None] = {}
 
     def run(self) -> list[str]:

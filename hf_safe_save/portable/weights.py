@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -30,9 +30,10 @@ def portable_tensors(checkpoint: Path, index: Index) -> dict[str, StoredTensor]:
     return {key: tensor for file in files for key, tensor in open_tensors(file).tensors.items()}
 
 
-def trained_weights(checkpoint: Path, index: Index, wanted: Iterable[str]) -> dict[str, StoredTensor]:
+def trained_weights(
+    checkpoint: Path, index: Index, stored: Mapping[str, StoredTensor], wanted: Iterable[str]
+) -> dict[str, StoredTensor]:
     """The most exact copy of each: a master, else the weight, wherever the index says that it is."""
-    stored = portable_tensors(checkpoint, index)
     adapters: dict[str, dict[str, StoredTensor]] = {}
     weights = {}
     for name in wanted:

@@ -9,6 +9,7 @@ from pathlib import Path
 from hf_safe_save.disk import atomic, layout, names
 from hf_safe_save.disk.resume_files import is_for_resuming
 from hf_safe_save.disk.tensor_files import open_tensors
+from hf_safe_save.disk.value_head import are_of_a_head
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, note, sample
 from hf_safe_save.verification.adapter import examine_plain_file
@@ -56,4 +57,4 @@ def _is_trls_head(path: Path) -> bool:
         tensors = open_tensors(path).tensors if path.name in layout.FULL_MODELS else {}
     except SafeSaveError:
         return False
-    return bool(tensors) and all(name.startswith("v_head.") for name in tensors)
+    return bool(tensors) and are_of_a_head(tensors)

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hf_safe_save.disk import atomic, names
-from hf_safe_save.disk.bounded_json import MAX_STATE_BYTES
-from hf_safe_save.disk.config_file import read_object
+from hf_safe_save.disk.config_file import read_trainer_state
 from hf_safe_save.disk.resume_files import has_portable
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.trainer.callers import resumed_from
@@ -80,5 +79,5 @@ def _plan(run: Run, meeting: Meeting, checkpoint: Path) -> Resume | None:
 def _best_is_foreign(run: Run, checkpoint: Path) -> bool:
     if not getattr(run.args, "load_best_model_at_end", False):
         return False
-    best = read_object(checkpoint / names.TRAINER_STATE, MAX_STATE_BYTES).get("best_model_checkpoint")
+    best = read_trainer_state(checkpoint).get("best_model_checkpoint")
     return isinstance(best, str) and best_is_foreign(run, Path(best))

@@ -4,19 +4,9 @@ import peft
 import pytest
 import torch
 
-from support import portable, ranks
 from support.backends import cases
-from support.portable import BREAK, TOLERANCE, assert_carries_over, change, gap, on_ranks
-from support.training import lora, on
-
-FIRST_IS_BEST = {
-    "eval_strategy": "steps",
-    "eval_steps": BREAK,
-    "load_best_model_at_end": True,
-    # The loss falls.
-    "metric_for_best_model": "loss",
-    "greater_is_better": True,
-}
+from support.portable import BREAK, FIRST_IS_BEST, TOLERANCE, assert_carries_over, change, gap, on_ranks
+from support.training import lora, on, p_tuning, projected_prefix
 
 
 def wrapper(seed=0):
@@ -52,11 +42,6 @@ def test_they_are_named_where_the_trainer_saved_none(base, tmp_path):
     assert half.logged("no whole copy of frozen.bias, frozen.weight, target")
 
 
-def p_tuning(model):
-    config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8)
-    return peft.get_peft_model(model, config)
-
-
 def unfrozen_norms(model):
     model = lora(model)
     for name, parameter in model.named_parameters():
@@ -84,10 +69,7 @@ def stop_at(step):
 
 
 def test_prefix_tuning_with_a_projection_whose_file_peft_cannot_load_for_training(base, tmp_path):
-    config = peft.PrefixTuningConfig(
-        task_type="CAUSAL_LM", num_virtual_tokens=3, prefix_projection=True, encoder_hidden_size=8
-    )
-    assert_carries_over(base, tmp_path, "zero2", "single", adapt=lambda m: peft.get_peft_model(m, config))
+    assert_carries_over(base, tmp_path, "zero2", "single", adapt=projected_prefix)
 
 
 def test_an_adapter_that_the_run_added_comes_back(base, tmp_path):
@@ -97,6 +79,6 @@ def test_an_adapter_that_the_run_added_comes_back(base, tmp_path):
 
     whole = on_ranks("single", base, tmp_path, adapt=lora, others=[on("on_step_end", add, 2)])
     halfway = tmp_path / f"checkpoint-{BREAK}"
-    half = ranks.run(2, lambda: portable.finish("ddp", base, tmp_path / "half", halfway, adapt=lora))[0]
+    half = on_ranks("ddp", base, tmp_path / "half", halfway, adapt=lora)
     assert any(".added." in name for name in whole.value)
     assert gap(whole.value, half.value) < TOLERANCE

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from support import backends, oracle, portable, ranks
 from support.backends import cases, needs_newest, world_of
 from support.models import save_tiny_llama, token_rows
-from support.portable import BREAK, TOLERANCE, assert_carries_over, change, gap, on_ranks
-from support.training import lora, on
+from support.portable import BREAK, FIRST_IS_BEST, TOLERANCE, assert_carries_over, change, gap, on_ranks
+from support.training import lora, on, p_tuning
 
 exhaustive = pytest.mark.exhaustive
 HALFWAY = f"checkpoint-{BREAK}"
@@ -263,10 +263,6 @@ def test_trained_weights_that_the_adapters_file_leaves_out_are_carried(base, tmp
     ("source", "target"), [("zero2", "single"), pytest.param("single", "zero3", marks=exhaustive)]
 )
 def test_p_tuning_whose_file_holds_no_weights_resumes_exactly(base, tmp_path, source, target):
-    def p_tuning(model):
-        config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8)
-        return peft.get_peft_model(model, config)
-
     half = assert_carries_over(base, tmp_path, source, target, adapt=p_tuning)
     assert not half.logged("resume-inexact")
 
@@ -381,20 +377,12 @@ def test_deepspeeds_other_bf16_optimizers_keep_what_they_are_given(base, tmp_pat
 
 @pytest.mark.parametrize("target", cases("zero3", "fsdp2"))
 def test_the_best_checkpoint_may_be_the_other_backends(base, tmp_path, target):
-    best = {
-        "eval_strategy": "steps",
-        "eval_steps": BREAK,
-        "load_best_model_at_end": True,
-        # The loss falls, so the first checkpoint stays the best.
-        "metric_for_best_model": "loss",
-        "greater_is_better": True,
-    }
-    _, half = change(base, tmp_path, "single", target, **best)
+    _, half = change(base, tmp_path, "single", target, **FIRST_IS_BEST)
     oracle.assert_same_lora(tmp_path / "whole" / HALFWAY, half.value)
     assert half.logged("hf_safe_save WARNING") == 1
     # Also after a second resume, from the backend's own files.
     shutil.rmtree(tmp_path / "half/checkpoint-8/portable")
-    again = on_ranks(target, base, tmp_path / "half", True, **{**best, "max_steps": 9})
+    again = on_ranks(target, base, tmp_path / "half", True, **{**FIRST_IS_BEST, "max_steps": 9})
     oracle.assert_same_lora(tmp_path / "whole" / HALFWAY, again.value)
 
 

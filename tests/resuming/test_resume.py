@@ -15,7 +15,16 @@ from hf_safe_save import SafeAdapterSave, latest_checkpoint
 from hf_safe_save.cli import main
 from support import oracle, ranks
 from support.backends import TRANSFORMERS, cases, needs_add_adapter, needs_newest, world_of
-from support.training import build_trainer, checkpoints, lora, lora_config, on, train
+from support.training import (
+    build_trainer,
+    checkpoints,
+    lora,
+    lora_config,
+    on,
+    p_tuning,
+    projected_prefix,
+    train,
+)
 
 WEIGHTS = "adapter_model.safetensors"
 ONE_ROW = [{"input_ids": oracle.PROBE["input_ids"][0], "labels": oracle.PROBE["input_ids"][0]}] * 16
@@ -93,11 +102,6 @@ def prompt(model):
     return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
 
 
-def p_tuning(model):
-    config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8)
-    return peft.get_peft_model(model, config)
-
-
 def unfrozen(model):
     model = lora(model, modules_to_save=["lm_head"])
     model.base_model.model.model.norm.requires_grad_(True)
@@ -172,11 +176,6 @@ def test_a_run_whose_task_type_names_a_head_that_its_model_lacks_resumes(tmp_pat
     unbroken = ranks.run(1, job)[0].value
     shutil.rmtree(tmp_path / "run/checkpoint-4")
     assert_equal(unbroken, ranks.run(1, lambda: job(SafeAdapterSave(), resume=True))[0].value)
-
-
-def projected_prefix(model):
-    options = {"num_virtual_tokens": 3, "prefix_projection": True, "encoder_hidden_size": 8}
-    return peft.get_peft_model(model, peft.PrefixTuningConfig(task_type="CAUSAL_LM", **options))
 
 
 def adalora(model):

@@ -15,6 +15,14 @@ GLOBAL_BATCH = 12
 # Three steps to an epoch: the break is in the middle of the second.
 ROWS, BREAK, STEPS = 36, 4, 8
 TOLERANCE = 1e-4
+FIRST_IS_BEST = {
+    "eval_strategy": "steps",
+    "eval_steps": BREAK,
+    "load_best_model_at_end": True,
+    # The loss falls.
+    "metric_for_best_model": "loss",
+    "greater_is_better": True,
+}
 
 
 def adapt(model):

@@ -92,6 +92,16 @@ def resized(model, tokens=100, **config):
     return lora(model, **config)
 
 
+def p_tuning(model):
+    config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8)
+    return peft.get_peft_model(model, config)
+
+
+def projected_prefix(model):
+    options = {"num_virtual_tokens": 3, "prefix_projection": True, "encoder_hidden_size": 8}
+    return peft.get_peft_model(model, peft.PrefixTuningConfig(task_type="CAUSAL_LM", **options))
+
+
 def checkpoints(folder):
     return sorted(path.name for path in folder.glob("checkpoint-*"))
 
