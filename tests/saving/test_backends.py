@@ -12,6 +12,7 @@ from safetensors import safe_open
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 from support import oracle, ranks
 from support.backends import cases, needs_newest, world_of
+from support.models import CHAT_TEMPLATE
 from support.training import lora, resized, train
 
 deepspeed = pytest.importorskip("deepspeed")
@@ -42,6 +43,7 @@ def test_every_folder_holds_the_live_adapter_and_training_is_undisturbed(base, t
         assert {"README.md", "tokenizer_config.json", "training_args.bin"} <= {
             p.name for p in (run / folder).iterdir()
         }
+        assert transformers.AutoTokenizer.from_pretrained(run / folder).chat_template == CHAT_TEMPLATE
     assert not (run / "adapter_model.safetensors").exists()
     assert verify(run).ok
     assert latest_checkpoint(run) == str(run / "checkpoint-4")
