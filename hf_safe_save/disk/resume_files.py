@@ -94,6 +94,10 @@ def portable_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
     ]
 
 
+def has_whole_portable(checkpoint: Path, seal: Seal | None) -> bool:
+    return has_portable(checkpoint) and not portable_obstacles(checkpoint, seal)
+
+
 def backend_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
     """What is wrong with the files that the Trainer, DeepSpeed or FSDP wrote for themselves."""
     if seal is None:

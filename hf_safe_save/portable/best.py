@@ -6,7 +6,7 @@ import dataclasses
 from pathlib import Path
 
 from hf_safe_save.disk.checkpoints import checkpoint_at
-from hf_safe_save.disk.resume_files import has_portable, portable_obstacles
+from hf_safe_save.disk.resume_files import has_whole_portable
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.portable.index import read_index
@@ -21,7 +21,9 @@ def load_foreign_best(run: Run, meeting: Meeting, best: Path) -> bool:
     """Every rank calls this. False where the Trainer can load it as well as we can."""
     if not meeting.from_leader(lambda: best_is_foreign(run, best)):
         return False
-    is_portable = meeting.decide(lambda: not run.leads_node or _has_whole_portable(best), all)
+    is_portable = meeting.decide(
+        lambda: not run.leads_node or has_whole_portable(best, checkpoint_at(best).seal), all
+    )
     if not (is_portable or meeting.from_leader(lambda: best_needs_adapter_file(run, best))):
         return False
     lost = meeting.decide(lambda: _load(run, best, is_portable), lambda found: max(found, key=len))
@@ -32,10 +34,6 @@ def load_foreign_best(run: Run, meeting: Meeting, best: Path) -> bool:
     quiet = dataclasses.replace(run, memory=Memory(warned={Code.RESTORED_WRONGLY}))
     confirm_restored(quiet, meeting, best, trains_on=False)
     return True
-
-
-def _has_whole_portable(best: Path) -> bool:
-    return has_portable(best) and not portable_obstacles(best, checkpoint_at(best).seal)
 
 
 def _load(run: Run, best: Path, is_portable: bool) -> list[str]:

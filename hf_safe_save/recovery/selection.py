@@ -10,6 +10,7 @@ from hf_safe_save.checks import methods
 from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.checks.keys import PREFIX, Key, parse_key
 from hf_safe_save.checks.subject import BaseHint
+from hf_safe_save.disk.value_head import are_of_a_head
 from hf_safe_save.recovery.pieces import Piece, Source, as_array, as_bytes, unusable
 
 # What a live model calls the tensors of prompt learning. The other methods save their encoder's output.
@@ -99,7 +100,7 @@ def _holds_the_base(keys: Mapping[str, Key], source: Source, config: AdapterConf
     return any(
         key not in source.trained
         and not parsed.adapter
-        and not key.startswith("v_head.")
+        and not are_of_a_head([key])
         and key.endswith(".weight")
         and (len(source.pieces[key].shape) > 1 or source.pieces[key].shape == (0,))
         and not (methods.split(parsed.name, config.prefix) or methods.is_embedding(parsed.name))

@@ -12,6 +12,7 @@ from hf_safe_save.disk.resume_files import (
     Origin,
     backend_obstacles,
     has_portable,
+    has_whole_portable,
     holds_backend_weights,
     holds_optimizer_state,
     origin_of,
@@ -187,9 +188,7 @@ def _reordered(checkpoint: Path, settings: list[str]) -> SafeSaveError:
 def _require_whole(checkpoint: Path, origin: Origin, setup: Origin) -> None:
     if obstacles := portable_obstacles(checkpoint, checkpoint_at(checkpoint).seal):
         others = (c for c in list_checkpoints(checkpoint.parent)[::-1] if c.path != checkpoint and c.finished)
-        whole = next(
-            (c for c in others if has_portable(c.path) and not portable_obstacles(c.path, c.seal)), None
-        )
+        whole = next((c for c in others if has_whole_portable(c.path, c.seal)), None)
         message = (
             f"The checkpoint was saved {describe_setup(*origin)}. Resuming {describe_setup(*setup)} needs "
             f"its portable files, but {'; '.join(obstacles)}. Nothing was loaded."

@@ -118,14 +118,14 @@ class Run:
         plugin = plugin or getattr(self.args, "deepspeed_plugin", None)
         return None if plugin is None else dict(plugin.deepspeed_config)
 
+    def zero_config(self) -> dict[str, Any]:
+        return dict((self.deepspeed_config() or {}).get("zero_optimization", {}))
+
     def ordered_by(self) -> tuple[str, ...]:
         """The settings in use that reorder the backend's own files, which it would load in any order."""
-        setting, zero = "round_robin_gradients", (self.deepspeed_config() or {}).get("zero_optimization", {})
-        return (
-            (setting,)
-            if zero.get(setting) and zero.get("stage") in (1, 2) and self.args.world_size > 1
-            else ()
-        )
+        setting, zero = "round_robin_gradients", self.zero_config()
+        reorders = zero.get(setting) and zero.get("stage") in (1, 2) and self.args.world_size > 1
+        return (setting,) if reorders else ()
 
     def backend(self) -> str:
         """Its name in the seal. FSDP is told by the model, so this is right once training has begun."""

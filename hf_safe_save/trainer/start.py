@@ -24,7 +24,7 @@ from hf_safe_save.trainer.run import Run, Target, batches_per_epoch
 
 def refuse_unsupported(run: Run) -> None:
     config = run.deepspeed_config() or {}
-    zero = config.get("zero_optimization", {})
+    zero = run.zero_config()
     engine = getattr(run.trainer, "model_wrapped", run.model)
     setups = {
         "NVMe offload of parameters (offload_param)": (zero.get("offload_param") or {}).get("device")
@@ -161,7 +161,6 @@ def _saves_state_dict(run: Run, outer: Any) -> bool:
     ):
         return False
     if run.backend() == "zero3":
-        zero = (run.deepspeed_config() or {}).get("zero_optimization", {})
-        return bool(zero.get("stage3_gather_16bit_weights_on_model_save"))
+        return bool(run.zero_config().get("stage3_gather_16bit_weights_on_model_save"))
     plugin = getattr(getattr(getattr(run.trainer, "accelerator", None), "state", None), "fsdp_plugin", None)
     return plugin is None or "FULL_STATE_DICT" in str(plugin.state_dict_type)
