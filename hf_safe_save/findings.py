@@ -44,6 +44,7 @@ class Code(_Text):
     STALE_ADAPTER = "stale-adapter"
     GUARD_UNAVAILABLE = "guard-unavailable"
     NO_ADAPTER = "no-adapter"
+    FOLDER_IN_USE = "folder-in-use"
 
     # Checkpoints and resuming
     SEAL_UNREADABLE = "seal-unreadable"
@@ -54,6 +55,7 @@ class Code(_Text):
     BACKEND_CHANGED = "backend-changed"
     CHECKPOINT_MISFIT = "checkpoint-misfit"
     PORTABLE_DAMAGED = "portable-damaged"
+    FILE_CHANGED = "file-changed"
 
     # Files
     FORMAT_TOO_NEW = "format-too-new"
@@ -71,6 +73,7 @@ class Code(_Text):
     CHECKSUM_MISMATCH = "checksum-mismatch"
     UNPROVEN = "unproven"
     BESIDE_FULL_MODEL = "beside-full-model"
+    NOT_AN_ADAPTER = "not-an-adapter"
 
     # The config
     CONFIG_MISSING = "config-missing"
@@ -94,6 +97,7 @@ class Code(_Text):
     KEYS_MALFORMED = "keys-malformed"
     UNTRAINED = "untrained"
     ADAPTERS_IDENTICAL = "adapters-identical"
+    OLD_LAYOUT = "old-layout"
 
     # Against a base model or a server
     BASE_VOCABULARY = "base-vocabulary"
