@@ -46,7 +46,14 @@ class Code(_Text):
     NO_ADAPTER = "no-adapter"
     FOLDER_IN_USE = "folder-in-use"
 
+    # The model that a save gives back
+    BASE_UNKNOWN = "base-unknown"
+    BASE_DIFFERS = "base-differs"
+    NEEDS_CONVERSION = "needs-conversion"
+    CONFIG_DIFFERS = "config-differs"
+
     # Checkpoints and resuming
+    MODEL_CHANGED = "model-changed"
     SEAL_UNREADABLE = "seal-unreadable"
     CHECKPOINT_INCOMPLETE = "checkpoint-incomplete"
     NOT_RESUMABLE = "not-resumable"
@@ -102,6 +109,7 @@ class Code(_Text):
     # Against a base model or a server
     BASE_VOCABULARY = "base-vocabulary"
     BASE_SHAPE = "base-shape"
+    BASE_MISMATCH = "base-mismatch"
     BASE_LACKS_MODULE = "base-lacks-module"
     SERVER_REFUSES = "server-refuses"
     SERVER_IGNORES = "server-ignores"

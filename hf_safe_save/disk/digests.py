@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hf_safe_save.disk import bounded_json
 from hf_safe_save.disk.tensors import BITS, TensorInfo
 from hf_safe_save.errors import fail
-from hf_safe_save.findings import Code
+from hf_safe_save.findings import Code, Finding, Severity
+from hf_safe_save.formats.fingerprint import checked_fingerprint
 
 KEY = "hf_safe_save"
-VERSION = 1
+VERSION = 2
 
 # Config fields that say where things came from or how to train. All others may change the arithmetic.
 _DESCRIPTIVE = frozenset(
@@ -22,6 +23,19 @@ _DESCRIPTIVE = frozenset(
 )
 # PEFT keeps these as sets, and writes them in any order.
 _UNORDERED = frozenset({"exclude_modules", "feedforward_modules", "modules_to_save", "target_modules"})
+
+
+@dataclass(frozen=True)
+class BaseRecord:
+    """The base model that an adapter was trained on."""
+
+    fingerprint: dict[str, str] = field(default_factory=dict)
+    # Of most of its weights: one of safetensors' names, or "quantized".
+    dtype: str | None = None
+    # The `init_lora_weights` that rewrote it, if loading repeats that.
+    repeated_init: str | None = None
+    # If loading does not: the digest of the initial adapter, whose file lies beside this one.
+    initial_adapter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -34,18 +48,31 @@ class DigestRecord:
     base_tensors: tuple[str, ...] = ()
     # Tensors in which an infinity is not damage: masks, observers' bounds, VB-LoRA's logits.
     may_be_infinite: tuple[str, ...] = ()
+    base: BaseRecord = field(default_factory=BaseRecord)
+    # Why the file, on the base that it names, does not give back the model that was trained.
+    caveats: tuple[Finding, ...] = ()
+    # Of the file that it was read from. Version 1 sorted the patterns in `config`, whose order matters.
+    version: int = VERSION
 
     def to_metadata(self) -> dict[str, str]:
         fields = {
             "version": VERSION,
             "algorithm": "xxh3_64",
-            "tensors": {t.name: (t.dtype, t.shape, t.digest) for t in self.tensors},
-            "config": self.config,
-            "base": {"revision": self.base_revision, "vocab_size": self.base_vocabulary},
+            "tensors": {t.name: (t.dtype, t.shape, t.digest) for t in sorted(self.tensors)},
+            "config": dict(sorted(self.config.items())),
+            "base": {
+                "revision": self.base_revision,
+                "vocab_size": self.base_vocabulary,
+                "fingerprint": dict(sorted(self.base.fingerprint.items())),
+                "dtype": self.base.dtype,
+                "repeated_init": self.base.repeated_init,
+                "initial_adapter": self.base.initial_adapter,
+            },
             "base_tensors": sorted(self.base_tensors),
             "may_be_infinite": sorted(self.may_be_infinite),
+            "caveats": [(c.code.value, c.severity.value, c.message, c.tensors) for c in self.caveats],
         }
-        return {"format": "pt", KEY: json.dumps(fields, sort_keys=True, separators=(",", ":"))}
+        return {"format": "pt", KEY: json.dumps(fields, separators=(",", ":"))}
 
 
 def arithmetic_fields(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,17 +102,30 @@ def read_record(metadata: Mapping[str, str], file: object) -> DigestRecord | Non
         )
         if any(tensor.dtype not in BITS for tensor in tensors):
             raise ValueError("unknown type")
-        return DigestRecord(
+        record = DigestRecord(
             tensors,
             dict(fields["config"]),
             fields["base"]["revision"],
             None if fields["base"]["vocab_size"] is None else int(fields["base"]["vocab_size"]),
             tuple(map(str, fields["base_tensors"])),
             tuple(map(str, fields["may_be_infinite"])),
+            version=1,
         )
+        return record if fields["version"] < 2 else _with_version_2(record, fields, file)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
         raise fail(
             Code.DIGESTS_UNREADABLE,
             "The digests in the file's header are unreadable, so the header changed after the save.",
             file=file,
         ) from None
+
+
+def _with_version_2(record: DigestRecord, fields: dict[str, Any], file: object) -> DigestRecord:
+    base = fields["base"]
+    texts = (base[key] for key in ("dtype", "repeated_init", "initial_adapter"))
+    known = BaseRecord(checked_fingerprint(base["fingerprint"]), *(t if t is None else str(t) for t in texts))
+    caveats = tuple(
+        Finding(Code(code), Severity(severity), str(message), str(file), tuple(map(str, tensors)))
+        for code, severity, message, tensors in fields["caveats"]
+    )
+    return replace(record, base=known, caveats=caveats, version=2)

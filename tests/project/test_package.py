@@ -15,18 +15,18 @@ from support.backends import needs_newest
 ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests/fixtures/checkpoint_v1/checkpoint-2"
 
-# Each may import those before it.
+# Each may import those on its own line and above.
 LAYERS = [
-    "findings",
-    "errors",
-    "log",
-    "disk",
-    "checks",
-    "verification",
-    "latest",
-    "recovery",
-    "live",
-    "trainer",
+    ["findings"],
+    ["errors"],
+    ["log"],
+    ["disk", "storage", "formats"],
+    ["checks"],
+    ["verification"],
+    ["latest"],
+    ["recovery"],
+    ["live", "distributed", "adapter"],
+    ["checkpointing", "trainer"],
 ]
 
 
@@ -46,14 +46,19 @@ def test_the_public_names():
 
 
 def test_imports_go_one_way():
-    for index, layer in enumerate(LAYERS):
-        home = ROOT / "hf_safe_save" / layer
-        for path in home.rglob("*.py") if home.is_dir() else [home.with_suffix(".py")]:
+    allowed = set()
+    for layer in LAYERS:
+        allowed.update(layer)
+        for path in (p for name in layer for p in _files_of(ROOT / "hf_safe_save" / name)):
             modules = [
                 node.module for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)
             ]
             used = {module.split(".")[1] for module in modules if module.startswith("hf_safe_save.")}
-            assert used <= set(LAYERS[: index + 1]), path
+            assert used <= allowed, path
+
+
+def _files_of(home):
+    return [*home.rglob("*.py"), *home.parent.glob(f"{home.name}.py")]
 
 
 def test_our_modules_never_import_deepspeed_at_the_top():
