@@ -17,6 +17,8 @@ PORTABLE = "portable"
 # Where the adapter goes when the folder holds a full model, to which transformers would apply it.
 BESIDE_FULL_MODEL = "adapter"
 REFUSED_WEIGHTS = "refused_weights.safetensors"
+# The adapter as it was before training, where its initialization rewrote the base.
+INITIAL_WEIGHTS = "initial_adapter.safetensors"
 
 # The Trainer pushes nothing to the Hub whose name starts with an underscore.
 FAILED = "_failed"
