@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hf_safe_save.checks import methods, rules, values
@@ -12,7 +12,7 @@ from hf_safe_save.disk.atomic import READ_BLOCK
 from hf_safe_save.disk.digests import DigestRecord, arithmetic_fields
 from hf_safe_save.disk.scan import Scanned, scan
 from hf_safe_save.disk.stored import failing_checksums
-from hf_safe_save.disk.tensors import BITS, TensorInfo, adapter_digest
+from hf_safe_save.disk.tensors import BITS, TensorInfo
 from hf_safe_save.errors import failure
 from hf_safe_save.findings import Code, Finding, errors_in, note, sample, warning
 from hf_safe_save.recovery.pieces import Piece, Source, can_cast, cast, unusable
@@ -89,7 +89,7 @@ def assemble(
             1, note(Code.RECOVERED, message, file=next(iter(kept.values())).stored[0].path, tensors=kept)
         )
     record = _record(subject, known)
-    is_doubted = bool(doubts) or (not known and values.is_untrained(subject))
+    is_doubted = not known and (bool(doubts) or values.is_untrained(subject))
     return Rebuilt(data, _Unrecorded(record.tensors) if is_doubted else record, findings)
 
 
@@ -172,14 +172,10 @@ def _check_identity(
 
 
 def _record(subject: Subject, known: DigestRecord | None) -> DigestRecord:
-    tensors = tuple(tensor.info for tensor in subject.tensors.values())
-    is_same = known is not None and adapter_digest(known.tensors) == adapter_digest(tensors)
-    origin = known if known and is_same else DigestRecord(())
-    return DigestRecord(
-        tensors,
-        arithmetic_fields(subject.config.fields),
-        origin.base_revision,
-        origin.base_vocabulary,
-        origin.base_tensors,
-        tuple(name for name, tensor in subject.tensors.items() if not tensor.is_finite),
+    """What `known` says of the base, and its caveats, still hold: the tensors have matched its digests."""
+    return replace(
+        known or DigestRecord(()),
+        tensors=tuple(tensor.info for tensor in subject.tensors.values()),
+        config=arithmetic_fields(subject.config.fields),
+        may_be_infinite=tuple(name for name, tensor in subject.tensors.items() if not tensor.is_finite),
     )

@@ -116,6 +116,8 @@ def _further_checks(adapter: Examined, base: Base | None, server: str | None) ->
     subject = adapter.subject
     if subject is None or not subject.tensors:
         return
+    # Here and not in `examine`: the file is what was saved, so resuming and repair can use it.
+    yield from adapter.record.caveats if adapter.record else ()
     yield from check_surroundings(adapter.folder, subject, base.name if base else None)
     if server and subject.config.method:
         yield from SERVERS[server](subject)
