@@ -26,7 +26,7 @@ _TRAINED_BESIDE = (names.VALUE_HEAD, "value_head.bin", "non_lora_trainables.bin"
 # Sources of the adapter, and the Trainer's own records. Nobody would look for them in the output.
 _NOT_MISSED = re.compile(
     rf"\..*|adapter_(model|config)\..*|(pytorch_)?model[-.].*|zero_to_\w+\.py|{names.SEAL}"
-    rf"|{names.TRAINER_STATE}|{names.TRAINING_ARGUMENTS}|{names.INITIAL_ADAPTER}"
+    rf"|{names.TRAINER_STATE}|{names.TRAINING_ARGUMENTS}|{names.INITIAL_WEIGHTS}"
 )
 
 
