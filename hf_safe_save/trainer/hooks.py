@@ -83,6 +83,7 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def _around_train_begin(self, run: Run, optimizer: Any) -> Iterator[None]:
+        run.memory.end()
         run.memory = self._memories[id(run.args)] = Memory(warned=run.memory.warned)
         if not run.targets:
             message = "The model has no PEFT adapter, so SafeAdapterSave leaves its saves to the Trainer."
@@ -116,8 +117,10 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def _around_train_end(self, run: Run, *, others_follow: bool) -> Iterator[FinalSave]:
-        seal_pending(run.memory)
-        with run.meet("end") as meeting:
+        with contextlib.ExitStack() as stack:
+            stack.callback(run.memory.end)
+            seal_pending(run.memory)
+            meeting = stack.enter_context(run.meet("end"))
             if getattr(run.args, "load_best_model_at_end", False) and not run.memory.has_own_best:
                 best = run.state.best_model_checkpoint
                 confirm_restored(run, meeting, Path(best) if best else None, trains_on=False)

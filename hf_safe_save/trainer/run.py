@@ -20,9 +20,10 @@ from hf_safe_save.live.backends import dtensor, fsdp1, zero3
 from hf_safe_save.live.meeting import Meeting, meet
 from hf_safe_save.live.tree import Host, find_hosts
 from hf_safe_save.live.view import View
-from hf_safe_save.log import logger
+from hf_safe_save.log import SeenWarnings, logger
 from hf_safe_save.trainer import frameworks
 from hf_safe_save.trainer.options import Options
+from hf_safe_save.trainer.output_dir import OutputDir
 from hf_safe_save.trainer.progress import Progress
 
 
@@ -50,7 +51,16 @@ class Memory:
     best: dict[str, Any] = field(default_factory=dict)
     # True once a subclass has loaded the best model in its own way.
     has_own_best: bool = False
-    warned: set[object] = field(default_factory=set)
+    # True where a framework saves what trains outside the PEFT model, or leaves it out on purpose.
+    outside_is_handled: bool = False
+    # On writers, once training has begun.
+    output_dir: OutputDir | None = None
+    warned: SeenWarnings = field(default_factory=SeenWarnings)
+
+    def end(self) -> None:
+        """Gives back what the run holds while it trains. May be called again and again."""
+        if self.output_dir is not None:
+            self.output_dir.leave()
 
 
 @dataclass
@@ -101,6 +111,13 @@ class Run:
             return Path(self.trainer._get_output_dir(trial=getattr(self.trainer, "_trial", None)))
         return Path(self.args.output_dir)
 
+    def output_dir(self) -> OutputDir:
+        """On a writer."""
+        known = self.memory.output_dir
+        if known is None or known.path != self.directory():
+            known = self.memory.output_dir = OutputDir(self.directory(), self.memory.run_id)
+        return known
+
     def checkpoint_folder(self) -> Path:
         return self.directory() / f"checkpoint-{self.state.global_step}"
 
@@ -108,9 +125,8 @@ class Run:
         return self.directory() / names.FAILED
 
     def warn_once(self, finding: Finding) -> None:
-        if finding.code not in self.memory.warned and pulse.global_rank() == 0:
+        if self.memory.warned.is_new(finding) and pulse.global_rank() == 0:
             logger.warning("%s", finding)
-        self.memory.warned.add(finding.code)
 
     def deepspeed_config(self) -> dict[str, Any] | None:
         accelerator = getattr(self.trainer, "accelerator", None)
@@ -159,7 +175,8 @@ class Run:
         try:
             torch.save(self.args, pickled)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            message = f"{names.TRAINING_ARGUMENTS} is left out, as the arguments cannot be pickled: {error}"
+            reason = " ".join(str(error).split())
+            message = f"{names.TRAINING_ARGUMENTS} is left out, as the arguments cannot be pickled: {reason}"
             self.warn_once(warning(Code.STEP_FAILED, message, file=folder))
         else:
             atomic.write_bytes(folder / names.TRAINING_ARGUMENTS, pickled.getvalue())

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from transformers import Trainer
 
-from hf_safe_save.findings import Code
 from hf_safe_save.integrations.llamafactory.output import seal_output, unseal_output
 from hf_safe_save.integrations.llamafactory.pissa import PissaOnEveryRank
 from hf_safe_save.integrations.llamafactory.resuming import (
@@ -34,7 +33,7 @@ def guard_llamafactory(run: Run) -> None:
     subclassing.wrap(trainer, front=_ValueHeadFront if has_head else _PlainFront, back=Back)
     if has_head:
         # The head is trained outside the PeftModel, and is saved.
-        run.memory.warned.add(Code.TRAINED_NOT_SAVED)
+        run.memory.outside_is_handled = True
         prepare_to_resume(run)
     if run.writes and run.args.push_to_hub and run.args.do_train:
         # Each push of a checkpoint copies its adapter over the one that was sealed.

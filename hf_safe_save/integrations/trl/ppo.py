@@ -10,7 +10,6 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 
-from hf_safe_save.findings import Code
 from hf_safe_save.trainer.guard import subclassing
 from hf_safe_save.trainer.guard.trainer import Back, Front
 from hf_safe_save.trainer.run import Run
@@ -27,7 +26,7 @@ def guard_ppo(run: Run) -> None:
         # TRL sets them once training has begun, and its `save_model` needs them before that too.
         trainer.deepspeed = trainer.model_wrapped = trainer.model
     # TRL leaves the value model out on purpose: nothing loads it, as its PPO cannot resume.
-    run.memory.warned.add(Code.TRAINED_NOT_SAVED)
+    run.memory.outside_is_handled = True
     subclassing.wrap(trainer, front=_PPOFront, back=Back)
 
 

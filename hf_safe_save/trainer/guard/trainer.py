@@ -67,6 +67,9 @@ class Front(Trainer):  # type: ignore[misc]
             if checkpoint := open_checkpoint(self):
                 checkpoint.close(exception)
             raise
+        finally:
+            if hooks := guarding_hooks(self.callback_handler.callbacks):
+                hooks._memory(self.args).end()
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         run = protected_run(self)

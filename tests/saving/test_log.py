@@ -1,0 +1,58 @@
+"""What the log looks like on a terminal, and which warnings it repeats."""
+
+import logging
+
+import peft
+import pytest
+
+from hf_safe_save import SafeAdapterSave
+from hf_safe_save.findings import Code, warning
+from hf_safe_save.log import SeenWarnings
+from support import ranks
+from support.training import p_tuning, train
+
+
+@pytest.mark.parametrize("own_logging", [False, True])
+def test_our_lines_do_not_share_a_line_with_the_progress_bar(base, tmp_path, own_logging):
+    def job():
+        if own_logging:
+            logging.basicConfig(format="hf_safe_save: %(message)s")
+        train("single", base, tmp_path, [SafeAdapterSave()], disable_tqdm=False)
+
+    log = ranks.run(1, job)[0].log
+    lines = [line for line in log.splitlines() if "Saved and verified" in line]
+    assert "4/4" in log
+    assert len(lines) == 3
+    assert all(line.startswith("hf_safe_save: Saved") for line in lines)
+
+
+def test_each_adapter_that_resumes_inexactly_is_named(base, tmp_path):
+    def adapt(model):
+        model = p_tuning(model)
+        config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8)
+        model.add_adapter("second", config)
+        return model
+
+    def job(**options):
+        train("single", base, tmp_path, [SafeAdapterSave()], adapt=adapt, **options)
+
+    ranks.run(1, job)
+    (resumed,) = ranks.run(1, lambda: job(resume=tmp_path / "checkpoint-2"))
+    assert resumed.logged("'default' cannot resume") == resumed.logged("'second' cannot resume") == 1
+
+
+def test_a_warning_is_new_for_another_subject_and_not_for_another_save():
+    seen = SeenWarnings()
+
+    def is_new(message, **where):
+        return seen.is_new(warning(Code.ADAPTER_REPLACED, message, **where))
+
+    assert is_new("It is kept.", file="out/checkpoint-2")
+    assert not is_new("It is kept.", file="out/checkpoint-4")
+    assert not is_new("It is kept.", file="out/final_adapter")
+    assert is_new("It is kept.", file="out/checkpoint-4/second")
+    assert is_new("The adapter 'task-1' is kept.")
+    assert is_new("The adapter 'task-2' is kept.")
+    assert is_new("2 tensors (1.5 kB) changed.", tensors=["a", "b"])
+    assert not is_new("1 tensors (750 bytes) changed.", tensors=["a"])
+    assert is_new("1 tensors (750 bytes) changed.", tensors=["c"])
