@@ -28,6 +28,7 @@ _TASKS = ("CAUSAL_LM", "FEATURE_EXTRACTION", "QUESTION_ANS", "SEQ_2_SEQ_LM", "SE
 class AdapterConfig:
     fields: dict[str, Any] = field(default_factory=dict)
     _seconds_matching: float = 0
+    _entries: dict[str, tuple[dict[str, int], list[str]]] = field(default_factory=dict)
 
     @cached_property
     def method(self) -> str | None:
@@ -71,15 +72,25 @@ class AdapterConfig:
         keys = ("target_modules", "target_parameters", "modules_to_save", "exclude_modules")
         return set(re.findall(r"\w+", " ".join(str(self.fields.get(key)) for key in keys)))
 
-    def ranks_of(self, module: str) -> set[int]:
-        """Releases of PEFT differ in which pattern wins when several match, so each is accepted."""
-        by_name, by_pattern = self._rank_patterns
+    def matching(self, key: str, module: str) -> list[str]:
+        """The entries of `rank_pattern` or its like that match `module`, in the config's order."""
+        if key not in self._entries:
+            places = {entry: at for at, entry in enumerate(self.mapping(key))}
+            # EVA writes a plain name for each module, so those are looked up and not tried one by one.
+            self._entries[key] = places, [entry for entry in places if not _PLAIN.fullmatch(entry)]
+        places, patterns = self._entries[key]
         words = module.split(".")
-        endings = (".".join(words[start:]) for start in range(len(words))[-_MAX_WORDS:]) if by_name else ()
-        ranks = {by_name[ending] for ending in endings if ending in by_name}
-        ranks |= {rank for key, rank in by_pattern.items() if self._matches(rf"(.*\.)?({key})$", module)}
-        rank = self.number("r")
-        return ranks or (set() if rank is None else {rank})
+        endings = (".".join(words[start:]) for start in range(len(words))[-_MAX_WORDS:]) if places else ()
+        found = {ending for ending in endings if ending in places}
+        found |= {entry for entry in patterns if self._matches(rf"(.*\.)?({entry})$", module)}
+        return sorted(found, key=places.__getitem__)
+
+    def ranks_of(self, module: str) -> set[int]:
+        """The first match wins. Older releases of PEFT pass over one that matches only the whole name."""
+        entries = self.matching("rank_pattern", module)
+        older = [e for e in entries if self._matches(rf".*\.({e})$", module)] if len(entries) > 1 else []
+        ranks = [self.fields["rank_pattern"][entry] for entry in entries[:1] + older[:1]]
+        return {rank for rank in ranks or [self.fields.get("r")] if type(rank) is int}
 
     def targets(self, module: str) -> bool:
         """Whether PEFT would adapt a module of this name."""
@@ -108,13 +119,6 @@ class AdapterConfig:
         if pattern := self.text(key):
             return (key, pattern) == ("target_modules", "all-linear") or self._matches(pattern, module)
         return any(module == name or module.endswith(f".{name}") for name in self.names(key))
-
-    @cached_property
-    def _rank_patterns(self) -> tuple[dict[str, int], dict[str, int]]:
-        """Plain names, of which EVA writes one for each module, and regular expressions."""
-        ranks = {key: rank for key, rank in self.mapping("rank_pattern").items() if type(rank) is int}
-        plain = {key: rank for key, rank in ranks.items() if _PLAIN.fullmatch(key)}
-        return plain, {key: rank for key, rank in ranks.items() if key not in plain}
 
     def _matches(self, pattern: str, text: str) -> bool:
         # Unlike `re`, it can give up on a pattern that would take years.

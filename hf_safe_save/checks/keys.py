@@ -20,6 +20,8 @@ WRAPPERS = {
 }
 # A user's own module may have these names.
 _AMBIGUOUS = {"module": "DDP or DeepSpeed", "pretrained_model": "a value-head model"}
+# What wrappers call the model that they hold. TRL's PPO has `policy`.
+_OUTER_NAMES = {*WRAPPERS, *_AMBIGUOUS, "model", "policy"}
 _CONVENTIONAL_ROOT = re.compile(
     r"(model|transformer|bert|roberta|deberta|distilbert|vit|gpt_neox|encoder|decoder|language_model)\."
     r"|(lm_head|score|classifier)\."
@@ -27,6 +29,7 @@ _CONVENTIONAL_ROOT = re.compile(
 _CONVENTIONAL_PATH = re.compile(r"base_model\.model\.model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj\.")
 # With a head, these are under `model`.
 _UNDER_MODEL = ("layers.", "embed_tokens.", "norm.", "decoder.layers.", "decoder.embed_tokens.")
+_OFTEN_UNDER_MODEL = (*_UNDER_MODEL, "encoder.", "decoder.", "language_model.", "vision_tower.", "visual.")
 _HEADED_TASKS = ("CAUSAL_LM", "SEQ_CLS", "TOKEN_CLS")
 _NAMED_LORA = re.compile(
     r"\.lora_(?:[AB]|magnitude_vector)\.([^.]+)\.(?:weight|bias)$"
@@ -42,6 +45,8 @@ class Key(NamedTuple):
     name: str
     faults: tuple[str, ...]
     adapter: str | None
+    # The path in front of PEFT's prefix, if it may be a submodule of the base. `name` is then only a guess.
+    submodule: str | None = None
 
 
 def parse_key(
@@ -49,7 +54,8 @@ def parse_key(
 ) -> Key:
     """`adapters` are the names to look for where a key's form does not give the name away."""
     faults: list[str] = []
-    words = _without_owners(key.split("."), faults)
+    owners, words = _split_owners(key.split("."))
+    faults += [f"have {'.'.join(owners)[:80]}. in front"] if owners else []
     faults += [f"have {word}. from {WRAPPERS[word]} in them" for word in WRAPPERS if word in words]
     name = _without_ambiguous([word for word in words if word not in WRAPPERS], config, hint, faults)
     name, adapter = _without_adapter_name(name, config, adapters)
@@ -57,7 +63,11 @@ def parse_key(
         faults.append("have the adapter's name left in")
     if config.method not in methods.PROMPT_METHODS and not name.startswith(_ROOT_LEVEL):
         name = _with_one_prefix(name, config, faults)
-    return Key(name, tuple(faults), adapter)
+    is_outer = set(owners) <= _OUTER_NAMES
+    if key.startswith("model.base_model.") and methods.in_base(name).startswith(_OFTEN_UNDER_MODEL):
+        owners, is_outer = ["model"], False
+    is_placed = is_outer or _is_path_in_base(name, hint)
+    return Key(name, tuple(faults), adapter, None if is_placed else ".".join(owners))
 
 
 def check_keys(subject: Subject) -> tuple[list[Finding], dict[str, str]]:
@@ -100,7 +110,8 @@ def check_wrapped_twice(keys: Iterable[str], file: object) -> Iterator[Finding]:
 
 
 def right_names(keys: Iterable[str], config: AdapterConfig, hint: BaseHint) -> dict[str, str]:
-    return {key: parsed.name for key, parsed in _parse_all(keys, config, hint)[0].items()}
+    """Only of the keys whose place is certain."""
+    return {key: p.name for key, p in _parse_all(keys, config, hint)[0].items() if p.submodule is None}
 
 
 def _parse_all(
@@ -123,17 +134,23 @@ def _parse_all(
     return keys, foreign
 
 
-def _without_owners(words: list[str], faults: list[str]) -> list[str]:
-    """Drops the path from a user's own wrapper down to the PEFT model, whatever it is called."""
-    if "base_model" not in words:
-        return words
-    start = words.index("base_model")
+def _split_owners(words: list[str]) -> tuple[list[str], list[str]]:
+    """The path from a user's own model down to the PEFT model, whatever it is called, and the rest."""
+    start = words.index("base_model") if "base_model" in words else 0
     # Other code has modules called base_model too. In PEFT's, `model` or a method's tensor comes next.
     is_pefts = words[start + 1 : start + 2] == ["model"] or len(words) - start <= 3
     if not is_pefts or all(word in (*WRAPPERS, *_AMBIGUOUS, "model") for word in words[:start]):
-        return words
-    faults.append(f"have {'.'.join(words[:start])[:80]}. in front")
-    return words[start:]
+        return [], words
+    return words[:start], words[start:]
+
+
+def _is_path_in_base(name: str, hint: BaseHint) -> bool:
+    """Whether the key's path begins at the top of the base, so that what preceded it is no part of that."""
+    path = methods.in_base(name)
+    if path.startswith(("encoder.", "decoder.")):
+        # Most models have these one level down.
+        return "t5" in str(hint.fields.get("model_type")) and hint.is_one_model
+    return hint.is_one_model and _CONVENTIONAL_ROOT.match(path) is not None
 
 
 def _without_ambiguous(words: list[str], config: AdapterConfig, hint: BaseHint, faults: list[str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hf_safe_save.checks.patterns import reordered_fields
 from hf_safe_save.checks.subject import Subject
 from hf_safe_save.disk.digests import DigestRecord, arithmetic_fields
 from hf_safe_save.findings import Code, Finding, error, sample, warning
@@ -26,12 +27,23 @@ def check_digests(subject: Subject, record: DigestRecord) -> Iterator[Finding]:
         yield error(Code.DIGEST_MISMATCH, message, file=subject.file, tensors=changed)
 
 
-def check_config_unchanged(subject: Subject, record: DigestRecord, file: object) -> Iterator[Finding]:
+def edited_fields(subject: Subject, record: DigestRecord) -> list[str]:
+    """The fields of the config that change the arithmetic, and are not as they were saved."""
     now = arithmetic_fields(subject.config.fields)
     # Another release of PEFT drops the fields that it does not know, which were mostly unset.
     edited = [key for key, was in record.config.items() if (now[key] != was if key in now else was)]
-    if edited:
-        changes = [f"{key} was {record.config[key]!r:.60} and is {now.get(key)!r:.60}" for key in edited]
+    return edited + (reordered_fields(record.config, now, subject.tensors) if record.version > 1 else [])
+
+
+def check_config_unchanged(subject: Subject, record: DigestRecord, file: object) -> Iterator[Finding]:
+    if edited := edited_fields(subject, record):
+        was, now = record.config, arithmetic_fields(subject.config.fields)
+        changes = [
+            f"{key} is in another order, and the first entry that matches a layer wins"
+            if was[key] == now.get(key)
+            else f"{key} was {was[key]!r:.60} and is {now.get(key)!r:.60}"
+            for key in edited
+        ]
         message = (
             f"The config was edited after the save: {sample(changes)}. Unless that was meant, the adapter no "
             "longer computes what was trained."

@@ -20,6 +20,7 @@ _UNIFORM = _LLAMA_LIKE | {
 }  # fmt: skip
 
 
+_PART_CONFIG = re.compile(r"(text|llm|language|vision|visual|audio|thinker)(_config)?")
 _LAYERS_DIFFER = re.compile(
     r"hybrid|mamba|block_(configs|types?)|cross_attention_layers|(attn|expert|moe)_layer|full_att|kv_shared"
     r"|k_eq_v|dense_(replace|layers)|mlp_only_layers"
@@ -39,6 +40,14 @@ class BaseHint:
     @property
     def is_llama_like(self) -> bool:
         return str(self.fields.get("model_type")) in _LLAMA_LIKE
+
+    @cached_property
+    def is_one_model(self) -> bool:
+        """Whether the base is known not to be put together from others, as LLaVA is."""
+        return "model_type" in self.fields and not any(
+            isinstance(value, dict) and ("model_type" in value or _PART_CONFIG.fullmatch(key))
+            for key, value in self.fields.items()
+        )
 
     @cached_property
     def is_hybrid(self) -> bool:

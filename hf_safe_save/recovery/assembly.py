@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hf_safe_save.checks import methods, rules, values
+from hf_safe_save.checks import methods, proof, rules, values
 from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.checks.subject import BaseHint, Subject
 from hf_safe_save.disk.atomic import READ_BLOCK
@@ -73,8 +73,7 @@ def assemble(
         raise failure(*errors)
     if goal.is_surely_trained and not known and values.is_untrained(subject):
         raise unusable("Every B matrix in it is zero, although the run had been training.", path)
-    doubts = [finding for finding in judged if finding.code is not Code.CONFIG_EDITED]
-    findings += doubts
+    findings += judged
 
     taken = [name for name in data if name not in kept]
     where = f" in {place.description}" if place.description else ""
@@ -89,7 +88,7 @@ def assemble(
             1, note(Code.RECOVERED, message, file=next(iter(kept.values())).stored[0].path, tensors=kept)
         )
     record = _record(subject, known)
-    is_doubted = not known and (bool(doubts) or values.is_untrained(subject))
+    is_doubted = not known and (bool(judged) or values.is_untrained(subject))
     return Rebuilt(data, _Unrecorded(record.tensors) if is_doubted else record, findings)
 
 
@@ -173,9 +172,11 @@ def _check_identity(
 
 def _record(subject: Subject, known: DigestRecord | None) -> DigestRecord:
     """What `known` says of the base, and its caveats, still hold: the tensors have matched its digests."""
+    # An edit that repair did not undo stays on record, so that `verify` goes on telling of it.
+    trained = {key: known.config[key] for key in proof.edited_fields(subject, known)} if known else {}
     return replace(
         known or DigestRecord(()),
         tensors=tuple(tensor.info for tensor in subject.tensors.values()),
-        config=arithmetic_fields(subject.config.fields),
+        config=arithmetic_fields(subject.config.fields) | trained,
         may_be_infinite=tuple(name for name, tensor in subject.tensors.items() if not tensor.is_finite),
     )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.adapter_config import WRONG_CONFIG, AdapterConfig, check_alpha, check_fields
 from hf_safe_save.checks.keys import parse_key
+from hf_safe_save.checks.patterns import lost_orders
 from hf_safe_save.checks.subject import BaseHint
 from hf_safe_save.disk import names
 from hf_safe_save.disk.config_file import read_config
@@ -39,14 +40,16 @@ def own_config(damaged: Examined) -> ChosenConfig | None:
     path, fields = damaged.folder / names.CONFIG, damaged.config.fields
     errors = {finding.code for finding in errors_in(damaged.findings)}
     is_wrong = not fields or bool(errors & WRONG_CONFIG) or bool(_problems(fields, path))
-    if is_wrong and damaged.record and "peft_type" in damaged.record.config:
+    record = damaged.record
+    if is_wrong and record and "peft_type" in record.config and not lost_orders(record, fields):
         message = "The fields that change the arithmetic were restored from the record in the weights file."
         if not fields:
             message += " It has no base_model_name_or_path, task_type or dropout: add what you need."
         report = note if fields else warning
-        return ChosenConfig(
-            fields | damaged.record.config, report(Code.RECOVERED, message, file=damaged.weights)
-        )
+        # Version 1 sorted the patterns, so the folder's own order is the better one.
+        own = {k for k, v in fields.items() if isinstance(v, dict) and v == record.config.get(k)}
+        restored = {k: v for k, v in record.config.items() if record.version > 1 or k not in own}
+        return ChosenConfig(fields | restored, report(Code.RECOVERED, message, file=damaged.weights))
     if is_wrong:
         return None
     mended = ", written again as plain JSON in UTF-8" if Code.CONFIG_UNREADABLE in errors else ""

@@ -57,7 +57,8 @@ def write_output(output: Path, adapters: Mapping[str, Found]) -> list[Finding]:
 
 
 def _write(folder: Path, found: Found) -> Iterator[Finding]:
-    config = json.dumps(found.config.fields, indent=2, sort_keys=True).encode()
+    # Only the top level is sorted: in rank_pattern and its like, the first match wins.
+    config = json.dumps(dict(sorted(found.config.fields.items())), indent=2).encode()
     with atomic.Transaction() as transaction:
         transaction.stage_bytes(folder / names.CONFIG, config)
         stage_weights(transaction, folder / names.WEIGHTS, found.rebuilt.record, found.rebuilt.data)

@@ -74,6 +74,7 @@ def find_remains(damaged: Examined, config: AdapterConfig, hint: BaseHint) -> Re
         name for finding in damaged.findings if finding.code in _SPOILS_VALUES for name in finding.tensors
     }
     right = right_names([*stored, *lost], config, hint)
+    scanned = {key: found for key, found in scanned.items() if key in right}
     remains.names = {
         name
         for key, name in right.items()

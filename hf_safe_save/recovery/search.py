@@ -11,9 +11,9 @@ from pathlib import Path
 from hf_safe_save.checks import values
 from hf_safe_save.checks.adapter_config import WRONG_CONFIG, AdapterConfig
 from hf_safe_save.checks.keys import parse_key
+from hf_safe_save.checks.patterns import lost_orders, same_arithmetic
 from hf_safe_save.disk import layout, names
 from hf_safe_save.disk.checkpoints import step_of
-from hf_safe_save.disk.digests import arithmetic_fields
 from hf_safe_save.disk.history import read_history
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, Finding, Severity, error, errors_in, warning
@@ -23,7 +23,7 @@ from hf_safe_save.recovery.configs import ChosenConfig
 from hf_safe_save.recovery.fsdp import fsdp_shards
 from hf_safe_save.recovery.pieces import Source, unusable
 from hf_safe_save.recovery.remains import Remains, changes_with_every_step, find_remains
-from hf_safe_save.recovery.selection import adapters_in, select
+from hf_safe_save.recovery.selection import adapters_in, check_place, select
 from hf_safe_save.recovery.zero import zero_shards
 from hf_safe_save.verification.adapter import Advance, Examined, examine, reported
 from hf_safe_save.verification.base_hint import find_base_hint
@@ -159,7 +159,7 @@ class Search:
         config = AdapterConfig(chosen.fields)
         hint = find_base_hint(config)
         remains = self.remains
-        differs = beside and arithmetic_fields(beside.fields) != arithmetic_fields(chosen.fields)
+        differs = beside and not same_arithmetic(beside.fields, chosen.fields, source.pieces)
         if differs and source.is_adapter_file and not self.is_config_given and not self.can_tell:
             raise unusable("It is another adapter: its config differs.", source.path)
 
@@ -175,6 +175,8 @@ class Search:
         if unsaved and name == _DEFAULT:
             message = f"It also has tensors of the adapters {unsaved[:10]}, which were left out."
             caveats.append(warning(Code.RECOVERED, message, file=source.path))
+        if not remains.has_digests:
+            check_place(source, config, hint, remains.names)
         pieces = select(source, name, config, hint, remains.names)
         if source.path == self.damaged.weights and not remains.has_digests:
             remains = Remains()
@@ -206,10 +208,16 @@ class Search:
     def _ask_for_config(self) -> list[Finding]:
         if self.config is not None:
             return []
+        known = self.implied or ""
+        record = self.damaged.record
+        if record and (lost := lost_orders(record, self.damaged.config.fields)):
+            known = (
+                f"The record in the weights file has all but the order of {' and '.join(lost)}, which an "
+                "earlier release did not keep. Several entries match the same layer, and the first wins."
+            )
         message = (
             f"The adapter needs the {names.CONFIG} that training used: pass --config. Another checkpoint "
-            "of the run may have it, or LoraConfig(...).save_pretrained(folder) writes one. "
-            f"{self.implied or ''}"
+            f"of the run may have it, or LoraConfig(...).save_pretrained(folder) writes one. {known}"
         )
         return [error(Code.CONFIG_MISSING, message.strip(), file=self.damaged.folder)]
 

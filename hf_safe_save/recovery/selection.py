@@ -28,6 +28,21 @@ def adapters_in(source: Source, config: AdapterConfig, hint: BaseHint) -> set[st
     return {name for key in source.pieces if (name := parse_key(key, config, hint).adapter)}
 
 
+def check_place(source: Source, config: AdapterConfig, hint: BaseHint, expected: Collection[str]) -> None:
+    """Refuses keys that fit the base either with the path in front of them or without it."""
+    for key in () if source.record else source.pieces:
+        parsed = parse_key(key, config, hint)
+        if parsed.submodule and parsed.name not in expected and methods.split(parsed.name, config.prefix):
+            path = parsed.submodule[:80]
+            raise unusable(
+                f"Its keys have {path}. in front of PEFT's prefix, which may be a part of the base or a "
+                f"wrapper around it. If it is a part, remove it from the keys and load the adapter into that "
+                "part alone. If it is a wrapper, remove it too, or pass --config with a "
+                "base_model_name_or_path that names the wrapped model's folder on this machine.",
+                source.path,
+            )
+
+
 def select(
     source: Source, adapter: str, config: AdapterConfig, hint: BaseHint, expected: Collection[str]
 ) -> dict[str, Piece]:

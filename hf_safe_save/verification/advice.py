@@ -8,8 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from hf_safe_save.checks.adapter_config import WRONG_CONFIG
+from hf_safe_save.checks.patterns import lost_orders, same_arithmetic
 from hf_safe_save.disk import layout, names
-from hf_safe_save.disk.digests import arithmetic_fields
+from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Severity
 from hf_safe_save.verification.adapter import Examined, examine
 from hf_safe_save.verification.nearby import Match, places_near, run_of
@@ -30,7 +31,7 @@ def advise(examined: Examined, known: dict[Path, Examined]) -> None:
         return
     try:
         source = _source_for(examined, known)
-    except OSError:
+    except (OSError, SafeSaveError):
         source = None
     folder = examined.folder
     command = (
@@ -38,7 +39,8 @@ def advise(examined: Examined, known: dict[Path, Examined]) -> None:
     )
     codes = {finding.code for finding in errors}
     if not examined.config.fields or codes & _NEEDS_CONFIG:
-        needs_config = not examined.record and not (source or "").startswith("A good copy")
+        is_recorded = _record_has_the_config(examined)
+        needs_config = not is_recorded and not (source or "").startswith("A good copy")
         command += f" --config path/to/the/right/{names.CONFIG}" if needs_config else ""
     if source or codes <= _MENDABLE | _NEEDS_CONFIG:
         advice = f"{source or ''} Run: {command}".strip()
@@ -50,6 +52,13 @@ def advise(examined: Examined, known: dict[Path, Examined]) -> None:
     ]
 
 
+def _record_has_the_config(examined: Examined) -> bool:
+    try:
+        return examined.record is not None and not lost_orders(examined.record, examined.config.fields)
+    except SafeSaveError:
+        return False
+
+
 def _source_for(examined: Examined, known: dict[Path, Examined]) -> str | None:
     folder = examined.folder
     pickled = folder / names.PICKLED_WEIGHTS
@@ -59,11 +68,10 @@ def _source_for(examined: Examined, known: dict[Path, Examined]) -> str | None:
     for place in places:
         if layout.holds_adapter(place.folder):
             other = known.get(place.folder) or known.setdefault(place.folder, examine(place.folder))
-            own = arithmetic_fields(examined.config.fields)
-            is_same = (
-                not own or own == arithmetic_fields(other.config.fields) or other.digest == examined.digest
-            )
-            if other.ok and is_same:
+            own, keys = examined.config.fields, other.subject.tensors if other.subject else ()
+            if other.ok and (
+                not own or same_arithmetic(own, other.config.fields, keys) or other.digest == examined.digest
+            ):
                 return f"A good copy is in {place.description}."
     for where, name in [(folder, "this folder"), *((place.folder, place.description) for place in places)]:
         if where.is_dir() and layout.holds_backend_files(where):
