@@ -12,26 +12,26 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
+from hf_safe_save.distributed.link import Link, default_link, waiting_turns
+from hf_safe_save.distributed.rounds import Round
 from hf_safe_save.errors import SafeSaveError, failure
-from hf_safe_save.findings import Code, Finding, Severity, error, name_ranks
+from hf_safe_save.findings import Code, Finding, Severity, error
 from hf_safe_save.live import pulse
+from hf_safe_save.live.roll_call import roll_call
 
 T = TypeVar("T")
 
-# For each rank, how many of the notes in gathered_elsewhere.py it is past.
-NOTES_READ = "notes/count"
 _FAREWELL_SECONDS = 5.0
 
 
 def findings_of(exception: BaseException) -> list[Finding]:
     if isinstance(exception, SafeSaveError) and exception.findings:
         return list(exception.findings)
+    text = " ".join(f"{type(exception).__name__}: {exception}".split())
     if isinstance(exception, OSError):
         advice = "Check the folder's permissions and free space. What was saved before is untouched."
-        return [error(Code.WRITE_FAILED, f"{type(exception).__name__}: {exception}. {advice}")]
-    return [error(Code.STEP_FAILED, f"{type(exception).__name__}: {exception}")]
+        return [error(Code.WRITE_FAILED, f"{text}. {advice}")]
+    return [error(Code.STEP_FAILED, text)]
 
 
 class Meeting:
@@ -40,6 +40,8 @@ class Meeting:
     size = 1
     # True once the ranks are out of step, after which they can agree on nothing.
     broken = False
+    # How many times the ranks have agreed on something through the store.
+    rounds = 0
 
     def __init__(self) -> None:
         self.rank = pulse.global_rank()
@@ -91,10 +93,9 @@ def _lead(taking_part: list[bool], step: Callable[[], object]) -> bool:
 
 
 class _StoreMeeting(Meeting):
-    def __init__(self, store: Any, name: str, timeout: float) -> None:
-        self.rank, self.size, self.leader = dist.get_rank(), dist.get_world_size(), 0
-        self._store, self._name, self._timeout = store, name, timeout
-        self._round = 0
+    def __init__(self, link: Link, name: str, timeout: float) -> None:
+        self.rank, self.size, self.leader = link.rank, link.size, 0
+        self._link, self._store, self._name, self._timeout = link, link.store, name, timeout
         self._agreed_error: SafeSaveError | None = None
 
     def decide(self, step: Callable[[], Any], verdict: Callable[[list[Any]], T]) -> T:
@@ -113,15 +114,27 @@ class _StoreMeeting(Meeting):
         raise AssertionError("a reported failure always ends in an error")
 
     def leave(self, exception: BaseException | None) -> None:
+        left = f"{self._name}/left"
         with contextlib.suppress(RuntimeError):
-            if exception is not None and exception is not self._agreed_error:
-                self._break([_on(finding, self.rank) for finding in findings_of(exception)])
-            self._store.add(f"{self._name}/left", 1)
+            if exception is not None and exception is not self._agreed_error and not self.broken:
+                self.broken = True
+                outcome = _break([_on(finding, self.rank) for finding in findings_of(exception)])
+                # Interrupted within a round, this rank may have been counted in it.
+                if "broken" not in json.loads(self._round(1).cut_short(outcome)):
+                    self._round(2).cut_short(outcome)
+            if self._store.add(left, 1) == self.size:
+                for last in (self._round(0), self._round(1)):
+                    last.forget_messages()
+                    last.forget_outcome()
+                self._store.delete_key(left)
             # The store may live in this process: let the others read the outcome before it can end.
-            for waited in pulse.waiting_turns() if self.leads else ():
-                limit = 0.5 if self.broken else _FAREWELL_SECONDS
-                if self._store.add(f"{self._name}/left", 0) == self.size or waited > limit:
+            for waited in waiting_turns() if self.leads else ():
+                if not self._store.check([left]) or waited > (0.5 if self.broken else _FAREWELL_SECONDS):
                     break
+
+    def _round(self, ahead: int) -> Round:
+        """Counted from the last one whose outcome this rank has read. The roll call is the first."""
+        return Round(self._link, f"{self._name}/{self.rounds + ahead}")
 
     def _exchange(
         self,
@@ -130,69 +143,47 @@ class _StoreMeeting(Meeting):
         verdict: Callable[[list[Any]], Any],
         patience: float | None,
     ) -> Any:
-        self._round += 1
-        key = f"{self._name}/{self._round}"
+        if self.broken and self._agreed_error is not None:
+            raise self._agreed_error from cause
+        current, interval = self._round(1), pulse.beat_interval(self._timeout)
+        watch = self._watch(current, message, patience)
         try:
-            if self.leads:
-                results = [message, *self._collect(key, message, patience)]
-                outcome, verdict_cause = _judge([json.loads(result) for result in results], verdict)
-                cause = cause or verdict_cause
-                self._store.set(f"{key}/outcome", outcome)
+            current.post(message)
+            if self.leads and (messages := current.collect(interval, watch)) is not None:
+                judged, verdict_cause = _judge([json.loads(text) for text in messages], verdict)
+                outcome, cause = current.settle(judged), cause or verdict_cause
+                current.forget_messages()
+                # Whoever has answered this round has read the last one's outcome.
+                self._round(0).forget_outcome()
             else:
-                self._store.set(f"{key}/{self.rank}", message)
-                self._wait({0: f"{key}/outcome"}, message, patience)
-                outcome = self._store.get(f"{key}/outcome")
-        except SafeSaveError as lost:
-            self._agreed_error = lost
-            raise lost from cause
+                outcome = current.outcome(interval, watch)
         except RuntimeError as lost:
-            self.broken = True
-            raise _store_is_gone(lost) from (cause or lost)
+            self.broken, self._agreed_error = True, _store_is_gone(lost)
+            raise self._agreed_error from (cause or lost)
+        self.rounds += 1
         fields = json.loads(outcome)
         if "findings" in fields:
+            self.broken = "broken" in fields
             self._agreed_error = failure(*map(Finding.from_dict, fields["findings"]))
             raise self._agreed_error from cause
         return fields["value"]
 
-    def _collect(self, key: str, own_message: str, patience: float | None) -> list[Any]:
-        keys = {rank: f"{key}/{rank}" for rank in range(1, self.size)}
-        self._wait(keys, own_message, patience)
-        messages = [self._store.get(name) for name in keys.values()]
-        # Whoever has answered this round has read the last one's outcome.
-        for name in (*keys.values(), f"{self._name}/{self._round - 1}/outcome"):
-            self._store.delete_key(name)
-        return messages
-
-    def _wait(self, keys: dict[int, str], own_message: str, patience: float | None) -> None:
-        listener = pulse.Listener(self._store, "alive", self._timeout)
+    def _watch(self, current: Round, own_message: str, patience: float | None) -> Callable[[], None]:
+        """What this rank does now and then while it waits. The first to give up says why, for all."""
+        alive = pulse.Listener(self._link, "alive", self._timeout)
         # A peer that is in a step of ours, such as keeping refused weights, will come.
-        workers = pulse.Listener(self._store, "working", patience or self._timeout)
-        for _ in pulse.waiting_turns():
-            # In this order: a rank may answer, and then leave for what all will find in that answer.
-            is_broken = self._store.check([f"{self._name}/broken"])
-            if self._store.check(list(keys.values())):
-                return
-            if is_broken:
-                raise self._break([])
-            if patience is not None and workers.is_due() and workers.silent(keys) == list(keys):
-                own = map(Finding.from_dict, json.loads(own_message)["findings"])
-                raise self._break([_on(finding, self.rank) for finding in own])
-            if listener.is_due():
-                silent = listener.silent(rank for rank, name in keys.items() if not self._store.check([name]))
-                if silent:
-                    advice = (
-                        f"No sign of life for {self._timeout:g} s in the middle of a save. See their logs."
-                    )
-                    raise self._break(
-                        [Finding(Code.RANKS_MISSING, Severity.ERROR, advice, ranks=tuple(silent))]
-                    )
+        workers = pulse.Listener(self._link, "working", patience or self._timeout)
 
-    def _break(self, findings: list[Finding]) -> SafeSaveError:
-        """The first rank to give up says why, for all."""
-        self.broken = True
-        text = json.dumps([finding.to_dict() for finding in findings])
-        first = self._store.compare_set(f"{self._name}/broken", "", text)
-        return failure(*map(Finding.from_dict, json.loads(first)))
+        def watch() -> None:
+            awaited = current.absent() if self.leads else [self.leader]
+            if patience is not None and awaited and workers.silent(awaited) == awaited:
+                own = map(Finding.from_dict, json.loads(own_message)["findings"])
+                current.cut_short(_break([_on(finding, self.rank) for finding in own]))
+            elif silent := tuple(alive.silent(awaited)):
+                advice = f"No sign of life for {self._timeout:g} s in the middle of a save. See their logs."
+                current.cut_short(_break([Finding(Code.RANKS_MISSING, Severity.ERROR, advice, ranks=silent)]))
+
+        return watch
 
 
 @contextlib.contextmanager
@@ -201,17 +192,15 @@ def meet(purpose: str, timeout: float, advice: str, *, together: bool = True) ->
     if not (together and pulse.is_distributed()):
         yield Meeting()
         return
-    with pulse.beating(timeout):
-        store = pulse.open_store()
+    with contextlib.ExitStack() as stack:
         try:
-            name = _roll_call(store, purpose, timeout, advice)
+            link = default_link()
+            stack.enter_context(pulse.beating(timeout))
+            meeting = _StoreMeeting(link, roll_call(link, purpose, timeout, advice), timeout)
         except SafeSaveError:
             raise
         except RuntimeError as lost:
             raise _store_is_gone(lost, advice) from lost
-        # Notes that rank 0 left before this meeting were not meant for any later save.
-        store.set(f"{NOTES_READ}/{dist.get_rank()}", str(store.add(f"{NOTES_READ}/0", 0)))
-        meeting = _StoreMeeting(store, name, timeout)
         try:
             yield meeting
         except BaseException as exception:
@@ -220,40 +209,9 @@ def meet(purpose: str, timeout: float, advice: str, *, together: bool = True) ->
         meeting.leave(None)
 
 
-def leader_has_come(store: Any, purpose: str) -> bool:
-    return bool(store.check([f"{purpose}/{store.add(f'{purpose}/next', 0)}/here/0"]))
-
-
-def _roll_call(store: Any, purpose: str, timeout: float, advice: str) -> str:
-    # The number comes from the store, so a call that only some ranks made leaves none out of step.
-    number = store.add(f"{purpose}/next", 0)
-    name, size = f"{purpose}/{number}", dist.get_world_size()
-
-    def close(missing: list[int]) -> None:
-        store.compare_set(f"{purpose}/next", str(number), str(number + 1))
-        store.compare_set(f"{name}/missing", "", json.dumps(missing))
-
-    store.set(f"{name}/here/{dist.get_rank()}", "1")
-    if store.add(f"{name}/count", 1) == size:
-        close([])
-    # A rank that is still writing another save is on its way.
-    listener = pulse.Listener(store, "working", timeout)
-    for _ in pulse.waiting_turns():
-        if store.check([f"{name}/missing"]):
-            break
-        if listener.is_due():
-            absent = [rank for rank in range(size) if not store.check([f"{name}/here/{rank}"])]
-            if absent and listener.silent(absent) == absent:
-                close(absent)
-    if missing := json.loads(store.get(f"{name}/missing")):
-        raise missing_ranks(missing, timeout, advice)
-    store.delete_key(f"{name}/here/{dist.get_rank()}")
-    return name
-
-
-def missing_ranks(missing: list[int], timeout: float, advice: str) -> SafeSaveError:
-    message = f"Waited {timeout:g} s for {name_ranks(missing)}, and wrote nothing. {advice}"
-    return failure(Finding(Code.RANKS_MISSING, Severity.ERROR, message, ranks=tuple(missing)))
+def _break(findings: list[Finding]) -> str:
+    """The outcome of a round that leaves the ranks out of step."""
+    return json.dumps({"broken": True, "findings": [finding.to_dict() for finding in findings]})
 
 
 def _attempt(step: Callable[[], Any], *, rank: int | None = None) -> tuple[str, Exception | None]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch.distributed as dist
+
+from hf_safe_save.distributed.link import Link, default_link
 
 
 def is_distributed() -> bool:
@@ -18,14 +18,6 @@ def is_distributed() -> bool:
 
 def global_rank() -> int:
     return dist.get_rank() if is_distributed() else 0
-
-
-def open_store() -> Any:
-    from torch._C._distributed_c10d import PrefixStore  # Not in builds without torch.distributed.
-
-    # torchrun's store outlives a restart of the workers.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return PrefixStore(f"hf_safe_save/{attempt}", dist.distributed_c10d._get_default_store())
 
 
 def beat_interval(timeout: float) -> float:
@@ -51,7 +43,7 @@ def beating(timeout: float) -> Iterator[None]:
     if not is_distributed():
         yield
         return
-    store, rank, done = open_store(), dist.get_rank(), threading.Event()
+    store, rank, done = default_link().store, dist.get_rank(), threading.Event()
 
     def beat() -> None:
         # If the store is gone, the main thread learns of it by itself.
@@ -70,36 +62,20 @@ def beating(timeout: float) -> Iterator[None]:
         thread.join()
 
 
-def waiting_turns() -> Iterator[float]:
-    """Sleeps between turns, longer as time goes on, and gives the seconds waited.
-
-    Polling, because a blocking wait would hold the store's lock and silence this rank's own pulse.
-    """
-    start = time.monotonic()
-    while True:
-        waited = time.monotonic() - start
-        yield waited
-        time.sleep(min(0.0002 + waited / 50, 0.1))
-
-
 class Listener:
-    """Finds the ranks whose "alive" or "working" count has stood still for `timeout` seconds."""
+    """Finds the ranks whose counter of some kind, such as "alive", has stood still for `timeout` seconds.
 
-    def __init__(self, store: Any, kind: str, timeout: float) -> None:
-        self._store, self._kind, self._timeout = store, kind, timeout
-        self._start = self._listened = time.monotonic()
+    Rank 0 listens to the others, and they only to rank 0, so that a late rank costs each one request.
+    """
+
+    def __init__(self, link: Link, kind: str, timeout: float) -> None:
+        self._link, self._kind, self._timeout = link, kind, timeout
+        self._start = time.monotonic()
         self._heard: dict[int, tuple[int, float]] = {}
 
-    def is_due(self) -> bool:
-        return time.monotonic() - self._listened >= beat_interval(self._timeout)
-
-    def silent(self, ranks: Iterable[int]) -> list[int]:
-        now = self._listened = time.monotonic()
-        silent = []
-        for rank in ranks:
-            count = self._store.add(f"{self._kind}/{rank}", 0)
+    def silent(self, ranks: Sequence[int]) -> list[int]:
+        now = time.monotonic()
+        for rank, count in zip(ranks, self._link.counts(self._kind, ranks) if ranks else (), strict=True):
             if self._heard.setdefault(rank, (count, self._start))[0] != count:
                 self._heard[rank] = (count, now)
-            if now - self._heard[rank][1] >= self._timeout:
-                silent.append(rank)
-        return silent
+        return [rank for rank in ranks if now - self._heard[rank][1] >= self._timeout]

@@ -1,0 +1,131 @@
+"""This rank's connection to the c10d store, through which ranks agree without a collective."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+# Signs of life end a wait, not the store's clock. It counts milliseconds in 32 bits.
+_FOREVER = timedelta(days=20)
+_ABSENT = b"?"
+
+
+class Link:
+    """One for each rank and default process group. Making one needs no other rank.
+
+    A launcher's store outlives a restart of the workers, so it may hold keys of processes that are gone.
+    Nothing in the environment tells attempts apart: each node's agent counts restarts in its own way.
+    """
+
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        # Several jobs may share a store, each under a prefix that a second connection would not know.
+        prefix = store.compare_set("hf_safe_save", "", f"hf_safe_save/{uuid.uuid4().hex}").decode()
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        self.store: Any = dist.PrefixStore(prefix, store)
+        self._waiter = _Waiter(store, prefix) if isinstance(store, dist.TCPStore) else None
+        self._counters: set[str] = set()
+        # On rank 0, the purposes for which this process has called the roll.
+        self.purposes: set[str] = set()
+        # How many saves of a passed state dict this rank is past.
+        self.notes = 0
+        # Rank 0 numbers the attempts. The others know the number of one in which they have read notes.
+        self.attempt: int | None = self.store.add("attempt", 1) if rank == 0 else None
+
+    def peek(self, key: str) -> bytes | None:
+        """The key's value, in one request that never waits."""
+        value: bytes = self.store.compare_set(key, _ABSENT, _ABSENT)
+        return None if value == _ABSENT else value
+
+    def counts(self, kind: str, ranks: Sequence[int]) -> list[int]:
+        """The counters `kind/RANK`, in one request. Only rank 0 may ask for several."""
+        if self.rank != 0:
+            (rank,) = ranks
+            return [self.store.add(f"{kind}/{rank}", 0)]
+        if kind not in self._counters:
+            # `multi_get` would wait for a counter that nobody has touched yet.
+            self._counters.add(kind)
+            others = range(1, self.size)
+            self.store.multi_set([f"{kind}/{rank}" for rank in others], ["0"] * len(others))
+        return [int(count) for count in self.store.multi_get([f"{kind}/{rank}" for rank in ranks])]
+
+    def read(self, key: str, interval: float, meanwhile: Callable[[], object]) -> bytes:
+        """Waits for the key, and calls `meanwhile` every `interval` seconds. That gives up by setting it."""
+        if self._waiter is not None:
+            return self._waiter.read(key, interval, meanwhile)
+        called = 0.0
+        for waited in waiting_turns():
+            if (value := self.peek(key)) is not None:
+                break
+            if waited - called >= interval:
+                called = waited
+                meanwhile()
+        assert value is not None
+        return value
+
+
+class _Waiter:
+    """A thread with a connection of its own, on which the server answers once a key is set.
+
+    A wait on the shared connection would hold its lock, and silence this rank's heartbeat and torch's
+    watchdog. In the caller's thread it would be deaf to Ctrl-C.
+    """
+
+    def __init__(self, shared: Any, prefix: str) -> None:
+        own = dist.TCPStore(shared.host, shared.port, timeout=shared.timeout, wait_for_workers=False)
+        own.set_timeout(_FOREVER)
+        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        arguments = (dist.PrefixStore(prefix, own), self._requests)
+        threading.Thread(target=_serve, args=arguments, name="hf_safe_save waiter", daemon=True).start()
+        # Not at exit: a thread that wakes while the interpreter shuts down can abort the process.
+        weakref.finalize(self, self._requests.put, None).atexit = False
+
+    def read(self, key: str, interval: float, meanwhile: Callable[[], object]) -> bytes:
+        answers: queue.SimpleQueue[bytes | Exception] = queue.SimpleQueue()
+        self._requests.put((key, answers))
+        while True:
+            with contextlib.suppress(queue.Empty):
+                answer = answers.get(timeout=interval)
+                if isinstance(answer, Exception):
+                    raise answer
+                return answer
+            meanwhile()
+
+
+def _serve(store: Any, requests: queue.SimpleQueue[Any]) -> None:
+    for key, answers in iter(requests.get, None):
+        try:
+            answers.put(store.get(key))
+        except Exception as error:
+            answers.put(error)
+
+
+_LINKS: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
+
+
+def default_link() -> Link:
+    """That of the default process group, for as long as the group lasts."""
+    group = dist.group.WORLD
+    if group not in _LINKS:
+        store = dist.distributed_c10d._get_default_store()
+        _LINKS[group] = Link(store, dist.get_rank(), dist.get_world_size())
+    return _LINKS[group]
+
+
+def waiting_turns() -> Iterator[float]:
+    """For polling: sleeps between turns, longer as time goes on, and gives the seconds waited."""
+    start = time.monotonic()
+    while True:
+        waited = time.monotonic() - start
+        yield waited
+        time.sleep(min(0.0002 + waited / 50, 0.1))
