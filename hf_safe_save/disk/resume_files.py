@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
 import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from hf_safe_save.disk import bounded_json, names
+from hf_safe_save.disk.atomic import file_digest
 from hf_safe_save.disk.bounded_json import MAX_STATE_BYTES
-from hf_safe_save.disk.seal import Seal
+from hf_safe_save.disk.seal import OF_A_RUN, Seal, files_in
+from hf_safe_save.disk.torch_file import fails_checksums
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import sample
 
@@ -23,6 +27,7 @@ _FOR_RESUMING = re.compile(
 )
 _ZERO_SHARD = re.compile(r"zero_pp_rank_(\d+)_mp_rank_\d+_(optim|model)_states\.pt")
 _RANDOM_STATE = re.compile(r"rng_state(?:_(\d+))?\.pth")
+_ARCHIVES = (".pt", ".pth", ".bin")
 
 
 class Origin(NamedTuple):
@@ -30,6 +35,43 @@ class Origin(NamedTuple):
 
     backend: str
     world_size: int | None
+
+
+class SavedFiles:
+    """The files of a checkpoint, and whether each still holds what was saved. Reads none twice."""
+
+    def __init__(self, folder: Path, seal: Seal | None, intact: Mapping[str, bool] | None = None) -> None:
+        """`intact` is what other ranks have found out."""
+        self.folder, self.seal, self.intact = folder, seal, dict(intact or {})
+        self.is_of_a_run = seal is not None and seal.sequence == OF_A_RUN
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """Those that were sealed, or without a seal those that are there."""
+        return list(self.seal.files) if self.seal else files_in(self.folder)
+
+    def is_present(self, name: str) -> bool:
+        return os.path.isfile(self.folder / name)
+
+    def changed(self, candidates: Iterable[str]) -> list[str]:
+        """Files that are gone, or were added after the seal, do not count."""
+        saved = [name for name in candidates if not self.seal or name in self.seal.files]
+        present = [name for name in saved if self.is_present(name)]
+        self.intact.update({name: self._is_intact(name) for name in present if name not in self.intact})
+        return [name for name in present if not self.intact[name]]
+
+    def changed_for_resuming(self, candidates: Iterable[str] | None = None) -> list[str]:
+        """Among the files that the Trainer, DeepSpeed or FSDP wrote for themselves."""
+        candidates = self.names if candidates is None else candidates
+        return self.changed(name for name in candidates if _is_the_backends(name) and name != "latest")
+
+    def _is_intact(self, name: str) -> bool:
+        path = self.folder / name
+        if self.seal and path.stat().st_size != self.seal.files[name]:
+            return False
+        if self.seal and name in self.seal.digests:
+            return file_digest(path) == self.seal.digests[name]
+        return not (name.endswith((*_ARCHIVES, ".distcp")) and fails_checksums(path))
 
 
 def is_for_resuming(relative_path: str) -> bool:
@@ -69,18 +111,23 @@ def origin_of(checkpoint: Path, seal: Seal | None) -> Origin:
     return Origin("fsdp" if holds_backend_weights(checkpoint) else "replicated", world_size)
 
 
-def resume_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
-    """Each reason why training cannot go on from `checkpoint`, as a clause.
+def resume_obstacles(files: SavedFiles) -> list[str]:
+    """Each reason why training cannot go on from the checkpoint, as a clause.
 
     The backend's own files will do without the portable ones, and these without those.
     """
+    checkpoint, seal = files.folder, files.seal
+    if not files.is_present(names.TRAINER_STATE) and any(checkpoint.glob("random_states_*.pkl")):
+        return ["accelerate's save_state wrote it, so it is for accelerator.load_state and not for a Trainer"]
     obstacles = backend_obstacles(checkpoint, seal)
+    if not obstacles and (changed := files.changed_for_resuming()):
+        obstacles = [f"{sample(changed)} changed after it was saved"]
     if was_portable(checkpoint, seal) and (obstacles or not holds_optimizer_state(checkpoint)):
         damage = portable_obstacles(checkpoint, seal)
         obstacles = obstacles + damage if damage else []
     if seal is None and (checkpoint / names.SIGTERM_MARKER).exists():
         obstacles = ["the Trainer marked it as incomplete"]
-    return _state_obstacles(checkpoint) + obstacles
+    return _state_obstacles(files) + obstacles
 
 
 def portable_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
@@ -99,7 +146,10 @@ def has_whole_portable(checkpoint: Path, seal: Seal | None) -> bool:
 
 
 def backend_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
-    """What is wrong with the files that the Trainer, DeepSpeed or FSDP wrote for themselves."""
+    """What is wrong with the files that the Trainer, DeepSpeed or FSDP wrote for themselves.
+
+    It reads only their ends. `SavedFiles` reads them in full.
+    """
     if seal is None:
         return _unsealed_obstacles(checkpoint)
     obstacles = []
@@ -112,6 +162,8 @@ def backend_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
     if changed:
         obstacles.append(f"{sample(changed)} changed size after it was sealed")
     obstacles += _broken_archives(checkpoint, [name for name in present if name not in changed])
+    if "latest" in present and not any(name.startswith(f"{_latest_tag(checkpoint)}/") for name in needed):
+        obstacles.append("its file `latest` does not name the folder of DeepSpeed's own files")
     if seal.backend.startswith("zero") and not any(name.startswith("global_step") for name in needed):
         obstacles.append("it has none of DeepSpeed's own files, as when it was made with save_only_model")
     return obstacles
@@ -121,20 +173,27 @@ def _is_the_backends(relative_path: str) -> bool:
     return is_for_resuming(relative_path) and not relative_path.startswith(f"{names.PORTABLE}/")
 
 
-def _state_obstacles(checkpoint: Path) -> list[str]:
-    path = checkpoint / names.TRAINER_STATE
+def _state_obstacles(files: SavedFiles) -> list[str]:
+    path, seal = files.folder / names.TRAINER_STATE, files.seal
     if not path.is_file():
         return [f"it has no {names.TRAINER_STATE}"]
     try:
-        int(json.loads(bounded_json.read_bytes(path, MAX_STATE_BYTES).decode())["global_step"])
-    except (SafeSaveError, OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        state = json.loads(bounded_json.read_bytes(path, MAX_STATE_BYTES).decode())
+        step = state["global_step"]
+    except (SafeSaveError, OSError, ValueError, TypeError, KeyError, RecursionError):
+        step = None
+    if type(step) is not int:
         return [f"its {names.TRAINER_STATE} is unreadable"]
+    if seal and not files.is_of_a_run and step != seal.step:
+        return [f"its {names.TRAINER_STATE} has global_step {step}, and it was sealed at step {seal.step}"]
+    # Trainer.train records the batch size. LLaMA-Factory's PPO has a loop of its own.
+    if state.get("train_batch_size", 0) is None and any(files.folder.glob("value_head.*")):
+        return ["LLaMA-Factory's PPO wrote it, which keeps no optimizer state and cannot resume"]
     return []
 
 
 def _unsealed_obstacles(checkpoint: Path) -> list[str]:
-    every = (path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file())
-    files = sorted(name for name in every if _is_the_backends(name))
+    files = [name for name in files_in(checkpoint) if _is_the_backends(name)]
     if not files:
         # save_only_model: the Trainer resumes from the weights alone.
         return []
@@ -166,8 +225,7 @@ def _shard_obstacles(folder: Path) -> list[str]:
 def _deepspeed_obstacles(checkpoint: Path, files: list[str]) -> list[str]:
     if "latest" not in files:
         return ["DeepSpeed did not finish it: there is no file named latest"]
-    with open(checkpoint / "latest", errors="replace") as file:
-        tag = file.read(200).strip()
+    tag = _latest_tag(checkpoint)
     shards = [name for name in files if name.startswith(f"{tag}/")]
     if not any(name.endswith("model_states.pt") for name in shards):
         return ["DeepSpeed's model state is missing"]
@@ -183,9 +241,14 @@ def _deepspeed_obstacles(checkpoint: Path, files: list[str]) -> list[str]:
     return [f"DeepSpeed's shard of rank {rank} is missing" for rank in sorted(lacking)[:4]]
 
 
+def _latest_tag(checkpoint: Path) -> str:
+    with open(checkpoint / "latest", errors="replace") as file:
+        return file.read(200).strip()
+
+
 def _broken_archives(checkpoint: Path, files: list[str]) -> list[str]:
     """torch.save writes a zip archive, whose directory comes last. Nothing is unpickled."""
-    archives = [name for name in files if name.endswith((".pt", ".pth", ".bin"))]
+    archives = [name for name in files if name.endswith(_ARCHIVES)]
     broken = [name for name in archives if not zipfile.is_zipfile(checkpoint / name)]
     broken += [name for name in files if name.endswith(".distcp") and _is_cut_short(checkpoint / name)]
     return [f"{sample(broken)} is cut short or damaged"] if broken else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from dataclasses import asdict, dataclass, field
@@ -13,7 +14,7 @@ from hf_safe_save.disk.config_file import read_trainer_state
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 
-VERSION = 1
+VERSION = 2
 
 WRITING = "writing"
 # The Trainer's files are whole, and other callbacks are running. A copy that one of them makes says this.
@@ -51,7 +52,7 @@ class Seal:
     outdates: dict[str, str] = field(default_factory=dict)
     # Settings that were on, and by which the backend orders the values in its own files.
     ordered_by: tuple[str, ...] = ()
-    # Of the bytes of trained files that are not adapters.
+    # Of each file's bytes. Version 1, and the seal of a run's own folder, have only the value head's.
     digests: dict[str, str] = field(default_factory=dict)
 
 
@@ -84,19 +85,28 @@ def read_seal(checkpoint: Path) -> Seal | None:
     return None if _is_outlived(checkpoint, seal) else seal
 
 
+def files_in(checkpoint: Path) -> list[str]:
+    """Relative paths of all that a seal describes. Pipes and dangling links are no files."""
+    paths = (
+        Path(parent, name)
+        for parent, _, files in os.walk(checkpoint)
+        for name in files
+        if name not in (names.SEAL, names.SIGTERM_MARKER) and not name.startswith(names.TEMPORARY_PREFIX)
+    )
+    return sorted(path.relative_to(checkpoint).as_posix() for path in paths if path.is_file())
+
+
 def sync_files(checkpoint: Path) -> dict[str, int]:
     """Syncs all that this node sees of `checkpoint`, and gives the size of each file."""
     sizes = {}
-    for parent, _, files in os.walk(checkpoint):
-        for name in files:
-            if name in (names.SEAL, names.SIGTERM_MARKER) or name.startswith(names.TEMPORARY_PREFIX):
-                continue
-            path = Path(parent, name)
-            # Skips pipes, dangling links, and files that an uploader has just taken away.
-            if path.is_file():
-                sizes[path.relative_to(checkpoint).as_posix()] = atomic.sync_path(path)
-        atomic.sync_path(Path(parent))
-    return dict(sorted(sizes.items()))
+    # An uploader may just have taken any of them away.
+    for name in files_in(checkpoint):
+        with contextlib.suppress(FileNotFoundError):
+            sizes[name] = atomic.sync_path(checkpoint / name)
+    for parent, _, _ in os.walk(checkpoint):
+        with contextlib.suppress(FileNotFoundError):
+            atomic.sync_path(Path(parent))
+    return sizes
 
 
 def trained_digests(checkpoint: Path) -> dict[str, str]:

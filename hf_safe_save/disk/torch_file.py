@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from hf_safe_save.disk import inert_pickle
+from hf_safe_save.disk.atomic import READ_BLOCK
 from hf_safe_save.disk.header import MAX_DIMENSIONS
 from hf_safe_save.disk.inert_pickle import Named
 from hf_safe_save.disk.stored import Member, StoredTensor, span
@@ -140,6 +141,44 @@ class TorchFile:
             if (at := at + 8 + size) > window.size:
                 raise EOFError
         return root
+
+
+def fails_checksums(path: Path) -> bool:
+    """torch.save records a CRC-32 of all that it writes, which torch.load never looks at.
+
+    A shard of torch.distributed.checkpoint is many archives back to back. Each says where it starts.
+    """
+    with open(path, "rb") as file:
+        end = path.stat().st_size if file.read(2) == b"PK" else 0
+        try:
+            while end:
+                end = _check_last_archive(_Window(file, 0, end))
+        except MALFORMED:
+            return True
+    return False
+
+
+def _check_last_archive(window: _Window) -> int:
+    """Gives the position at which it starts."""
+    with zipfile.ZipFile(window) as archive:
+        entries = archive.infolist()
+    start = position = min(entry.header_offset for entry in entries)
+    for entry in sorted(entries, key=lambda entry: entry.header_offset):
+        if entry.header_offset < position:
+            raise ValueError("its members overlap")
+        window.seek(entry.header_offset)
+        signature, *lengths = struct.unpack("<4s22xHH", window.read(30))
+        position = window.seek(sum(lengths), 1) + entry.compress_size
+        if signature != b"PK\x03\x04" or position > window.size:
+            raise ValueError("a member is not where the directory says")
+        # The checksum is 0 where torch was told not to compute it.
+        if entry.CRC and entry.compress_type == zipfile.ZIP_STORED:
+            checksum = 0
+            while block := window.read(min(READ_BLOCK, position - window.tell())):
+                checksum = zlib.crc32(block, checksum)
+            if checksum != entry.CRC:
+                raise ValueError("changed since it was written")
+    return start
 
 
 def dimensions(value: Any) -> tuple[int, ...]:

@@ -3,9 +3,12 @@
 1. `begin`: the checkpoint gets its number and its `mark`, by which it is known to be unfinished.
 2. The Trainer saves the model, then its own state. The ranks agree on how that went.
 3. `release`, if other code follows: the folder is whole, should that copy it.
-4. `seal`: confirm the adapters, sync, seal; only then push, and delete older checkpoints.
+4. `seal`: confirm the adapters, sync, hash, seal; only then push, and delete older checkpoints.
 
 Run them under `abandoned_on_error`. The hooks alone come too late for steps 1 to 3.
+
+Where the leader alone writes, its work on the disk is the verdict of a round that the ranks hold anyway,
+so that `begin`, `release` and `seal` take one round each.
 """
 
 from __future__ import annotations
@@ -17,35 +20,33 @@ import sys
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from hf_safe_save import __version__
 from hf_safe_save.disk import atomic, names
 from hf_safe_save.disk.checkpoints import checkpoint_at, list_checkpoints
-from hf_safe_save.disk.seal import (
-    COMPLETE,
-    SAVED,
-    WRITING,
-    Seal,
-    SealedAdapter,
-    sync_files,
-    trained_digests,
-    write_seal,
-)
+from hf_safe_save.disk.resume_files import SavedFiles
+from hf_safe_save.disk.seal import COMPLETE, SAVED, WRITING, Seal, SealedAdapter, sync_files, write_seal
 from hf_safe_save.disk.tensors import adapter_digest
 from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code
-from hf_safe_save.latest import why_not_resumable
 from hf_safe_save.live.snapshot import require_sound, take_snapshot
+from hf_safe_save.live.view import View
 from hf_safe_save.log import logger
+from hf_safe_save.storage.file_digests import Hashed, hash_share, sync_and_hash
 from hf_safe_save.trainer import folders, portability
-from hf_safe_save.trainer.confirm import Proofs, adapter_home, confirm, notice_standstill
+from hf_safe_save.trainer.confirm import Confirmation, Proofs, adapter_home, notice_standstill
 from hf_safe_save.trainer.retention import expired
 from hf_safe_save.trainer.run import Memory, Run, Target
 from hf_safe_save.trainer.start import remember_best
+from hf_safe_save.verification.status import status_of
 
 # How long a rank that failed in the Trainer's code waits to see whether its peers can still agree.
 _PATIENCE_SECONDS = 2.0
+
+# What the leader finds when it comes to seal.
+_DONE, _TAKEN_AWAY, _NEEDS_ALL_RANKS = "done", "taken away", "needs all ranks"
 
 
 class CheckpointSave:
@@ -54,67 +55,82 @@ class CheckpointSave:
         # What `save_model` wrote, by target, where no subclass had a hand in it.
         self.proofs: dict[str, Proofs] = {}
         self.push: Callable[[], object] | None = None
+        # The script's own `_rotate_checkpoints`, which then runs after the seal in place of our retention.
+        self.rotate: Callable[[], object] | None = None
         # Writes again the files beside the adapters, such as a value head, if a callback has changed them.
         self.confirm_extras: Callable[[], object] = lambda: None
         # True until the Trainer's own `save_model` for this checkpoint has returned.
         self.in_trainer = False
         self._seal: Seal | None = None
-        self._is_new = self._is_marked = self._has_state = self._is_sealed = False
+        self._is_new = self._is_marked = self._has_state = self._is_sealed = self._others_write = False
+        # On writers, what any rank has hashed so far.
+        self._hashed: dict[str, Hashed] = {}
         self._open = contextlib.ExitStack()
         self.meeting = self._open.enter_context(run.meet("checkpoint"))
         run.memory.checkpoint, run.memory.abandoned_step = self, None
 
     def begin(self, *, marks_new_folder: bool = True) -> None:
-        self._number()
-        for target in self.run.targets if self.meeting.size > 1 else ():
-            self._compare_replicas(target)
-        if marks_new_folder or self.meeting.decide(self.folder.exists, any):
-            self.mark()
-        else:
-            self._is_new = True
+        """A folder that does not exist yet is left for `mark` to make, unless `marks_new_folder`."""
+        run, meeting = self.run, self.meeting
+        views: list[View] = []
+
+        def arrive() -> dict[str, Any]:
+            views.extend(run.view(target) for target in (run.targets if meeting.size > 1 else ()))
+            sharded = [view.is_sharded(list(view.plan.adapters)) for view in views]
+            return {**self._arrival(), "sharded": sharded, "marks": marks_new_folder or self.folder.exists()}
+
+        def lead(arrivals: list[dict[str, Any]]) -> dict[str, Any]:
+            plan = _plan(arrivals)
+            plan["marks"] = any(arrival["marks"] for arrival in arrivals)
+            plan["sharded"] = [any(flags) for flags in zip(*(a["sharded"] for a in arrivals), strict=False)]
+            self._adopt(plan)
+            if plan["marks"] and run.writes:
+                self._mark_here()
+            return plan
+
+        self._name_run()
+        plan = meeting.decide(arrive, lead)
+        self._adopt(plan)
+        self._is_marked, self._is_new = plan["marks"], not plan["marks"]
+        if self._is_marked and self._others_write:
+            meeting.agree(lambda: self._mark_here() if run.writes and not meeting.leads else None)
+        for view, is_sharded in zip(views, plan["sharded"], strict=False):
+            if not is_sharded:
+                self._compare_replicas(view)
 
     def mark(self) -> None:
-        run = self.run
         if not self._is_marked:
             self._is_marked = True
-            self.meeting.in_turn(run.writes, lambda: folders.make_room(self.folder))
-            self.meeting.agree(lambda: self._write_seal(WRITING) if run.writes else None)
+            self.meeting.in_turn(self.run.writes, self._mark_here)
 
     def agree(self) -> None:
         self.meeting.agree(lambda: None)
 
     def release(self) -> None:
-        if not self._was_taken_away():
-            self._confirm()
-            self._sync_and_seal(SAVED)
+        self._finish(SAVED)
 
     def seal(self) -> None:
         run = self.run
         if self._seal is None:
-            self._number()
-        elif self._was_taken_away():
-            self.meeting.in_turn(run.writes, lambda: folders.give_up_room(self.folder))
-            self.close()
-            return
-        self._confirm()
-        for target in run.targets:
-            notice_standstill(run, target, self.proofs[target.folder])
-        run.memory.progress.has_stepped = False
-        self._sync_and_seal(COMPLETE)
-        self._is_sealed, run.memory.sealed_step = True, run.state.global_step
-        remember_best(run)
-        if self.guarded:
-            self.meeting.in_turn(run.writes, self._retire_older)
-            if run.args.push_to_hub:
+            self._name_run()
+            self._adopt(self.meeting.decide(self._arrival, _plan))
+        if self._finish(COMPLETE):
+            self._remember()
+            if self.guarded and run.args.push_to_hub:
                 self.meeting.agree(self.push or (lambda: None))
+        else:
+            self.meeting.in_turn(run.writes, lambda: folders.give_up_room(self.folder))
         self.close()
 
     def seal_before_exit(self) -> None:
         """A callback ends the program from `on_save`, as time limits do. No other rank is waited for."""
         seal = checkpoint_at(self.folder).seal if self.run.writes and self._is_ours() else None
         with contextlib.suppress(OSError, SafeSaveError):
-            if seal and seal.state == SAVED and not why_not_resumable(self.folder):
-                self._write_seal(COMPLETE, seal.adapters)
+            if seal and seal.state == SAVED:
+                # What callbacks have rewritten is hashed again for the seal. The rest need not be read.
+                files = SavedFiles(self.folder, seal, dict.fromkeys(seal.files, True))
+                if status_of(self.folder, files).resumable:
+                    self._write_seal(COMPLETE, seal.adapters)
 
     @contextlib.contextmanager
     def abandoned_on_error(self) -> Iterator[None]:
@@ -137,8 +153,19 @@ class CheckpointSave:
         is_refused = any(
             finding.code in (Code.NOT_FINITE, Code.REPLICAS_DIFFER) for finding in error.findings
         )
-        stays = self._is_sealed or not (self.guarded or is_refused)
+        is_shared = any(finding.code is Code.FOLDER_IN_USE for finding in error.findings)
         try:
+            if not meeting.broken:
+                with contextlib.suppress(SafeSaveError):
+                    # The leader may have sealed it, and then failed to delete older ones.
+                    self._is_sealed, is_shared = meeting.from_leader(
+                        lambda: (self._is_sealed, is_shared or self._is_anothers())
+                    )
+            stays = self._is_sealed or is_shared or not (self.guarded or is_refused)
+            if self._is_sealed:
+                self._remember()
+            elif is_shared or not stays:
+                self._forget()
             if not stays:
                 self._set_aside()
         finally:
@@ -158,69 +185,142 @@ class CheckpointSave:
         else:
             self._open.__exit__(type(exception), exception, exception.__traceback__)
 
-    def _number(self) -> None:
-        run, outdates = self.run, {}
+    def _name_run(self) -> None:
+        """A loop that fires no `on_train_begin` has no id yet."""
+        memory = self.run.memory
+        memory.run_id = memory.run_id or self.meeting.from_leader(lambda: uuid.uuid4().hex)
 
-        def last_sequence() -> int:
-            present = list_checkpoints(self.folder.parent) if run.writes else []
-            later = [c for c in present if c.seal is None and c.step > run.state.global_step]
-            outdates.update({checkpoint.path.name: checkpoint.state_digest() for checkpoint in later})
-            return max([run.memory.resumed_sequence, *(c.seal.sequence for c in present if c.seal)])
+    def _arrival(self) -> dict[str, Any]:
+        run = self.run
+        last = run.output_dir().last_sequence if run.writes else 0
+        return {"sequence": max(last, run.memory.resumed_sequence), "writes": run.writes}
 
-        sequence, run.memory.run_id = self.meeting.decide(
-            last_sequence, lambda numbers: (max(numbers) + 1, run.memory.run_id or uuid.uuid4().hex)
-        )
-        step, world_size = run.state.global_step, run.args.world_size
+    def _adopt(self, plan: dict[str, Any]) -> None:
+        run, step = self.run, self.run.state.global_step
+        self._others_write = plan["others_write"]
+        if run.writes:
+            run.output_dir().last_sequence = plan["sequence"]
         self._seal = Seal(
             WRITING,
             step,
             run.memory.run_id,
-            sequence,
-            world_size,
+            plan["sequence"],
+            run.args.world_size,
             run.backend(),
             library_versions(),
-            outdates=outdates,
+            outdates=run.output_dir().outdated_by(step) if run.writes else {},
             ordered_by=run.ordered_by(),
         )
 
-    def _was_taken_away(self) -> bool:
-        """A subclass may skip a save or put it elsewhere, and a callback may upload and delete it."""
-        return self.meeting.from_leader(lambda: folders.is_vacant(self.folder))
+    def _mark_here(self) -> None:
+        assert self._seal is not None
+        self.run.output_dir().require_free(self.folder)
+        # Another node's writer finds it done, if they share the folder.
+        if not self._bears_our_seal():
+            folders.make_room(self.folder)
+            write_seal(self.folder, self._seal)
 
-    def _compare_replicas(self, target: Target) -> None:
+    def _compare_replicas(self, view: View) -> None:
         """An adapter that is whole on every rank is saved by the writer alone, which cannot see drift."""
-        meeting = self.meeting
-        view = meeting.agree(lambda: self.run.view(target))
-        adapters = list(view.plan.adapters)
-        if meeting.decide(lambda: view.is_sharded(adapters), any):
-            return
+        meeting, adapters = self.meeting, list(view.plan.adapters)
         if take_snapshot(meeting, view, adapters, writes=False).drifted:
             snapshot = take_snapshot(meeting, view, adapters, self.run.writes)
             require_sound(meeting, snapshot, self.run.aside())
             for finding in snapshot.warnings():
                 view.history.warn_once(finding)
 
-    def _confirm(self) -> None:
-        if not self._has_state:
+    def _finish(self, state: str) -> bool:
+        """Brings the seal to `state`. False if the checkpoint was taken away."""
+        run, meeting = self.run, self.meeting
+        if not self._has_state and (run.options.portable or not self.guarded):
+            if meeting.from_leader(self._was_taken_away):
+                return False
             self._has_state = True
-            portability.add_to_checkpoint(self.run, self.meeting, self.folder, guarded=self.guarded)
-        for target in self.run.targets:
-            known = self.proofs.get(target.folder, {})
-            home = self._home(target)
-            self.proofs[target.folder] = confirm(
-                self.run, self.meeting, target, home, known, keep_sound=self.guarded
-            )
+            portability.add_to_checkpoint(run, meeting, self.folder, guarded=self.guarded)
+
+        def lead(shares: list[dict[str, Any]]) -> tuple[str, dict[str, Hashed]]:
+            self._learn(*shares)
+            return self._finish_alone(state), self._hashed if self._others_write else {}
+
+        outcome, hashed = meeting.decide(self._hash_own_files, lead)
+        self._learn(hashed)
+        if outcome == _NEEDS_ALL_RANKS:
+            self._finish_together(state)
+        # Small files may be rewritten within one tick of the file system's clock, and are cheap to read.
+        self._hashed = {name: file for name, file in self._hashed.items() if file.is_large}
+        return outcome != _TAKEN_AWAY
+
+    def _hash_own_files(self) -> dict[str, Hashed]:
+        """A writer hashes whatever is left when it seals, while it waits for the disk."""
+        run, meeting = self.run, self.meeting
+        if meeting.leads and not self._others_write:
+            return {}
+        if run.leads_node and not run.writes:
+            sync_files(self.folder)
+        own = hash_share(self.folder, meeting.rank, meeting.size, self._hashed)
+        self._hashed.update(own)
+        return own
+
+    def _learn(self, *shares: dict[str, Any]) -> None:
+        if self.run.writes:
+            self._hashed.update({name: Hashed(*file) for share in shares for name, file in share.items()})
+
+    def _finish_alone(self, state: str) -> str:
+        """On the leader, once all ranks are done with the folder."""
+        if self._was_taken_away():
+            return _TAKEN_AWAY
+        if self._others_write or not self.run.writes:
+            return _NEEDS_ALL_RANKS
+        confirmations = {target.folder: self._confirmation(target) for target in self.run.targets}
+        if any(confirmation.needs_live_model for confirmation in confirmations.values()):
+            return _NEEDS_ALL_RANKS
+        self.proofs.update({folder: confirmation.accept() for folder, confirmation in confirmations.items()})
+        self._write_seal(state, self._add_files())
+        if state == COMPLETE:
+            self._is_sealed = True
+            self._retire_older()
+        return _DONE
+
+    def _finish_together(self, state: str) -> None:
+        """An adapter must be gathered again, or several nodes write."""
+        run, meeting = self.run, self.meeting
+        for target in run.targets:
+            self._confirm_together(target)
+        # Writers may share a folder, so none hashes until all have added their files.
+        adapters = meeting.agree(lambda: self._add_files() if run.writes else ())
+        meeting.agree(lambda: self._write_seal(state, adapters) if run.writes else None)
+        if state == COMPLETE:
+            self._is_sealed = True
+            meeting.in_turn(run.writes, self._retire_older)
+
+    def _confirm_together(self, target: Target) -> None:
+        made: list[Confirmation] = []
+
+        def needs_live_model() -> bool:
+            made.append(self._confirmation(target))
+            return made[0].needs_live_model
+
+        is_needed = self.meeting.decide(needs_live_model, any)
+        self.proofs[target.folder] = (
+            made[0].against_live_model(self.meeting) if is_needed else made[0].accept()
+        )
+
+    def _confirmation(self, target: Target) -> Confirmation:
+        known = self.proofs.get(target.folder, {})
+        return Confirmation(self.run, target, self._home(target), known, keep_sound=self.guarded)
+
+    def _was_taken_away(self) -> bool:
+        """True if the folder is gone or empty, as after a callback uploaded and deleted it."""
+        self._require_own()
+        # Without the guard nothing was marked, and the adapter is saved whatever the Trainer left.
+        return self.guarded and folders.is_vacant(self.folder)
+
+    def _require_own(self) -> None:
+        if self.run.writes and self._seal is not None:
+            self.run.output_dir().require_own(self.folder, self._seal, was_marked=self._is_marked)
 
     def _home(self, target: Target) -> Path:
         return adapter_home(self.folder) / target.folder
-
-    def _sync_and_seal(self, state: str) -> None:
-        run = self.run
-        # The writers add files; then each node syncs what it wrote; then the writers vouch for it all.
-        adapters = self.meeting.agree(lambda: self._add_files() if run.writes else ())
-        if self.meeting.size > 1:
-            self.meeting.agree(lambda: sync_files(self.folder) if run.leads_node and not run.writes else None)
-        self.meeting.agree(lambda: self._write_seal(state, adapters) if run.writes else None)
 
     def _add_files(self) -> tuple[SealedAdapter, ...]:
         run, adapters = self.run, []
@@ -243,31 +343,47 @@ class CheckpointSave:
                 run.save_companions(second_home)
         return tuple(adapters)
 
-    def _write_seal(self, state: str, adapters: tuple[SealedAdapter, ...] = ()) -> None:
+    def _write_seal(self, state: str, adapters: tuple[SealedAdapter, ...]) -> None:
         assert self._seal is not None
-        seal = dataclasses.replace(self._seal, state=state, adapters=adapters)
-        if state != WRITING:
-            seal = dataclasses.replace(
-                seal, files=sync_files(self.folder), digests=trained_digests(self.folder)
-            )
-        write_seal(self.folder, seal)
+        self._hashed = sync_and_hash(self.folder, self._hashed)
+        sizes = {name: file.size for name, file in self._hashed.items()}
+        digests = {name: file.digest for name, file in self._hashed.items()}
+        self._require_own()
+        contents = dataclasses.replace(self._seal, adapters=adapters, files=sizes, digests=digests)
+        write_seal(self.folder, dataclasses.replace(contents, state=state))
         if state == COMPLETE:
             atomic.sync_path(self.folder.parent)
 
     def _retire_older(self) -> None:
         run, directory = self.run, self.folder.parent
+        if not self.guarded:
+            return
         folders.settle_replaced(directory)
-        limit = run.args.save_total_limit
-        present = list_checkpoints(directory) if limit else []
-        for path in expired(present, limit, self.folder, run.state.best_model_checkpoint):
-            atomic.remove_folder(path)
+        if self.rotate:
+            self.rotate()
+        elif limit := run.args.save_total_limit:
+            others = run.output_dir().other_jobs()
+            present = [c for c in list_checkpoints(directory) if not (c.seal and c.seal.run_id in others)]
+            for path in expired(present, limit, self.folder, run.state.best_model_checkpoint):
+                atomic.remove_folder(path)
 
-    def _set_aside(self) -> None:
+    def _remember(self) -> None:
+        run = self.run
+        self._is_sealed, run.memory.sealed_step = True, run.state.global_step
+        for target in run.targets:
+            notice_standstill(run, target, self.proofs.get(target.folder, {}))
+        run.memory.progress.has_stepped = False
+        remember_best(run)
+
+    def _forget(self) -> None:
         run, state = self.run, self.run.state
         run.memory.abandoned_step = state.global_step
         is_best = getattr(state, "best_global_step", None) == state.global_step
         if is_best or Path(state.best_model_checkpoint or "").name == self.folder.name:
             vars(state).update(run.memory.best)
+
+    def _set_aside(self) -> None:
+        run, state = self.run, self.run.state
 
         def move() -> None:
             # Before it was marked, the folder may still be the last good checkpoint of that name.
@@ -282,8 +398,21 @@ class CheckpointSave:
                 move()
 
     def _is_ours(self) -> bool:
-        seal = checkpoint_at(self.folder).seal
-        return self._is_new or bool(seal and self._seal and seal.sequence == self._seal.sequence)
+        return self._is_new or self._bears_our_seal()
+
+    def _bears_our_seal(self) -> bool:
+        found, own = checkpoint_at(self.folder).seal, self._seal
+        return bool(found and own and (found.run_id, found.sequence) == (own.run_id, own.sequence))
+
+    def _is_anothers(self) -> bool:
+        return self.run.writes and self.run.output_dir().is_from_another_job(checkpoint_at(self.folder).seal)
+
+
+def _plan(arrivals: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "sequence": max(arrival["sequence"] for arrival in arrivals) + 1,
+        "others_write": any(arrival["writes"] for arrival in arrivals[1:]),
+    }
 
 
 def seal_pending(memory: Memory) -> None:
@@ -296,7 +425,7 @@ def seal_pending(memory: Memory) -> None:
 def _copy_adapter(source: Path, target: Path) -> None:
     weights = weights_in(source)
     assert weights is not None
-    _copy_present(source, target, [names.CONFIG, weights.name])
+    _copy_present(source, target, [names.CONFIG, names.INITIAL_WEIGHTS, weights.name])
 
 
 def _copy_present(source: Path, target: Path, files: list[str]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_safe_save.checks.against_live import compare
+from hf_safe_save.checks.patterns import reordered_fields
 from hf_safe_save.disk import bounded_json, names
 from hf_safe_save.disk.digests import KEY, DigestRecord, arithmetic_fields
 from hf_safe_save.disk.header import read_header
@@ -78,24 +79,28 @@ def write_all(run: Run, snapshot: Snapshot, folder: Path, started: float) -> Pro
     return {folder / relative: Proof.of(image) for relative, image in images.items()}
 
 
-def confirm(
-    run: Run, meeting: Meeting, target: Target, folder: Path, known: Proofs, *, keep_sound: bool
-) -> Proofs:
-    """Every rank calls this. With `known`, from the save just made, the live model is read only to mend."""
-    started = time.perf_counter()
-    verdicts: dict[Path, _Verdict] = {}
+class Confirmation:
+    """The adapters in `folder` against `known`, what the save has just written there. Every rank has one."""
 
-    def needs_live_model() -> bool:
+    def __init__(self, run: Run, target: Target, folder: Path, known: Proofs, *, keep_sound: bool) -> None:
+        self._run, self._target, self._folder = run, target, folder
+        self._known, self._keep_sound = known, keep_sound
+        self._started = time.perf_counter()
         history = history_of(target.host)
-        verdicts.update({path: _judge(path, p.record, history, keep_sound) for path, p in known.items()})
-        return run.writes and (not known or any(verdict.damage for verdict in verdicts.values()))
+        self._verdicts = {path: _judge(path, p.record, history, keep_sound) for path, p in known.items()}
+        is_damaged = any(verdict.damage for verdict in self._verdicts.values())
+        self.needs_live_model = run.writes and (not known or is_damaged)
 
-    if not meeting.decide(needs_live_model, any):
-        return {path: _kept(run, path, proof, verdicts[path]) for path, proof in known.items()}
-    snapshot = sound_snapshot(run, meeting, target)
-    return meeting.agree(
-        lambda: mend(run, snapshot, folder, started, keep_sound, verdicts) if run.writes else {}
-    )
+    def accept(self) -> Proofs:
+        """If no rank needs the live model."""
+        return {path: _kept(self._run, path, p, self._verdicts[path]) for path, p in self._known.items()}
+
+    def against_live_model(self, meeting: Meeting) -> Proofs:
+        """Every rank calls this, if any needs the live model."""
+        run = self._run
+        snapshot = sound_snapshot(run, meeting, self._target)
+        arguments = self._folder, self._started, self._keep_sound, self._verdicts
+        return meeting.agree(lambda: mend(run, snapshot, *arguments) if run.writes else {})
 
 
 def mend(
@@ -172,6 +177,7 @@ def _judge(folder: Path, live: DigestRecord, history: History, keep_sound: bool)
     if config is None:
         return _Verdict(f"{names.CONFIG} was missing or not JSON.")
     changed = sorted(key for key, value in live.config.items() if config.get(key) != value)
+    changed += reordered_fields(live.config, config, [tensor.name for tensor in live.tensors])
     if not differences and not changed:
         return _Verdict(digest=adapter_digest(found))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from hf_safe_save.disk import atomic, names
@@ -15,7 +16,7 @@ from hf_safe_save.disk.seal import COMPLETE
 # The old checkpoint's weights and markers, which a resume would take for the new one's.
 _SUPERSEDED = re.compile(
     r"(adapter_model|model|pytorch_model|value_head)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    rf"|{names.CONFIG}|{names.SIGTERM_MARKER}|{names.TEMPORARY_PREFIX}.*"
+    rf"|{names.CONFIG}|{names.INITIAL_WEIGHTS}|{names.SIGTERM_MARKER}|{names.TEMPORARY_PREFIX}.*"
 )
 
 
@@ -41,12 +42,17 @@ def give_up_room(folder: Path) -> None:
     settle_replaced(folder.parent)
 
 
-def settle_replaced(run: Path) -> None:
-    """Drops each waiting checkpoint whose successor was sealed, and puts the others back."""
+def settle_replaced(run: Path, choose: Callable[[Path, Path], Path | None] = lambda *_: None) -> None:
+    """Drops each waiting checkpoint whose successor was sealed, and puts the others back.
+
+    `choose` is given the successor and the waiting one, and may name the one to keep.
+    """
     waiting = run / names.REPLACED
     for old in sorted(waiting.iterdir()) if waiting.is_dir() else ():
         slot = checkpoint_at(run / old.name)
-        if slot.finished and (slot.seal is None or slot.seal.state == COMPLETE):
+        kept = choose(slot.path, old)
+        is_sealed = slot.finished and (slot.seal is None or slot.seal.state == COMPLETE)
+        if kept == slot.path or (kept is None and is_sealed):
             _carry_over(old, slot.path)
             atomic.remove_folder(old)
         elif checkpoint_at(old).finished:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from hf_safe_save.disk.checkpoints import list_checkpoints
-from hf_safe_save.disk.seal import Seal
+from hf_safe_save.disk.checkpoints import checkpoint_at, list_checkpoints
+from hf_safe_save.disk.seal import COMPLETE, Seal, write_seal
+from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.log import logger
 from hf_safe_save.storage import job_locks
+
+_ADVICE = "Give each job its own output_dir."
 
 
 class OutputDir:
@@ -47,6 +50,33 @@ class OutputDir:
         if seal is None or seal.run_id == self.run_id:
             return False
         return (seal.run_id, seal.sequence) not in self._first_seals
+
+    def require_free(self, checkpoint: Path) -> None:
+        """Before a save. A mark that was there before this job began may be a dead job's, and is no bar."""
+        found = checkpoint_at(checkpoint).seal
+        if found is None or not self.is_from_another_job(found):
+            return
+        if found.state != COMPLETE:
+            message = f"Another job is saving this very checkpoint, so this one did not. {_ADVICE}"
+            raise fail(Code.FOLDER_IN_USE, message, file=checkpoint)
+        message = f"Another job has saved this checkpoint since this one began. It is replaced. {_ADVICE}"
+        logger.warning("%s", warning(Code.FOLDER_IN_USE, message, file=checkpoint))
+
+    def require_own(self, checkpoint: Path, mark: Seal, *, was_marked: bool) -> None:
+        """Before a seal. Raises if another job has saved into `checkpoint` too."""
+        found = checkpoint_at(checkpoint).seal
+        # The other job may have gone on since, and deleted the folder with the mark in it.
+        suspects = [c.seal for c in list_checkpoints(self.path)] if was_marked and found is None else [found]
+        if not any(seal and seal.step >= mark.step and self.is_from_another_job(seal) for seal in suspects):
+            return
+        if checkpoint.is_dir() and (found is None or found.state != COMPLETE):
+            # That job must not seal it either. Once it has, its digests show what this one wrote over.
+            write_seal(checkpoint, mark)
+        message = (
+            "Another job saved into this checkpoint while this one was saving it, so it may hold files of "
+            f"both, and this job did not seal it. {_ADVICE}"
+        )
+        raise fail(Code.FOLDER_IN_USE, message, file=checkpoint)
 
     def outdated_by(self, step: int) -> dict[str, str]:
         """The unsealed checkpoints with higher steps that were here first, for `Seal.outdates`."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from hf_safe_save.disk.checkpoints import checkpoint_at, list_checkpoints
 from hf_safe_save.disk.resume_files import (
     Origin,
+    SavedFiles,
     backend_obstacles,
     has_portable,
     has_whole_portable,
@@ -20,8 +21,9 @@ from hf_safe_save.disk.resume_files import (
     was_portable,
 )
 from hf_safe_save.errors import SafeSaveError, fail
-from hf_safe_save.findings import Code
+from hf_safe_save.findings import Code, sample
 from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.trainer.reading import read_together
 from hf_safe_save.trainer.run import Memory, Run
 
 _NAMES = {"single": "", "replicated": "", "zero": "ZeRO", "zero0": "DeepSpeed"}
@@ -45,13 +47,17 @@ class _Seen(NamedTuple):
     reordered_by: list[str]
     was_portable: bool
     random_states: list[str]
+    changed: list[str]
 
 
 def choose_route(run: Run, meeting: Meeting, checkpoint: Path) -> Route:
     """Every rank calls this. Raises if neither kind of files will do."""
     setup = setup_of(run)
-    answers: list[Any] = meeting.decide(lambda: _look(run, checkpoint) if run.leads_node else None, list)
-    nodes = [_Seen(*answer) for answer in answers if answer] or [_look(run, checkpoint)]
+    files = read_together(run, meeting, checkpoint)
+    answers: list[Any] = meeting.decide(
+        lambda: _look(run, checkpoint, files) if run.leads_node else None, list
+    )
+    nodes = [_Seen(*answer) for answer in answers if answer] or [_look(run, checkpoint, files)]
     origin = Origin(nodes[0].backend, max(node.world_size or 0 for node in nodes) or None)
     is_whole, has_state = all(node.is_whole for node in nodes), nodes[0].has_state
     reordered_by = nodes[0].reordered_by
@@ -59,6 +65,12 @@ def choose_route(run: Run, meeting: Meeting, checkpoint: Path) -> Route:
         return Route(False, True)
     stock_can = _stock_can_resume(run, origin, setup, nodes[0])
     if not all(node.was_portable for node in nodes):
+        if changed := sorted({name for node in nodes for name in node.changed}):
+            # Only without the guard, which would have passed this checkpoint over.
+            message = (
+                f"{sample(changed)} changed after it was saved. `hf-safe-save latest` names one to take."
+            )
+            raise fail(Code.NOT_RESUMABLE, f"The checkpoint cannot be resumed: {message}", file=checkpoint)
         if stock_can and reordered_by:
             raise _reordered(checkpoint, reordered_by)
         if stock_can:
@@ -108,17 +120,20 @@ def describe_setup(backend: str, world_size: int | None) -> str:
     return " ".join(filter(None, [name and f"under {name}", where])) or "without sharding"
 
 
-def _look(run: Run, checkpoint: Path) -> _Seen:
+def _look(run: Run, checkpoint: Path, files: SavedFiles | None = None) -> _Seen:
+    """Without `files`, the backend's own are not read in full."""
     seal = checkpoint_at(checkpoint).seal
+    changed = files.changed_for_resuming() if files else []
     return _Seen(
         *origin_of(checkpoint, seal),
-        is_whole=not backend_obstacles(checkpoint, seal),
+        is_whole=not changed and not backend_obstacles(checkpoint, seal),
         has_state=holds_optimizer_state(checkpoint),
         files=_files_in(checkpoint),
         suits_settings=_suits_settings(run, checkpoint),
         reordered_by=sorted(set(seal.ordered_by) ^ set(run.ordered_by())) if seal else [],
         was_portable=was_portable(checkpoint, seal),
         random_states=[path.name for path in checkpoint.glob("rng_state*.pth")],
+        changed=changed,
     )
 
 

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_safe_save.checks import values
 from hf_safe_save.disk import layout, names
-from hf_safe_save.disk.atomic import file_digest
 from hf_safe_save.disk.history import History, read_history
-from hf_safe_save.disk.resume_files import resume_obstacles, was_portable
-from hf_safe_save.disk.seal import SAVED, WRITING, Seal, read_seal
+from hf_safe_save.disk.resume_files import SavedFiles, was_portable
+from hf_safe_save.disk.seal import SAVED, WRITING, read_seal
 from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note, warning
 from hf_safe_save.verification.adapter import Advance, Examined, examine, examine_plain_file, reported
+from hf_safe_save.verification.changed_files import check_files
+from hf_safe_save.verification.status import CheckpointStatus, linked_outside, status_of
 from hf_safe_save.verification.walk import Unit
-
-# Checks of other files in a checkpoint, such as those under portable/. Each is given the checkpoint, its
-# seal if it has one, and a function to tell of bytes read. Damage to what only resuming needs is a warning
-# with the code NOT_RESUMABLE, which makes the checkpoint count as not resumable.
-FileCheck = Callable[[Path, Seal | None, Advance | None], list[Finding]]
 
 
 @dataclass
@@ -30,17 +26,15 @@ class Judged:
     # Those about no one adapter.
     findings: list[Finding] = field(default_factory=list)
     is_checkpoint: bool = False
+    status: CheckpointStatus | None = None
 
     def report(self) -> Report:
         findings = (*self.findings, *(f for adapter in self.adapters for f in adapter.findings))
-        # Damaged portable files stop nothing while the backend's own are whole.
-        errors = [finding for finding in errors_in(findings) if finding.code is not Code.PORTABLE_DAMAGED]
-        stopped = errors or any(finding.code is Code.NOT_RESUMABLE for finding in findings)
         return Report(
             str(self.folder),
             findings,
             proven=bool(self.adapters) and all(adapter.proven for adapter in self.adapters),
-            resumable=not stopped if self.is_checkpoint else None,
+            resumable=self.status.resumable if self.status else None,
         )
 
 
@@ -54,7 +48,7 @@ def judge_unit(unit: Unit, advance: Advance | None) -> Judged:
     with reported(findings, folder):
         seal = read_seal(folder) if unit.is_checkpoint else None
     sealed = {folder / adapter.folder: adapter for adapter in seal.adapters} if seal else {}
-    if outside := [path for path in sealed if not layout.real(path).is_relative_to(layout.real(folder))]:
+    if outside := linked_outside(folder, seal) if seal else []:
         message = f"The seal names {outside[0]}, which is a link that leads outside the checkpoint."
         findings.append(error(Code.SEAL_UNREADABLE, message, file=folder / names.SEAL))
     folders = [path for path in dict.fromkeys([*unit.adapters, *sealed]) if path not in outside]
@@ -66,10 +60,13 @@ def judge_unit(unit: Unit, advance: Advance | None) -> Judged:
             examined.findings += [] if examined.proven else [_replaced(examined.weights)]
     findings += _check_training(judged)
     if unit.is_checkpoint:
+        files, examined_in = (
+            SavedFiles(folder, seal),
+            {adapter.folder: adapter for adapter in judged.adapters},
+        )
+        judged.status = status_of(folder, files, lambda path: examined_in.get(path) or examine(path))
         with reported(findings, folder):
-            findings += _check_finished(folder, seal)
-            for check in FILE_CHECKS:
-                findings += check(folder, seal, advance)
+            findings += _check_checkpoint(judged, files, advance)
     return judged
 
 
@@ -99,7 +96,8 @@ def _replaced(weights: Path | None) -> Finding:
     return error(Code.DIGEST_MISMATCH, message, file=weights)
 
 
-def _check_finished(folder: Path, seal: Seal | None) -> Iterator[Finding]:
+def _check_checkpoint(judged: Judged, files: SavedFiles, advance: Advance | None) -> Iterator[Finding]:
+    folder, seal = files.folder, files.seal
     if seal and seal.state == WRITING:
         message = "The checkpoint was never finished: its save was killed or failed, or is still running."
         yield error(Code.CHECKPOINT_INCOMPLETE, message, file=folder)
@@ -109,41 +107,26 @@ def _check_finished(folder: Path, seal: Seal | None) -> Iterator[Finding]:
             "The seal is from before the other callbacks had finished, as in a copy that one of them made."
         )
         yield note(Code.CHECKPOINT_INCOMPLETE, message, file=folder)
-    if obstacles := resume_obstacles(folder, seal):
-        yield note(
-            Code.NOT_RESUMABLE, f"Training cannot resume from here: {'; '.join(obstacles)}.", file=folder
-        )
+    obstacle = judged.status.obstacle if judged.status else ""
+    # An error that is in the report already is not quoted again.
+    if obstacle and not any(f.code.value in obstacle for f in errors_in(judged.report().findings)):
+        yield note(Code.NOT_RESUMABLE, f"Training cannot resume from here: {obstacle}.", file=folder)
+    yield from check_files(files)
+    yield from _check_value_head(files, advance)
+    if was_portable(folder, seal):
+        from hf_safe_save.portable.check import check_portable
+
+        yield from check_portable(folder, seal, advance)
 
 
-def _check_value_head(folder: Path, seal: Seal | None, advance: Advance | None) -> list[Finding]:
-    path = folder / names.VALUE_HEAD
+def _check_value_head(files: SavedFiles, advance: Advance | None) -> list[Finding]:
+    path = files.folder / names.VALUE_HEAD
     if not path.exists():
         message = "The value head that the checkpoint was sealed with is gone. The adapter does not need it."
-        return (
-            [warning(Code.WEIGHTS_MISSING, message, file=path)]
-            if seal and names.VALUE_HEAD in seal.files
-            else []
-        )
-    return examine_value_head(path, seal, advance)
-
-
-def examine_value_head(path: Path, seal: Seal | None, advance: Advance | None = None) -> list[Finding]:
+        return [warning(Code.WEIGHTS_MISSING, message, file=path)] if path.name in files.names else []
     findings = examine_plain_file(path, advance)
-    sealed = seal.digests.get(path.name) if seal else None
-    if sealed and not errors_in(findings) and file_digest(path) != sealed:
-        findings.append(_replaced(path))
-    return findings
-
-
-def _check_portable(folder: Path, seal: Seal | None, advance: Advance | None) -> list[Finding]:
-    if not was_portable(folder, seal) or (seal and seal.state == WRITING):
-        return []
-    from hf_safe_save.portable.check import check_portable
-
-    return check_portable(folder, seal, advance)
-
-
-FILE_CHECKS: list[FileCheck] = [_check_value_head, _check_portable]
+    is_replaced = not errors_in(findings) and files.changed([path.name])
+    return [*findings, _replaced(path)] if is_replaced else findings
 
 
 def _all_untrained(judged: Judged) -> bool:

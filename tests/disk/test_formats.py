@@ -46,11 +46,11 @@ def test_version_1_of_the_seal():
 
 def test_a_later_format_is_refused_by_name(tmp_path):
     copy = shutil.copytree(CHECKPOINT, tmp_path / "checkpoint-2")
-    (copy / "safe_save.json").write_text(json.dumps({"format_version": 2}))
+    (copy / "safe_save.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(SafeSaveError, match="format-too-new"):
         read_seal(copy)
     with pytest.raises(SafeSaveError, match="format-too-new"):
-        read_record({"hf_safe_save": '{"version": 2}'}, None)
+        read_record({"hf_safe_save": '{"version": 3}'}, None)
 
 
 @pytest.mark.parametrize(

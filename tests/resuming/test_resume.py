@@ -258,8 +258,9 @@ def test_deepspeed_files_of_another_step_stop_the_run(base, tmp_path):
     ranks.run(2, lambda: bool(train("zero3", base, tmp_path, [SafeAdapterSave()])))
     for shard in (tmp_path / "checkpoint-2/global_step2").iterdir():
         shutil.copy(shard, tmp_path / "checkpoint-4/global_step4")
-    # The seal knows only their sizes, which may happen to fit.
+    # Version 1 of the seal knows only their sizes, which may happen to fit.
     seal = json.loads((tmp_path / "checkpoint-4/safe_save.json").read_text())
+    seal.update(format_version=1, digests={})
     seal["files"] = {name: (tmp_path / "checkpoint-4" / name).stat().st_size for name in seal["files"]}
     (tmp_path / "checkpoint-4/safe_save.json").write_text(json.dumps(seal))
     ranks.refused(
