@@ -17,6 +17,8 @@ import torch.distributed as dist
 # Signs of life end a wait, not the store's clock. It counts milliseconds in 32 bits.
 _FOREVER = timedelta(days=20)
 _ABSENT = b"?"
+# Its type stubs leave out the stores.
+_c10d: Any = dist
 
 
 class Link:
@@ -30,10 +32,10 @@ class Link:
         self.rank, self.size = rank, size
         # Several jobs may share a store, each under a prefix that a second connection would not know.
         prefix = store.compare_set("hf_safe_save", "", f"hf_safe_save/{uuid.uuid4().hex}").decode()
-        while isinstance(store, dist.PrefixStore):
+        while isinstance(store, _c10d.PrefixStore):
             store = store.underlying_store
-        self.store: Any = dist.PrefixStore(prefix, store)
-        self._waiter = _Waiter(store, prefix) if isinstance(store, dist.TCPStore) else None
+        self.store: Any = _c10d.PrefixStore(prefix, store)
+        self._waiter = _Waiter(store, prefix) if isinstance(store, _c10d.TCPStore) else None
         self._counters: set[str] = set()
         # On rank 0, the purposes for which this process has called the roll.
         self.purposes: set[str] = set()
@@ -82,10 +84,10 @@ class _Waiter:
     """
 
     def __init__(self, shared: Any, prefix: str) -> None:
-        own = dist.TCPStore(shared.host, shared.port, timeout=shared.timeout, wait_for_workers=False)
+        own = _c10d.TCPStore(shared.host, shared.port, timeout=shared.timeout, wait_for_workers=False)
         own.set_timeout(_FOREVER)
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        arguments = (dist.PrefixStore(prefix, own), self._requests)
+        arguments = (_c10d.PrefixStore(prefix, own), self._requests)
         threading.Thread(target=_serve, args=arguments, name="hf_safe_save waiter", daemon=True).start()
         # Not at exit: a thread that wakes while the interpreter shuts down can abort the process.
         weakref.finalize(self, self._requests.put, None).atexit = False

@@ -59,4 +59,4 @@ def _follow_attempt(link: Link) -> bool:
     if attempt != link.attempt and attempt > link.store.add(seen, 0):
         link.attempt = attempt
         link.store.set(seen, str(attempt))
-    return attempt == link.attempt
+    return bool(attempt == link.attempt)

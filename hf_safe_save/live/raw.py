@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -42,6 +42,16 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def bytes_of(tensor: torch.Tensor, elements: slice) -> torch.Tensor:
+    """Those of some elements, counted in row-major order. At most the rows that hold them are copied."""
+    start, stop, width = elements.start, elements.stop, tensor.dtype.itemsize
+    if not tensor.is_contiguous():
+        row = tensor.numel() // len(tensor)
+        tensor = tensor.detach()[start // row : -(-stop // row)]
+        start, stop = start % row, start % row + stop - start
+    return as_bytes(tensor)[start * width : stop * width]
+
+
 def as_tensor(data: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
     if not data.size:
         return torch.empty(shape, dtype=dtype, device="cpu")
@@ -49,7 +59,7 @@ def as_tensor(data: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Te
 
 
 def host_bytes(tensor: torch.Tensor) -> Bytes:
-    """Without a copy, if the tensor is contiguous and on the host."""
+    """Without a copy, if the tensor is contiguous and on the host. From a device, the copy blocks."""
     if not (tensor.is_cpu and tensor.is_contiguous()):
         tensor = tensor.detach().cpu().contiguous()
     return np.asarray(_Memory(tensor.detach())) if tensor.nbytes else np.empty(0, dtype=np.uint8)
@@ -62,30 +72,6 @@ class _Memory:
         self._kept_alive = tensor
         data = (tensor.data_ptr(), False)
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (tensor.nbytes,), "data": data}
-
-
-def to_host(tensors: Sequence[torch.Tensor]) -> list[Bytes]:
-    """Tensors on a device go through one pinned buffer, with one synchronization for all."""
-    on_device = [tensor for tensor in tensors if not tensor.is_cpu]
-    if not on_device:
-        return [host_bytes(tensor) for tensor in tensors]
-    size = sum(tensor.nbytes for tensor in on_device)
-    buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_device[0].is_cuda)
-    places = iter(torch.split(buffer, [tensor.nbytes for tensor in on_device]))
-    copies = [
-        as_bytes(tensor)
-        if tensor.is_cpu
-        else next(places).copy_(as_bytes(tensor), non_blocking=tensor.is_cuda)
-        for tensor in tensors
-    ]
-    synchronize(tensor.device for tensor in on_device)
-    return [host_bytes(copy) for copy in copies]
-
-
-def synchronize(devices: Iterable[torch.device]) -> None:
-    for device in set(devices):
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
 
 
 def is_sound(data: Bytes, dtype: torch.dtype, *, may_be_infinite: bool = False) -> bool:

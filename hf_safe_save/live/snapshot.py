@@ -15,7 +15,7 @@ from hf_safe_save.disk.atomic import Transaction
 from hf_safe_save.disk.weights import stage_weights
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, Finding, Severity, warning
-from hf_safe_save.live import pulse, raw
+from hf_safe_save.live import pulse, raw, replicas
 from hf_safe_save.live.backends.held import Held, whole
 from hf_safe_save.live.buffers import changed_buffers
 from hf_safe_save.live.gather import Gather
@@ -37,6 +37,8 @@ class Snapshot:
     buffers: list[str] = field(default_factory=list)
     # The rest is the same on every rank. For each parameter, the ranks whose replica is not the first's.
     drifted: dict[str, list[int]] = field(default_factory=dict)
+    # Those of `drifted` that differ by no more than rounding.
+    rounded: list[str] = field(default_factory=list)
     unsound: list[str] = field(default_factory=list)
 
     def assemble(self) -> None:
@@ -48,7 +50,9 @@ class Snapshot:
 
     def warnings(self) -> list[Finding]:
         findings = meaning_warnings(self.view, self.adapters, self.buffers)
-        if self.drifted:
+        if self.drifted and self.drifted.keys() <= set(self.rounded):
+            findings.append(replicas.rounding_warning(len(self.rounded)))
+        elif self.drifted:
             message = "These tensors differ between ranks, and nothing synchronizes them. Rank 0's are saved."
             if cause := self.view.history.drift_cause:
                 message += f" {cause}"
@@ -71,57 +75,54 @@ def take_snapshot(
     """`given` tensors, by live name, stand in for the live ones. A rank alone must have the rest whole."""
     given = given or {}
     snapshot = Snapshot(view, adapters, meeting.size)
-    summary = [view.plan.digest, adapters]
-    writers = meeting.decide(lambda: [summary, writes], lambda answers: _writers(meeting, answers))
     needs = [name for name in view.needs(adapters) if meeting.size > 1 or name not in given]
-    held: dict[str, Held] = {}
-
-    def allocate() -> Gather:
-        held.update({name: _to_read(meeting, view, name) for name in needs})
-        return Gather(held, meeting.rank, meeting.size, writers)
-
     if meeting.size == 1 and not writes:
         # Nobody compares with this rank. It looks at its copy all the same, so that all raise for NaN.
         snapshot.unsound = [name for name in needs if not _is_sound_here(meeting, view, name)]
         return snapshot
-    gather = meeting.agree(allocate)
-    gather.run()
+    held: dict[str, Held] = {}
+    gathers: list[Gather] = []
+
+    def allocate() -> list[Any]:
+        held.update({name: _to_read(meeting, view, name) for name in needs})
+        gathers.append(Gather(held, meeting.rank, writes))
+        return [[view.plan.digest, adapters], writes]
+
+    writers = meeting.decide(allocate, lambda answers: _writers(meeting, answers))
+    gathers[0].run(writers)
+    # Buffers may rightly differ between ranks.
+    parameters = {name: tensor for name, tensor in held.items() if view.plan.slots[name].is_parameter}
 
     def check() -> dict[str, Any]:
-        gather.check()
+        for name, data in gathers[0].finish().items():
+            tensor = held[name]
+            snapshot.live[name] = value_of(data, tensor.dtype, tensor.shape, may_be_infinite(view, name))
+        summary = replicas.summarize(meeting, parameters, {n: v.digest for n, v in snapshot.live.items()})
         if writes:
-            for name, data in gather.whole.items():
-                snapshot.live[name] = value_of(
-                    data, held[name].dtype, held[name].shape, may_be_infinite(view, name)
-                )
             snapshot.buffers = changed_buffers(view)
             local = {name: view.held(name).local for name in snapshot.buffers}
-            for name, tensor in {**local, **given}.items():
-                snapshot.live[name] = value_from(tensor, may_be_infinite(view, name))
+            for name, other in {**local, **given}.items():
+                snapshot.live[name] = value_from(other, may_be_infinite(view, name))
             snapshot.assemble()
-        # Buffers may rightly differ between ranks.
-        replicas = [
-            [held[name].peers.index(meeting.rank), gather.digests[name]]
-            if name in gather.digests and view.plan.slots[name].is_parameter
-            else None
-            for name in needs
-        ]
-        return {"replicas": replicas if gather.digests else [], "unsound": snapshot.unsound_names()}
+        return {"replicas": summary, "unsound": snapshot.unsound_names()}
 
-    snapshot.drifted, snapshot.unsound = meeting.decide(check, lambda answers: _verdict(needs, answers))
+    are_alike, snapshot.unsound = meeting.decide(check, _verdict)
+    if not are_alike:
+        snapshot.drifted, snapshot.rounded = replicas.compare(meeting, parameters)
     return snapshot
 
 
 def require_sound(meeting: Meeting, snapshot: Snapshot, aside: Path | None) -> None:
     """Raises on every rank for NaN, infinity or drifted replicas. A writer leaves its weights in `aside`."""
     view = snapshot.view
-    drifted = [name for name in snapshot.drifted if view.is_synchronized(name)]
-    # Ranks agree on `unsound` and `drifted`, so either all leave here or none.
-    if not snapshot.unsound and not snapshot.drifted:
+    apart = snapshot.drifted.keys() - snapshot.rounded
+    drifted = [name for name in apart if view.is_synchronized(name)]
+    # Ranks agree on `unsound` and `apart`, so either all leave here or none.
+    if not snapshot.unsound and not apart:
         return
 
     def look() -> dict[str, Any]:
-        suspects = {*snapshot.unsound, *snapshot.drifted} & view.plan.slots.keys() if meeting.size > 1 else ()
+        suspects = {*snapshot.unsound, *apart} & view.plan.slots.keys() if meeting.size > 1 else ()
         bad = [name for name in suspects if not _is_sound_here(meeting, view, name)]
         is_refused = bool(snapshot.unsound or drifted)
         return {"bad": bad, "drifted": drifted, "kept": _keep(snapshot, aside) if is_refused else False}
@@ -182,14 +183,9 @@ def _to_read(meeting: Meeting, view: View, name: str) -> Held:
     return held
 
 
-def _verdict(needs: list[str], answers: list[dict[str, Any]]) -> tuple[dict[str, list[int]], list[str]]:
-    drifted: dict[str, list[int]] = {}
-    first: dict[tuple[str, int], str] = {}
-    for rank, answer in enumerate(answers):
-        for name, replica in zip(needs, answer["replicas"], strict=False):
-            if replica and first.setdefault((name, replica[0]), replica[1]) != replica[1]:
-                drifted.setdefault(name, []).append(rank)
-    return drifted, sorted({name for answer in answers for name in answer["unsound"]})
+def _verdict(answers: list[dict[str, Any]]) -> tuple[bool, list[str]]:
+    unsound = sorted({name for answer in answers for name in answer["unsound"]})
+    return replicas.are_alike(answer["replicas"] for answer in answers), unsound
 
 
 def _is_sound_here(meeting: Meeting, view: View, name: str) -> bool:

@@ -18,10 +18,11 @@ from hf_safe_save.disk.value_head import MODULE, holds_only_a_head
 from hf_safe_save.disk.weights import stage_weights
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, Severity
-from hf_safe_save.live import raw
+from hf_safe_save.live import raw, replicas
 from hf_safe_save.live.backends import Holdings
 from hf_safe_save.live.backends.held import Held
 from hf_safe_save.live.gather import Gather
+from hf_safe_save.live.history import history_of
 from hf_safe_save.live.image import Image, Value, value_from, value_of
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.live.tree import Host, modules_of, slots_of
@@ -37,6 +38,7 @@ class ValueHead:
 
     def __init__(self, host: Host, state_dict: Mapping[str, Any] | None = None) -> None:
         """Whole tensors in `state_dict` stand in for the live ones."""
+        self._host = host
         self.held: dict[str, Held] = {}
         if (head := _head_module(host)) is not None:
             modules = modules_of(head)
@@ -62,23 +64,24 @@ class ValueHead:
         gather = None
         if meeting.size > 1:
             writers = meeting.decide(lambda: writes, lambda flags: [r for r, f in enumerate(flags) if f])
-            gather = meeting.agree(lambda: Gather(self.held, meeting.rank, meeting.size, writers))
-            gather.run()
+            gather = meeting.agree(lambda: Gather(self.held, meeting.rank, writes))
+            gather.run(writers)
 
         def look() -> dict[str, Any]:
             if gather is None:
                 values.update({name: value_from(self._required(name)) for name in self.held})
                 return {"unsound": [n for n, value in values.items() if not value.is_sound], "replicas": {}}
-            gather.check()
-            for name, data in gather.whole.items():
+            for name, data in gather.finish().items():
                 held, given = self.held[name], self._given.get(name)
                 values[name] = value_of(data, held.dtype, held.shape) if given is None else value_from(given)
             unsound = [name for name, value in values.items() if name in self._given and not value.is_sound]
             unsound += [name for name, held in self.held.items() if not value_from(held.local).is_sound]
-            replicas = {n: [self.held[n].peers.index(meeting.rank), d] for n, d in gather.digests.items()}
-            return {"unsound": unsound, "replicas": replicas}
+            return {"unsound": unsound, "replicas": replicas.summarize(meeting, self.held, {})}
 
-        meeting.decide(look, _require_sound)
+        if not meeting.decide(look, _judge):
+            differences = replicas.compare(meeting, self.held)
+            meeting.from_leader(lambda: _require_rounding(differences))
+            history_of(self._host).warn_once(replicas.rounding_warning(len(differences.rounded)))
         return values if writes else {}
 
     def _whole(self, name: str) -> torch.Tensor | None:
@@ -127,23 +130,22 @@ def _head_module(host: Host) -> nn.Module | None:
     return next((wrapper._modules.get(MODULE) for wrapper in wrappers), None)
 
 
-def _require_sound(answers: list[dict[str, Any]]) -> None:
-    unsound = {rank: answer["unsound"] for rank, answer in enumerate(answers)}
-    message = "The value head holds NaN or infinity, so nothing was saved. Likely cause: training diverged."
-    _refuse(Code.NOT_FINITE, message, unsound)
-    first: dict[tuple[str, int], str] = {}
-    drifted = {
-        rank: [n for n, (place, d) in answer["replicas"].items() if first.setdefault((n, place), d) != d]
-        for rank, answer in enumerate(answers)
-    }
-    message = (
-        "The value head differs from its replica on rank 0 or its peers, so nothing was saved. Likely cause: "
-        "gradients are not synchronized."
-    )
-    _refuse(Code.REPLICAS_DIFFER, message, drifted)
+def _judge(answers: list[dict[str, Any]]) -> bool:
+    """Raises for NaN and infinity. True if the replicas are alike."""
+    if tensors := sorted({name for answer in answers for name in answer["unsound"]}):
+        ranks = tuple(rank for rank, answer in enumerate(answers) if answer["unsound"] and len(answers) > 1)
+        message = (
+            "The value head holds NaN or infinity, so nothing was saved. Likely cause: training diverged."
+        )
+        raise failure(Finding(Code.NOT_FINITE, Severity.ERROR, message, None, tuple(tensors), ranks))
+    return replicas.are_alike(answer["replicas"] for answer in answers)
 
 
-def _refuse(code: Code, message: str, names_by_rank: dict[int, list[str]]) -> None:
-    if tensors := sorted({name for found in names_by_rank.values() for name in found}):
-        ranks = tuple(rank for rank, found in names_by_rank.items() if found and len(names_by_rank) > 1)
-        raise failure(Finding(code, Severity.ERROR, message, None, tuple(tensors), ranks))
+def _require_rounding(differences: replicas.Differences) -> None:
+    if tensors := sorted(differences.ranks.keys() - differences.rounded):
+        ranks = tuple(sorted({rank for name in tensors for rank in differences.ranks[name]}))
+        message = (
+            "The value head differs from its replica on rank 0 or its peers, so nothing was saved. Likely "
+            "cause: gradients are not synchronized."
+        )
+        raise failure(Finding(Code.REPLICAS_DIFFER, Severity.ERROR, message, None, tuple(tensors), ranks))

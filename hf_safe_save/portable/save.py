@@ -194,26 +194,15 @@ def _lay_out(
 
 def _save_file(meeting: Meeting, writers: list[int], held: dict[str, Held], path: Path) -> File | None:
     writes = meeting.rank in writers
-    sharded = {key: tensor for key, tensor in held.items() if len(tensor.peers) > 1}
-    # Only a writer looks at what every rank has whole.
-    whole = {key: tensor for key, tensor in held.items() if writes and key not in sharded}
-    gathers = meeting.agree(
-        lambda: [
-            Gather(sharded, meeting.rank, meeting.size, writers),
-            Gather(whole, meeting.rank, 1, writers),
-        ]
-    )
-    for gather in gathers:
-        gather.run()
-    return meeting.agree(functools.partial(_write, gathers, held if writes else {}, path))
+    gather = meeting.agree(lambda: Gather(held, meeting.rank, writes))
+    gather.run(writers)
+    return meeting.agree(functools.partial(_write, gather, held if writes else {}, path))
 
 
-def _write(gathers: list[Gather], held: dict[str, Held], path: Path) -> File | None:
-    for gather in gathers:
-        gather.check()
+def _write(gather: Gather, held: dict[str, Held], path: Path) -> File | None:
+    data = gather.finish()
     if not held:
         return None
-    data = {key: value for gather in gathers for key, value in gather.whole.items()}
     # Widest type first keeps every tensor aligned.
     keys = sorted(held, key=lambda key: (-held[key].dtype.itemsize, key))
     tensors = [TensorInfo(key, raw.dtype_name(held[key].dtype), held[key].shape) for key in keys]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hf_safe_save.distributed import devices
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.live.backends import Holdings, dtensor, fsdp1
@@ -25,7 +26,7 @@ class Part(NamedTuple):
     cut: Callable[[torch.Tensor], torch.Tensor]
 
     def within(self, tensor: torch.Tensor) -> Held:
-        local = self.cut(tensor.detach())
+        local = devices.runtime.live(self.cut(tensor.detach()))
         return self.division._replace(dtype=tensor.dtype, local=local, gathered=None, forget=None)
 
 

@@ -16,6 +16,7 @@ import transformers
 from safetensors.torch import load_file
 
 from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint, save_adapter, verify
+from hf_safe_save.distributed.link import default_link
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.live.meeting import meet
@@ -95,9 +96,9 @@ def test_ranks_with_different_adapters(base, tmp_path):
 
 
 def break_the_gather(model):
-    from hf_safe_save.live.gather import Gather
+    from hf_safe_save.live.buckets import Buckets
 
-    Gather._pack = lambda *args: 1 / 0
+    Buckets._pack = lambda *args: 1 / 0
 
 
 def corrupt_what_is_synced(model):
@@ -370,23 +371,12 @@ def test_replicas_that_all_save_to_one_folder_without_rename(base, tmp_path):
 
 
 def test_a_rank_that_is_slow_to_hear_an_outcome_hears_it_although_the_leader_has_raised_since():
-    class Slow:
-        def __init__(self, store):
-            self._store = store
-
-        def __getattr__(self, name):
-            return getattr(self._store, name)
-
-        def check(self, keys):
-            found = self._store.check(keys)
-            time.sleep(0.3)
-            return found
-
     def job():
         torch.distributed.init_process_group("gloo")
         with meet("test", 30, "") as meeting:
             if not meeting.leads:
-                meeting._store = Slow(meeting._store)
+                link, read = default_link(), default_link().read
+                link.read = lambda *args: (time.sleep(0.3), read(*args))[1]
             meeting.from_leader(lambda: time.sleep(0.1))
             raise fail(Code.RESTORED_WRONGLY, "All ranks conclude this from the outcome.")
 

@@ -2,13 +2,15 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 
 from hf_safe_save import SafeAdapterSave, SafeSaveError, save_adapter
-from hf_safe_save.live import buckets, gather
+from hf_safe_save.distributed.devices import collective_device
+from hf_safe_save.live import buckets
 from support import oracle, ranks
 from support.backends import cases, needs_newest, world_of
 from support.models import save_tiny_llama
@@ -22,6 +24,7 @@ COLLECTIVES = (
     "broadcast",
     "barrier",
     "gather",
+    "reduce",
 )
 uneven = functools.partial(
     resized, tokens=97, r=1, target_modules=["q_proj", "down_proj"], modules_to_save=["norm"]
@@ -151,8 +154,8 @@ def test_collectives_do_not_grow_with_the_layers_and_carry_the_adapter_alone(tmp
     for layers in (2, 8):
         base = save_tiny_llama(tmp_path / f"base{layers}", num_hidden_layers=layers)
         for outcome in ranks.run(world_of(backend), functools.partial(job, base)):
-            # The second rank's half of 4 factors a layer, each of 128 floats.
-            assert outcome.value == (1, layers * 4 * 128 * 4 // 2)
+            # 4 factors a layer, each of 128 floats.
+            assert outcome.value == (1, layers * 4 * 128 * 4)
 
 
 @pytest.mark.parametrize("bucket", [1024, 256], ids=["two-tensors", "half-a-tensor"])
@@ -163,16 +166,14 @@ def test_no_collective_moves_more_than_a_bucket_and_only_the_writer_holds_the_ad
             "zero3", base, tmp_path, [SafeAdapterSave()], adapt=lambda m: lora(m, init_lora_weights=False)
         )
         trainer.train()
-        allocate, allocated = gather._allocate, []
-        gather._allocate = lambda sizes: allocated.append(sum(sizes.values())) or allocate(sizes)
-        calls = record_collectives()
+        calls, allocate, allocated = record_collectives(), np.empty, []
+        np.empty = lambda size, **options: allocated.append(size) or allocate(size, **options)
         trainer.save_model()
-        return list(calls), allocated, oracle.live_parameters(trainer.model)
+        return list(calls), sum(allocated), oracle.live_parameters(trainer.model)
 
     first, second = (outcome.value for outcome in ranks.run(2, job))
-    halves = [bucket // 2] * (4096 // bucket)
-    assert first[:2] == (halves, [4096])
-    assert second[:2] == (halves, [])
+    assert first[:2] == ([bucket] * (4096 // bucket), 4096)
+    assert second[:2] == (first[0], 0)
     oracle.assert_same_lora(tmp_path, first[2])
 
 
@@ -182,10 +183,15 @@ def test_no_collective_moves_more_than_a_bucket_and_only_the_writer_holds_the_ad
         ("nccl", "cpu", "cuda:3"),
         ("nccl", "cuda:1", "cuda:1"),
         ("cpu:gloo,cuda:nccl", "cpu", "cuda:3"),
+        ("cuda:nccl,cpu:gloo", "cuda:1", "cuda:1"),
+        ("xpu:xccl", "cpu", "xpu:2"),
+        ("hccl", "privateuseone:1", "privateuseone:1"),
+        ("cpu:gloo", "cuda:1", "cpu"),
         ("gloo", "cuda:1", "cpu"),
     ],
 )
 def test_the_device_for_collectives(monkeypatch, backend, held, expected):
     monkeypatch.setattr(dist, "get_backend", lambda: backend)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
-    assert gather.collective_device(iter([torch.device(held)])) == torch.device(expected)
+    monkeypatch.setattr(torch.xpu, "current_device", lambda: 2)
+    assert collective_device([torch.device(held)]) == torch.device(expected)

@@ -87,11 +87,14 @@ def _collect(meeting: Meeting, own: bytearray) -> list[bytes]:
     bounds, peers = [0, *itertools.accumulate(sizes)], tuple(range(meeting.size))
     local, region = torch.frombuffer(own, dtype=torch.uint8), functools.partial(_share, bounds)
     held = {"rows": Held((bounds[-1],), torch.uint8, False, local, peers, region)}
-    gather = meeting.agree(lambda: Gather(held, meeting.rank, meeting.size, [meeting.leader]))
-    gather.run()
-    meeting.agree(gather.check)
-    spans = itertools.pairwise(bounds) if meeting.leads else ()
-    return meeting.agree(lambda: [gather.whole["rows"][start:stop].tobytes() for start, stop in spans])
+    gather = meeting.agree(lambda: Gather(held, meeting.rank, meeting.leads))
+    gather.run([meeting.leader])
+
+    def split() -> list[bytes]:
+        spans = list(itertools.pairwise(bounds))
+        return [rows[start:stop].tobytes() for rows in gather.finish().values() for start, stop in spans]
+
+    return meeting.agree(split)
 
 
 def _share(bounds: list[int], rank: int) -> Region:

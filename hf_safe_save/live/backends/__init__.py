@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from hf_safe_save.distributed import devices
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.live.backends import dtensor, fsdp1, replicated, zero3
@@ -42,6 +43,12 @@ class Holdings:
         return dict(sorted({**own, **taken}.items()))
 
     def hold(self, module: nn.Module, attribute: str) -> Held:
+        held, live = self._find(module, attribute), devices.runtime.live
+        return held._replace(
+            local=live(held.local), gathered=None if held.gathered is None else live(held.gathered)
+        )
+
+    def _find(self, module: nn.Module, attribute: str) -> Held:
         if (taken := self._taken.get(id(module))) and attribute in taken:
             return taken[attribute][1]()
         # `get` goes round ZeRO-3's `__getitem__`, which may gather.

@@ -53,9 +53,9 @@ def hold(tensor: Any, rank: int, copy: torch.Tensor | None = None) -> Held:
         )
     is_exact = copy is not None and not manages(copy) and copy.dtype == local.dtype and copy.shape == shape
     gathered, on_submesh = copy if is_exact else None, spec.mesh.size() < dist.get_world_size()
-    return Held(
-        shape, local.dtype, tensor.requires_grad, local, peers, region, gathered, on_submesh=on_submesh
-    )
+    by_rows = all(p.is_replicate() or (type(p).__name__ == "Shard" and p.dim == 0) for p in spec.placements)
+    held = Held(shape, local.dtype, tensor.requires_grad, local, peers, region, gathered)
+    return held._replace(on_submesh=on_submesh, scattered=not by_rows)
 
 
 def _layout(

@@ -55,6 +55,8 @@ class Held(NamedTuple):
 
     # True for a DTensor whose mesh leaves out some of the job's ranks.
     on_submesh: bool = False
+    # True if a part may be anything but one run of the tensor's elements, as when columns are sharded.
+    scattered: bool = False
 
     @property
     def size(self) -> int:
