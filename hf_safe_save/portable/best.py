@@ -7,14 +7,20 @@ from pathlib import Path
 
 from hf_safe_save.disk.checkpoints import checkpoint_at
 from hf_safe_save.disk.resume_files import has_whole_portable
-from hf_safe_save.findings import Code, warning
+from hf_safe_save.findings import Code, Finding, warning
 from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.log import SeenWarnings
 from hf_safe_save.portable.index import read_index
 from hf_safe_save.portable.stepped import Parameters
 from hf_safe_save.portable.weights import portable_tensors, put, read, restore_wrapper, trained_weights
 from hf_safe_save.trainer.restored import confirm_restored
 from hf_safe_save.trainer.routes import best_is_foreign, best_needs_adapter_file
 from hf_safe_save.trainer.run import Memory, Run
+
+
+class _PuttingRightIsThePlan(SeenWarnings):
+    def is_new(self, finding: Finding) -> bool:
+        return finding.code != Code.RESTORED_WRONGLY and super().is_new(finding)
 
 
 def load_foreign_best(run: Run, meeting: Meeting, best: Path) -> bool:
@@ -30,8 +36,7 @@ def load_foreign_best(run: Run, meeting: Meeting, best: Path) -> bool:
     if lost:
         message = "The best checkpoint has no copy of these that this run can read. They are the last step's."
         run.warn_once(warning(Code.RESUME_INEXACT, message, file=best, tensors=lost))
-    # With that code among those already warned of: here, putting the weights right is the plan.
-    quiet = dataclasses.replace(run, memory=Memory(warned={Code.RESTORED_WRONGLY}))
+    quiet = dataclasses.replace(run, memory=Memory(warned=_PuttingRightIsThePlan()))
     confirm_restored(quiet, meeting, best, trains_on=False)
     return True
 
