@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -98,17 +99,17 @@ class AdapterConfig:
             re.search(rf"(^|\.){re.escape(name)}($|\.)", module) for name in self.names("modules_to_save")
         ):
             return False
-        return self.names_target(module) and self.is_in_layers(module)
+        return self.names_target(module) and self.is_in_layers(module, all)
 
     def names_target(self, module: str) -> bool:
         return not self._selects("exclude_modules", module) and self._selects("target_modules", module)
 
-    def is_in_layers(self, module: str, *, by_any_index: bool = False) -> bool:
-        """Of a name's indices, older releases of PEFT and `layers_pattern` may not take the first."""
+    def is_in_layers(self, module: str, by: Callable[[Iterable[bool]], bool]) -> bool:
+        """Which of a name's indices counts depends on the release of PEFT: `by` is `any` or `all`."""
         if self.text("target_modules") or module in self.names("target_modules") or not self.layers:
             return True
         indices = _LAYER.findall(f".{module}")
-        return any(int(index) in self.layers for index in (indices if by_any_index else indices[:1]))
+        return bool(indices) and by(int(index) in self.layers for index in indices)
 
     @cached_property
     def layers(self) -> frozenset[int]:

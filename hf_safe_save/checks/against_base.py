@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from hf_safe_save.checks.subject import Subject
 from hf_safe_save.findings import Code, Finding, error, warning
 
 Shape = tuple[int, ...]
+_LAYER_INDEX = re.compile(r"\.\d+\.")
 _WRONG_BASE = "Likely cause: the adapter was trained on another model."
 
 
@@ -26,6 +28,8 @@ class BaseModel:
     renames_modules: bool
     # What PEFT itself builds on this base, for methods whose shapes no rule here describes.
     adapter_shapes: Mapping[str, Shape] = field(default_factory=dict)
+    # For each parameter, one name that it has in common with all that are tied to it.
+    ties: Mapping[str, str] = field(default_factory=dict)
 
 
 def adapted_modules(subject: Subject) -> set[str]:
@@ -38,7 +42,10 @@ def adapted_modules(subject: Subject) -> set[str]:
 def check_against_base(subject: Subject, base: BaseModel, tokens: int) -> Iterator[Finding]:
     """`tokens` is the size of the tokenizer beside the adapter, or 0."""
     config, file = subject.config, subject.file
-    whole = {name: _whole_name(name) for name in subject.others if name.startswith("base_model.")}
+    copies = methods.inner_copies(subject.others)
+    whole = {
+        key: _whole_name(copies.get(key, key)) for key in subject.others if key.startswith("base_model.")
+    }
     # A replicated layer has no counterpart in the base.
     has_own_layout = config.fields.get("layer_replication") or config.method in ("SHADOW", "XLORA")
     unknown = [] if has_own_layout else sorted(adapted_modules(subject) - base.modules)
@@ -52,6 +59,7 @@ def check_against_base(subject: Subject, base: BaseModel, tokens: int) -> Iterat
             yield error(Code.BASE_LACKS_MODULE, message, file=file, tensors=unknown)
     elif not has_own_layout:
         yield from _check_complete(subject, base)
+        yield from _check_biases(subject, base, set(whole.values()))
         if stray := [
             key for key, name in whole.items() if name not in base.shapes and ".token_adapter." not in name
         ]:
@@ -110,8 +118,6 @@ def _check_complete(subject: Subject, base: BaseModel) -> Iterator[Finding]:
         built = {methods.in_base(name.rpartition(f".{config.prefix}")[0]) for name in own}
         missing += sorted((built & base.modules) - adapted)
     saved = {_whole_name(key) for key in subject.others}
-    if config.text("bias") == "all" and not any(name.endswith(".bias") for name in saved):
-        missing += [name.removesuffix(".bias") for name in base.shapes if name.endswith(".bias")]
     is_tied = config.fields.get("ensure_weight_tying")
     for listed in config.names("modules_to_save"):
         owners = [f"{module}." for module in base.modules if f".{module}".endswith(f".{listed}")]
@@ -124,6 +130,30 @@ def _check_complete(subject: Subject, base: BaseModel) -> Iterator[Finding]:
         message = (
             f"{len(missing)} modules of {base.name} that the config selects have no tensors. PEFT will leave "
             "them untrained. Likely cause: only some were saved, or the adapter is for a smaller model."
+        )
+        yield error(Code.TENSORS_MISSING, message, file=subject.file, tensors=missing)
+
+
+def _check_biases(subject: Subject, base: BaseModel, saved: set[str]) -> Iterator[Finding]:
+    """`saved` has the base's names of the whole tensors in the file."""
+    setting = subject.config.text("bias") or ""
+    biases = {name for name in base.shapes if name.endswith(".bias")}
+    trained = biases & {f"{module}.bias" for module in adapted_modules(subject)}
+    if setting == "all":
+        # The base may have been built with another head, so a kind of bias that no layer has is no loss.
+        kinds = {_LAYER_INDEX.sub(".", name) for name in saved & biases}
+        has_any = any(name.endswith(".bias") and not methods.HEADS & {*name.split(".")} for name in saved)
+        trained |= {name for name in biases if not has_any or _LAYER_INDEX.sub(".", name) in kinds}
+    elif not setting.endswith("_only"):
+        return
+    covered = {base.ties.get(name, name) for name in saved}
+    if missing := sorted(name for name in trained if base.ties.get(name, name) not in covered):
+        cause = (
+            "PEFT 0.13 and others of its time leave them out" if setting != "all" else "only some were saved"
+        )
+        message = (
+            f"The config has bias={setting!r:.40}, and the file lacks {len(missing)} biases of "
+            f"{base.name} that this trains. What training did to them is not here. Likely cause: {cause}."
         )
         yield error(Code.TENSORS_MISSING, message, file=subject.file, tensors=missing)
 

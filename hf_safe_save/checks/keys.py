@@ -129,7 +129,7 @@ def _parse_all(
         and not methods.is_embedding(key)
         and not any(f".{name}." in f".{key}" for name in saved)
     ]
-    for key in foreign:
+    for key in [*foreign, *methods.inner_copies(keys)]:
         keys[key] = Key(key, (), None)
     return keys, foreign
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 PROMPT = "prompt_embeddings"
@@ -77,6 +79,9 @@ EMBEDDINGS = frozenset(
 )
 
 
+_INSIDE_A_SAVED_MODULE = re.compile(r"\.(?:original_module|modules_to_save)\.")
+
+
 class Part(NamedTuple):
     """`base_model.model.layers.0.q_proj.lora_A.weight` is the part `lora_A.weight` of a module."""
 
@@ -100,6 +105,22 @@ def in_base(name: str) -> str:
 def is_redundant(name: str) -> bool:
     """With a resized vocabulary, PEFT also writes a saved module's inner keys, and loads without them."""
     return ".original_module." in name or name.endswith((".modules_to_save.weight", ".modules_to_save.bias"))
+
+
+def inner_copies(keys: Collection[str]) -> dict[str, str]:
+    """The keys that reach inside a module of `modules_to_save`, each with the plain key that PEFT loads.
+
+    PEFT writes them too for all biases under `bias="all"`, and for resized embeddings.
+    """
+    copies = {}
+    for key in keys:
+        if match := _INSIDE_A_SAVED_MODULE.search(key):
+            module, rest = key[: match.start()], key[match.end() :]
+            # Newer releases leave the adapter's name in.
+            plain = (f"{module}.{rest}", f"{module}.{rest.partition('.')[2]}")
+            if found := next((name for name in plain if name in keys), None):
+                copies[key] = found
+    return copies
 
 
 def is_embedding(name: str) -> bool:

@@ -53,4 +53,4 @@ def _may_be_adapted(module: str, config: AdapterConfig) -> bool:
     owners = (parameter.rpartition(".")[0] for parameter in config.names("target_parameters"))
     if any(not owner or f".{module}".endswith(f".{owner}") for owner in owners):
         return True
-    return config.names_target(module) and config.is_in_layers(module, by_any_index=True)
+    return config.names_target(module) and config.is_in_layers(module, any)

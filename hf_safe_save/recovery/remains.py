@@ -74,11 +74,12 @@ def find_remains(damaged: Examined, config: AdapterConfig, hint: BaseHint) -> Re
         name for finding in damaged.findings if finding.code in _SPOILS_VALUES for name in finding.tensors
     }
     right = right_names([*stored, *lost], config, hint)
-    scanned = {key: found for key, found in scanned.items() if key in right}
+    copies = methods.inner_copies(right)
+    scanned = {key: found for key, found in scanned.items() if key in right and key not in copies}
     remains.names = {
         name
         for key, name in right.items()
-        if not methods.is_redundant(name) and not key.endswith("_flat_param")
+        if key not in copies and not methods.is_redundant(name) and not key.endswith("_flat_param")
     }
     remains.can_fill_in = Code.NOT_GATHERED not in codes
     # An untrained file is a stale copy, whose A matrices are no longer the model's either.

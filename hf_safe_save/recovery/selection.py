@@ -25,7 +25,8 @@ _NEVER_SAVED = re.compile(r"\.ranknum(\.|$)|^word_embeddings\.|\.token_adapter\.
 
 def adapters_in(source: Source, config: AdapterConfig, hint: BaseHint) -> set[str]:
     """The names that the source's keys give away."""
-    return {name for key in source.pieces if (name := parse_key(key, config, hint).adapter)}
+    keys = source.pieces.keys() - methods.inner_copies(source.pieces)
+    return {name for key in keys if (name := parse_key(key, config, hint).adapter)}
 
 
 def check_place(source: Source, config: AdapterConfig, hint: BaseHint, expected: Collection[str]) -> None:
@@ -51,7 +52,8 @@ def select(
         return dict(source.pieces)
     if config.method == "XLORA" and not source.is_adapter_file:
         raise unusable("An X-LoRA adapter cannot be picked out of a model's state.", source.path)
-    keys = {key: parse_key(key, config, hint, (adapter, "default")) for key in source.pieces}
+    copies = methods.inner_copies(source.pieces)
+    keys = {k: parse_key(k, config, hint, (adapter, "default")) for k in source.pieces if k not in copies}
     has_base = not source.is_adapter_file and _holds_the_base(keys, source, config)
     is_named = any(parsed.adapter for parsed in keys.values()) and not source.is_adapter_file
     chosen: dict[str, Piece] = {}
@@ -82,8 +84,12 @@ def select(
         ):
             continue
         chosen[name] = _reconcile(name, chosen[name], piece, source) if name in chosen else piece
-    for name in expected:
-        if name not in chosen and (plain := name.replace(".modules_to_save.", ".")) in chosen:
+    # Beside keys that were right as they stood, PEFT's spare copies stay too.
+    chosen |= {
+        k: source.pieces[k] for k, plain in copies.items() if plain in chosen and source.pieces[k].size
+    }
+    for name, plain in methods.inner_copies(expected).items():
+        if name not in chosen and plain in chosen and ".modules_to_save." in name:
             chosen[name] = chosen[plain]
     if encoder := [name for name in chosen if name.startswith("prompt_encoder.")]:
         if methods.PROMPT not in chosen or config.fields.get("prefix_projection"):

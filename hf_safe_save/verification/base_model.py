@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.against_base import BaseModel, Shape, adapted_modules
-from hf_safe_save.checks.subject import Subject
+from hf_safe_save.checks.subject import BaseHint, Subject
 from hf_safe_save.disk import names
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
@@ -49,6 +49,10 @@ class Base:
                 Code.CANNOT_CHECK, f"The base model's config cannot be loaded: {reason}", file=name
             ) from None
 
+    @property
+    def hint(self) -> BaseHint:
+        return BaseHint(self._config.to_dict())
+
     def describe_for(self, subject: Subject) -> BaseModel:
         """One config serves several classes, whose module names differ. The adapter's own fit best."""
         config = subject.config
@@ -72,6 +76,7 @@ class Base:
             with contextlib.suppress(NotImplementedError, AttributeError):
                 ends.append(getattr(model, getter)())
         hidden = getattr(self._config, "hidden_size", None)
+        first = {id(tensor): name for name, tensor in model.named_parameters()}
         return BaseModel(
             self.name,
             frozenset(modules),
@@ -85,6 +90,7 @@ class Base:
             hidden if ends and getattr(ends[0], "embedding_dim", None) == hidden else None,
             _renames_modules(model),
             _shapes_that_peft_builds(model, subject),
+            {name: first[id(tensor)] for name, tensor in model.named_parameters(remove_duplicate=False)},
         )
 
     def _build(self, class_name: str) -> Any:
