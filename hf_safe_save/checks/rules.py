@@ -52,6 +52,9 @@ def judge_unrecorded(subject: Subject, config_file: object) -> list[Finding]:
         return findings + list(shapes.check_empty(subject))
     # With the keys put right, wrong keys do not also show as missing tensors.
     subject, key_findings = with_right_keys(subject)
+    if old := list(shapes.check_old_layout(subject)):
+        # The rules below would blame the config.
+        return findings + old
     # Wrong keys may be those of several adapters, or match no pattern for that reason alone.
     findings += (
         [] if any(f.code is Code.KEYS_MALFORMED for f in key_findings) else selected.check_selected(subject)

@@ -18,6 +18,24 @@ _EXPERT_STACKS = (".experts", ".experts.base_layer")
 _MATRICES = frozenset(methods.RANK_AXES).union(*_FACTORS, ["ia3_l"]) - {"vera_lambda_d"}
 
 
+def check_old_layout(subject: Subject) -> Iterator[Finding]:
+    """Early PEFT adapted chosen thirds of a fused qkv with one A, and with a grouped convolution as B."""
+    merged = [
+        b.name
+        for parts in subject.modules.values()
+        if "lora_A.weight" in parts and "lora_B.weight" in parts
+        for a, b in [(parts["lora_A.weight"].info, parts["lora_B.weight"].info)]
+        if len(a.shape) == 2 and b.shape[2:] == (1,)
+    ]
+    if merged:
+        message = (
+            f"{len(merged)} modules are in the layout of PEFT's MergedLinear (`enable_lora` in the config), "
+            "where B is a grouped convolution. PEFT 0.3 removed it in 2023. Nothing was lost, but no later "
+            "release loads the file, under any config: load it with peft==0.2.0 and the config that it has."
+        )
+        yield error(Code.OLD_LAYOUT, message, file=subject.file, tensors=merged)
+
+
 def check_empty(subject: Subject) -> Iterator[Finding]:
     empty = [name for name, tensor in subject.tensors.items() if tensor.info.shape == (0,)]
     if not empty:

@@ -7,7 +7,7 @@ from hf_safe_save.findings import Code, Report, Severity, errors_in
 SOUND, DAMAGED, COULD_NOT_CHECK = 0, 1, 2
 
 # These say nothing about whether the adapter is sound.
-_NO_VERDICT = frozenset({Code.CANNOT_CHECK, Code.FORMAT_TOO_NEW, Code.OVER_LIMIT})
+_NO_VERDICT = frozenset({Code.CANNOT_CHECK, Code.FORMAT_TOO_NEW, Code.OVER_LIMIT, Code.NOT_AN_ADAPTER})
 
 
 def status_of(report: Report) -> str:

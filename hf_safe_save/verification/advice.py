@@ -17,7 +17,7 @@ from hf_safe_save.verification.nearby import Match, places_near, run_of
 
 # Their messages already say what to do, or repair cannot help.
 _SELF_CONTAINED = frozenset(
-    {Code.CANNOT_CHECK, Code.FORMAT_TOO_NEW, Code.OVER_LIMIT, Code.LFS_POINTER}
+    {Code.CANNOT_CHECK, Code.FORMAT_TOO_NEW, Code.OVER_LIMIT, Code.LFS_POINTER, Code.OLD_LAYOUT}
     | {Code.BASE_VOCABULARY, Code.BASE_SHAPE, Code.BASE_LACKS_MODULE}
 )
 _NEEDS_CONFIG = WRONG_CONFIG | {Code.CONFIG_MISSING}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,13 +14,14 @@ from hf_safe_save.checks.vllm import check_for_vllm
 from hf_safe_save.disk import layout, names
 from hf_safe_save.disk.history import read_history
 from hf_safe_save.disk.weights import weights_in
-from hf_safe_save.errors import fail
+from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, Report, Severity, note
 from hf_safe_save.verification.adapter import Advance, Examined, examine, reported
 from hf_safe_save.verification.advice import advise
 from hf_safe_save.verification.checkpoint import Judged, check_successive, judge_unit
+from hf_safe_save.verification.foreign import not_an_adapter
 from hf_safe_save.verification.surroundings import check_surroundings, tokenizer_size
-from hf_safe_save.verification.walk import Unit, find_units
+from hf_safe_save.verification.walk import find_units
 
 if TYPE_CHECKING:
     from hf_safe_save.verification.base_model import Base
@@ -93,6 +95,8 @@ def _judge(root: Path, findings: list[Finding], begin: Callable[[int], Advance |
     if not root.is_dir():
         if root.suffix in _NEVER_WEIGHTS and root.name != names.CONFIG:
             raise fail(Code.CANNOT_CHECK, "This is not a file of weights. Name the adapter's folder.")
+        if foreign := not_an_adapter(root):
+            raise failure(foreign)
         weights = None if root.name == names.CONFIG else root
         examined = examine(root.parent, weights, begin(_size(weights or weights_in(root.parent))))
         if weights and (loaded := weights_in(root.parent)) != weights:
@@ -101,7 +105,7 @@ def _judge(root: Path, findings: list[Finding], begin: Callable[[int], Advance |
                 note(Code.WRONG_FORMAT, f"From this folder PEFT loads {instead}.", file=root)
             )
         return [Judged(root, read_history(root.parent), [examined])]
-    units = find_units(root, findings) or [Unit(root, is_checkpoint=False)]
+    units = find_units(root, findings)
     advance = begin(sum(_size(weights_in(folder)) for unit in units for folder in unit.adapters))
     judged = [judge_unit(unit, advance) for unit in units]
     check_successive([unit for unit in judged if unit.is_checkpoint])
@@ -120,7 +124,7 @@ def _further_checks(adapter: Examined, base: Base | None, server: str | None) ->
     yield from adapter.record.caveats if adapter.record else ()
     yield from check_surroundings(adapter.folder, subject, base.name if base else None)
     if server and subject.config.method:
-        yield from SERVERS[server](subject)
+        yield from SERVERS[server](replace(subject, hint=base.hint) if base else subject)
     if base and not rules.is_xlora_expert(subject):
         subject = subject if adapter.record else rules.with_right_keys(subject)[0]
         tokens = tokenizer_size(adapter.folder) or tokenizer_size(layout.folder_above(adapter.folder))

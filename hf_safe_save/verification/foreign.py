@@ -1,0 +1,133 @@
+"""Folders and files that hold no PEFT adapter and have lost none, and what they are instead."""
+
+from __future__ import annotations
+
+import os
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from hf_safe_save.disk import bounded_json, layout, names
+from hf_safe_save.disk.config_file import read_config, read_object
+from hf_safe_save.disk.tensor_files import open_tensors
+from hf_safe_save.disk.value_head import are_of_a_head
+from hf_safe_save.errors import SafeSaveError, failure
+from hf_safe_save.findings import Code, Finding, error, sample
+
+# The files that other libraries write, and what each shows its folder to be.
+_KINDS = {
+    "random_states_*.pkl": "a training state from accelerate's save_state",
+    "*adapters.safetensors": "an adapter of mlx-lm",
+    "*adapters.npz": "an adapter of mlx-lm",
+    "pytorch_lora_weights*": "a LoRA of diffusers",
+    "diffusion_pytorch_model*": "a model of diffusers",
+    "model_index.json": "a pipeline of diffusers",
+    "pytorch_adapter.bin": "an adapter of AdapterHub's `adapters`",
+    "adapter.safetensors": "an adapter of AdapterHub's `adapters`",
+    "*.gguf": "a GGUF adapter or model, for llama.cpp",
+}
+# Only a save of a PEFT adapter leaves these, or a protected save of any kind.
+_OF_AN_ADAPTER = ("adapter_model*", names.SEAL, f"{names.TEMPORARY_PREFIX}*", f"{names.BACKUP_PREFIX}*")
+# These show that a model's save had begun.
+_OF_A_SAVE = (names.MODEL_CARD, names.TRAINING_ARGUMENTS, names.TRAINER_STATE)
+_PEFT_KEY = re.compile(r"(^|\.)(base_model|base_layer|default|prompt_encoder|lora_(embedding_)?[AB])(\.|$)")
+
+
+def not_an_adapter(path: Path) -> Finding | None:
+    """The error that says what `path` is. None if it has a PEFT adapter, or may have lost one."""
+    kind = _kind_of_folder(path) if path.is_dir() else _kind_of_file(path)
+    if kind is None:
+        return None
+    message = f"This is {kind}. There is no PEFT adapter here to check."
+    if path.is_dir() and _has_adapter_in_state(path):
+        message += " The model's weights have one among them, which repair takes out if given --config."
+    return error(Code.NOT_AN_ADAPTER, message, file=path)
+
+
+def refuse_foreign(path: Path) -> None:
+    """For `repair`, once it has found no source: raises if that is because there never was an adapter."""
+    if (finding := not_an_adapter(path)) and not (path.is_dir() and _has_adapter_in_state(path)):
+        raise failure(finding)
+
+
+def _kind_of_folder(folder: Path) -> str | None:
+    present = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    if any(fnmatchcase(name, pattern) for name in present for pattern in _OF_AN_ADAPTER):
+        return None
+    has_save = any(name in present for name in _OF_A_SAVE)
+    if names.CONFIG in present:
+        fields = read_config(folder / names.CONFIG).fields or {}
+        if "peft_type" in fields:
+            return None if has_save else _lone_config(folder, present, fields.get("inference_mode"))
+        return _known_kind(present) or ("the config of mlx-lm" if "lora_parameters" in fields else None)
+    # A Trainer's checkpoint from FSDP or DeepSpeed keeps its adapter in their files.
+    if names.TRAINER_STATE in present and layout.holds_backend_files(folder):
+        return None
+    if kind := _known_kind(present):
+        return kind
+    if _has_adapter_in_state(folder):
+        return None
+    if layout.full_model_files(folder):
+        return "a full model, such as a base or one into which an adapter was merged"
+    is_pefts_card = _is_pefts_card(folder / names.MODEL_CARD)
+    others = [name for name in present if name not in _OF_A_SAVE]
+    if not others or is_pefts_card or names.TRAINING_ARGUMENTS in present or layout.is_checkpoint(folder):
+        return None
+    return f"a folder with {sample(others)}, and with no {names.WEIGHTS} or {names.CONFIG}"
+
+
+def _known_kind(present: list[str]) -> str | None:
+    found = (
+        (kind, name) for pattern, kind in _KINDS.items() for name in present if fnmatchcase(name, pattern)
+    )
+    return next((f"{kind} ({name})" for kind, name in found), None)
+
+
+def _lone_config(folder: Path, present: list[str], inference_mode: object) -> str | None:
+    """PEFT writes a model card, then the weights, and last a config in which `inference_mode` is true."""
+    if layout.is_checkpoint(folder) or layout.is_checkpoint(layout.folder_above(folder)):
+        return None
+    if any(map(layout.is_checkpoint, layout.subfolders(folder))):
+        return "a run in progress, or one that was stopped: it has a config, and no final adapter yet"
+    # transformers saves its own adapters with `inference_mode` false, beside a generation config.
+    if (
+        inference_mode is False
+        and "generation_config.json" not in present
+        and not _has_adapter_in_state(folder)
+    ):
+        return "a config that was saved on its own, as axolotl does before it trains"
+    return None
+
+
+def _is_pefts_card(path: Path) -> bool:
+    try:
+        return b"library_name: peft" in bounded_json.read_bytes(path)
+    except (SafeSaveError, OSError):
+        return False
+
+
+def _has_adapter_in_state(folder: Path) -> bool:
+    """Whether a backend's files or a full model's weights may have an adapter among them."""
+    return layout.holds_backend_files(folder) or any(map(_may_be_of_peft, layout.full_model_files(folder)))
+
+
+def _may_be_of_peft(path: Path) -> bool:
+    """True too for a file that cannot be read, and for a value head, which belongs beside an adapter."""
+    try:
+        keys = read_object(path).get("weight_map") if path.suffix == ".json" else open_tensors(path).tensors
+    except (SafeSaveError, OSError):
+        return True
+    return not (isinstance(keys, dict) and keys) or are_of_a_head(keys) or any(map(_PEFT_KEY.search, keys))
+
+
+def _kind_of_file(path: Path) -> str | None:
+    if path.name == names.CONFIG:
+        return _kind_of_folder(path.parent)
+    if path.name.startswith("adapter_model"):
+        return None
+    if kind := _known_kind([path.name]):
+        return kind
+    # Beside an adapter's config, a file under another name is judged as that adapter's.
+    if layout.holds_adapter(path.parent) or _may_be_of_peft(path):
+        return None
+    return "a file whose tensors are not named as PEFT names an adapter's"
