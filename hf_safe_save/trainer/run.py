@@ -45,6 +45,8 @@ class Memory:
     progress: Progress = field(default_factory=Progress)
     # The checkpoint that is being saved, between the Trainer's save and the end of `on_save`.
     checkpoint: Any = None
+    # True while the Trainer's `_save_checkpoint`, or what replaces it, is running.
+    in_save_checkpoint: bool = False
     # The step whose checkpoint was set aside. Callbacks do not hear of it.
     abandoned_step: int | None = None
     # The Trainer's record of the best checkpoint, as of the last one that was sealed.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,35 +22,53 @@ from hf_safe_save.live.snapshot import Snapshot
 from hf_safe_save.live.view import View
 from hf_safe_save.trainer.confirm import Proofs, adapter_home, mend, sound_snapshot, was_unloaded, write_all
 from hf_safe_save.trainer.guard.model import guard_models, has_own_save, intercepting, serve
-from hf_safe_save.trainer.guard.subclassing import original_class
+from hf_safe_save.trainer.replaced import is_stock, overrides
 from hf_safe_save.trainer.run import Run, Target
 
 
-def overrides(trainer: Any, method: str) -> bool:
-    return method in vars(trainer) or getattr(original_class(trainer), method) is not getattr(Trainer, method)
-
-
-def save_model(run: Run, folder: Path, stock_save: Callable[[], object]) -> Proofs:
-    """Gives what was written, if only the Trainer's own code had a hand in it."""
+def save_model(run: Run, folder: Path, stock_save: Callable[[], object]) -> None:
     started = time.perf_counter()
     guard_models(run)
-    alone = Meeting()
-    views = alone.agree(lambda: [run.view(target) for target in run.targets])
+    views = Meeting().agree(lambda: [run.view(target) for target in run.targets])
+    checkpoint = run.memory.checkpoint
     # A checkpoint has all ranks at hand, and reads the slices even of what happens to be gathered.
-    in_checkpoint = run.memory.checkpoint is not None and run.memory.checkpoint.in_trainer
+    in_checkpoint = checkpoint is not None and checkpoint.in_trainer
     together = any(_needs_peers(view, in_checkpoint) for view in views)
-    timeout = run.timeout if in_checkpoint else run.options.call_timeout
-    advice = every_rank_advice("trainer.save_model() or push_to_hub()")
-    with meet("save_model", timeout, advice) if together else _on_its_own(timeout) as meeting:
-        target = run.targets[0]
-        if target.host.path:
-            # The Trainer saves the wrapper's whole state, and resumes from that.
-            _save_through(run, meeting, views, folder, started, lambda _: stock_save())
-        elif overrides(run.trainer, "_save") or has_own_save(target.host.model):
-            _save_through(run, meeting, views, folder, started, functools.partial(_call_save, run, folder))
-        else:
-            snapshot = sound_snapshot(run, meeting, target, views[0])
-            return meeting.agree(lambda: _save_directly(run, snapshot, folder, started) if run.writes else {})
+    if not in_checkpoint or checkpoint.folder != folder:
+        checkpoint = None
+    # Other code may have swapped the weights around this call, or may make it on some ranks only.
+    is_direct = not overrides(run.trainer, "save_model")
+    if checkpoint and together and is_direct and not overrides(run.trainer, "_save_checkpoint"):
+        proofs = _save(run, checkpoint.meeting, views, folder, started, stock_save)
+        # The ranks have just agreed on the outcome, and need not do so again.
+        checkpoint.in_trainer = False
+    else:
+        timeout = run.timeout if in_checkpoint else run.options.call_timeout
+        advice = every_rank_advice("trainer.save_model() or push_to_hub()")
+        with meet("save_model", timeout, advice) if together else _on_its_own(timeout) as meeting:
+            proofs = _save(run, meeting, views, folder, started, stock_save)
+    if checkpoint:
+        checkpoint.proofs["."] = proofs if is_direct else {}
+
+
+def _save(
+    run: Run,
+    meeting: Meeting,
+    views: list[View],
+    folder: Path,
+    started: float,
+    stock_save: Callable[[], object],
+) -> Proofs:
+    """Gives what was written, if only the Trainer's own code had a hand in it."""
+    target = run.targets[0]
+    if target.host.path or not is_stock(Trainer.save_model):
+        # The Trainer saves a wrapper's whole state, and resumes from that. A patched one has its reasons.
+        _save_through(run, meeting, views, folder, started, lambda _: stock_save())
+    elif overrides(run.trainer, "_save") or has_own_save(target.host.model):
+        _save_through(run, meeting, views, folder, started, functools.partial(_call_save, run, folder))
+    else:
+        snapshot = sound_snapshot(run, meeting, target, views[0])
+        return meeting.agree(lambda: _save_directly(run, snapshot, folder, started) if run.writes else {})
     return {}
 
 
@@ -136,7 +155,8 @@ def _call_save(run: Run, folder: Path, state_dict: dict[str, Any] | None) -> Non
     trainer = run.trainer
     assert trainer is not None
     # Newer Trainers call `_save` on every rank, and older ones on the writers.
-    if run.writes or "should_save" in Trainer._save.__code__.co_names:
+    stock = inspect.unwrap(Trainer._save)
+    if run.writes or (is_stock(stock) and "should_save" in stock.__code__.co_names):
         # Unwrapped, so that `_save` takes it for what it is and never asks FSDP for the state dict.
         outer, trainer.model = trainer.model, run.targets[0].host.model
         try:

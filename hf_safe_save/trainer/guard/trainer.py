@@ -1,13 +1,14 @@
 """The Trainer's methods that the guard takes over.
 
 A guarded Trainer's class is (Front, its own class, Back). A subclass's overrides thus run inside
-Front's, and their `super()` calls land in Back's.
+Front's, and their `super()` calls land in Back's. A method that a script sets on the instance, or on that
+class, would come before Front's, so it gets the same wrapper as Front's has.
 """
 
 from __future__ import annotations
 
 import functools
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,13 @@ from transformers import Trainer
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.trainer import portability
 from hf_safe_save.trainer.checkpoint import CheckpointSave, seal_pending
-from hf_safe_save.trainer.guard import subclassing
+from hf_safe_save.trainer.guard import save_limit, subclassing
 from hf_safe_save.trainer.guard.fsdp1_optimizer import load_optimizer
 from hf_safe_save.trainer.guard.handler import guarding_hooks, others_listen
 from hf_safe_save.trainer.guard.hub import with_atomic_copies
 from hf_safe_save.trainer.guard.model import guard_models, release_models
-from hf_safe_save.trainer.guard.save_model import overrides, save_model
+from hf_safe_save.trainer.guard.save_model import save_model
+from hf_safe_save.trainer.replaced import Wrapper, overrides, unwrap_replaced, wrap_replaced
 from hf_safe_save.trainer.restored import confirm_restored, load_adapters
 from hf_safe_save.trainer.resume import checkpoint_to_resume
 from hf_safe_save.trainer.run import Run
@@ -42,6 +44,7 @@ RELIED_ON = (
 
 def guard_trainer(trainer: Any) -> None:
     subclassing.wrap(trainer, front=Front, back=Back)
+    wrap_replaced(trainer, _WRAPPERS)
 
 
 def protected_run(trainer: Any) -> Run | None:
@@ -54,6 +57,74 @@ def protected_run(trainer: Any) -> Run | None:
 def open_checkpoint(trainer: Any) -> CheckpointSave | None:
     hooks = guarding_hooks(trainer.callback_handler.callbacks)
     return hooks._memory(trainer.args).checkpoint if hooks else None
+
+
+def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    run = protected_run(trainer)
+    if run is None or run.memory.in_save_checkpoint:
+        save(*args, **kwargs)
+        return
+    seal_pending(run.memory)
+    checkpoint = CheckpointSave(run, run.checkpoint_folder(), guarded=True)
+    with checkpoint.abandoned_on_error():
+        # A subclass may count on finding no folder where there was none. Its `super()` marks it then.
+        checkpoint.begin(marks_new_folder=not overrides(trainer, "_save_checkpoint"))
+        checkpoint.in_trainer = run.memory.in_save_checkpoint = True
+        try:
+            # Old checkpoints are deleted by us, after the seal.
+            with save_limit.lifted(trainer.args):
+                save(*args, **kwargs)
+        finally:
+            checkpoint.in_trainer = run.memory.in_save_checkpoint = False
+        # Some ranks may have callbacks that others lack.
+        callbacks = trainer.callback_handler.callbacks
+        others_follow = checkpoint.meeting.decide(lambda: others_listen(callbacks, "on_save"), any)
+        # The Trainer clears this flag when it fires on_save. If it is not set, none will follow.
+        if not trainer.control.should_save:
+            checkpoint.seal()
+        elif others_follow:
+            checkpoint.release()
+
+
+def _around_save_model(trainer: Any, save: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    result = save(*args, **kwargs)
+    checkpoint, folder = open_checkpoint(trainer), args[0] if args else kwargs.get("output_dir")
+    if checkpoint is not None and checkpoint.in_trainer and checkpoint.folder == Path(folder or ""):
+        checkpoint.in_trainer = False
+        # The Trainer's collectives come next, and no rank may enter them if one has failed.
+        if checkpoint.run.backend() != "ddp" or getattr(trainer.state, "best_global_step", None):
+            checkpoint.agree()
+    return result
+
+
+def _push_after_seal(trainer: Any, push: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    if (checkpoint := open_checkpoint(trainer)) and checkpoint.run.memory.in_save_checkpoint:
+        checkpoint.push = functools.partial(push, *args, **kwargs)
+    else:
+        push(*args, **kwargs)
+
+
+def _rotate_after_seal(trainer: Any, rotate: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    if (checkpoint := open_checkpoint(trainer)) and checkpoint.run.memory.in_save_checkpoint:
+        checkpoint.rotate = functools.partial(rotate, *args, **kwargs)
+    else:
+        rotate(*args, **kwargs)
+
+
+def _around_load_best(trainer: Any, load: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    if (run := protected_run(trainer)) and overrides(trainer, "_load_best_model"):
+        run.memory.has_own_best = True
+    return load(*args, **kwargs)
+
+
+_WRAPPERS: dict[str, Wrapper] = {
+    "_save_checkpoint": _around_checkpoint,
+    "save_model": _around_save_model,
+    "_push_from_checkpoint": _push_after_seal,
+    # Not in Front: newer Trainers have no such method, and scripts test for that.
+    "_rotate_checkpoints": _rotate_after_seal,
+    "_load_best_model": _around_load_best,
+}
 
 
 class Front(Trainer):  # type: ignore[misc]
@@ -71,55 +142,22 @@ class Front(Trainer):  # type: ignore[misc]
             if hooks := guarding_hooks(self.callback_handler.callbacks):
                 hooks._memory(self.args).end()
 
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        # A callback may replace a method while training runs.
+        wrap_replaced(self, _WRAPPERS)
+        return super()._maybe_log_save_evaluate(*args, **kwargs)
+
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        run = protected_run(self)
-        if run is None:
-            super()._save_checkpoint(*args, **kwargs)
-            return
-        seal_pending(run.memory)
-        checkpoint = CheckpointSave(run, run.checkpoint_folder(), guarded=True)
-        limit = self.args.save_total_limit
-        with checkpoint.abandoned_on_error():
-            # A subclass may count on finding no folder where there was none. Its `super()` marks it then.
-            checkpoint.begin(marks_new_folder=not overrides(self, "_save_checkpoint"))
-            checkpoint.in_trainer = True
-            try:
-                super()._save_checkpoint(*args, **kwargs)
-            finally:
-                self.args.save_total_limit, checkpoint.in_trainer = limit, False
-            # Some ranks may have callbacks that others lack.
-            callbacks = self.callback_handler.callbacks
-            others_follow = checkpoint.meeting.decide(lambda: others_listen(callbacks, "on_save"), any)
-            # The Trainer clears this flag when it fires on_save. If it is not set, none will follow.
-            if not self.control.should_save:
-                checkpoint.seal()
-            elif others_follow:
-                checkpoint.release()
+        _around_checkpoint(self, super()._save_checkpoint, *args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().save_model(*args, **kwargs)
-        checkpoint, folder = open_checkpoint(self), args[0] if args else kwargs.get("output_dir")
-        if checkpoint is not None and checkpoint.in_trainer and checkpoint.folder == Path(folder or ""):
-            checkpoint.in_trainer = False
-            # The arguments are saved by now. Old checkpoints are deleted by us, after the seal.
-            if self.args.save_total_limit:
-                self.args.save_total_limit = sys.maxsize
-            # The Trainer's collectives come next, and no rank may enter them if one has failed.
-            if checkpoint.run.backend() != "ddp" or getattr(self.state, "best_global_step", None):
-                checkpoint.agree()
-        return result
+        return _around_save_model(self, super().save_model, *args, **kwargs)
 
     def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        push = functools.partial(super()._push_from_checkpoint, *args, **kwargs)
-        if checkpoint := open_checkpoint(self):
-            checkpoint.push = push
-        else:
-            push()
+        _push_after_seal(self, super()._push_from_checkpoint, *args, **kwargs)
 
     def _load_best_model(self, *args: Any, **kwargs: Any) -> Any:
-        if (run := protected_run(self)) and overrides(self, "_load_best_model"):
-            run.memory.has_own_best = True
-        return super()._load_best_model(*args, **kwargs)
+        return _around_load_best(self, super()._load_best_model, *args, **kwargs)
 
     def remove_callback(self, callback: Any) -> None:
         run = protected_run(self)
@@ -156,13 +194,10 @@ class Back(Trainer):  # type: ignore[misc]
             super().save_model(output_dir, _internal_call=_internal_call)
             return
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        proofs = save_model(
-            run, folder, functools.partial(super().save_model, str(folder), _internal_call=True)
-        )
-        checkpoint = run.memory.checkpoint
-        if checkpoint is not None and checkpoint.in_trainer and checkpoint.folder == folder:
-            # A subclass may have swapped the weights around its call.
-            checkpoint.proofs["."] = {} if overrides(self, "save_model") else proofs
+        stock_save = functools.partial(super().save_model, str(folder), _internal_call=True)
+        # `_save` stores the arguments.
+        with save_limit.shown(self.args):
+            save_model(run, folder, stock_save)
         if self.args.push_to_hub and not _internal_call:
             revision = {"revision": self.args.hub_revision} if hasattr(self.args, "hub_revision") else {}
             self.push_to_hub(commit_message="Model save", **revision)
@@ -205,6 +240,7 @@ def _release_if_removed(trainer: Any, run: Run | None) -> None:
     if guarding_hooks(trainer.callback_handler.callbacks) is None:
         if run is not None:
             release_models(run)
+        unwrap_replaced(trainer)
         for guarded in (trainer, trainer.callback_handler, *trainer.callback_handler.callbacks):
             if subclassing.original_class(guarded) is not type(guarded):
                 subclassing.unwrap(guarded)
