@@ -68,6 +68,10 @@ class Transaction:
 
         self.stage(path, write, lambda temporary: _prove(temporary, written.hexdigest(), path))
 
+    def stage_copy(self, source: Path, path: Path) -> None:
+        with open(source, "rb") as file:
+            self.stage_chunks(path, iter(lambda: file.read(READ_BLOCK), b""))
+
     def stage_bytes(self, path: Path, data: bytes) -> None:
         """Leaves alone a file that already holds `data`."""
         if not (path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data):
@@ -113,8 +117,8 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 
 def copy_file(source: Path, path: Path) -> None:
-    with Transaction() as transaction, open(source, "rb") as file:
-        transaction.stage_chunks(path, iter(lambda: file.read(READ_BLOCK), b""))
+    with Transaction() as transaction:
+        transaction.stage_copy(source, path)
         transaction.commit()
 
 
@@ -143,10 +147,14 @@ def sync_path(path: Path) -> int:
         os.close(descriptor)
 
 
+def rename(source: Path, target: Path) -> None:
+    os.rename(source, target)
+
+
 def move_folder(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        os.rename(source, target)
+        rename(source, target)
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise

@@ -13,6 +13,7 @@ SIGTERM_MARKER = "checkpoint-is-incomplete.txt"
 
 SEAL = "safe_save.json"
 FINAL_ADAPTER = "final_adapter"
+FINAL_RECORD = "safe_save_final.json"
 PORTABLE = "portable"
 # Where the adapter goes when the folder holds a full model, to which transformers would apply it.
 BESIDE_FULL_MODEL = "adapter"

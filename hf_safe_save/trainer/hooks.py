@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from hf_safe_save.trainer.final import FinalSave
 from hf_safe_save.trainer.options import Options
 from hf_safe_save.trainer.restored import confirm_restored, drop_stray_adapters
 from hf_safe_save.trainer.run import Memory, Run
+from hf_safe_save.trainer.termination import noting_sigterm
 
 
 class Hooks(TrainerCallback):  # type: ignore[misc]
@@ -48,7 +50,9 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
         seal_pending(memory)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._memory(args).progress.after_step(kwargs.get("optimizer"))
+        memory = self._memory(args)
+        # A callback ahead of this one, such as that for SIGTERM, may have saved this step already.
+        memory.progress.after_step(kwargs.get("optimizer"), is_saved=memory.sealed_step == state.global_step)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if id(args) not in self._led and (run := self._run_for(args, state, kwargs)).targets:
@@ -101,6 +105,9 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
                 confirm_restored(run, meeting, checkpoint, trains_on=True)
             yield
             start.begin(run, meeting, optimizer)
+        # After other callbacks, which may have installed a handler.
+        note = functools.partial(setattr, run.memory, "got_sigterm", True)
+        run.memory.until_end.enter_context(noting_sigterm(note))
 
     @contextlib.contextmanager
     def _around_save(self, run: Run) -> Iterator[None]:

@@ -19,8 +19,8 @@ class Progress:
         groups = getattr(optimizer, "param_groups", None) or ()
         self._rate_is_positive = any(group.get("lr") is None or group["lr"] > 0 for group in groups)
 
-    def after_step(self, optimizer: Any) -> None:
-        if not self.has_stepped:
+    def after_step(self, optimizer: Any, *, is_saved: bool) -> None:
+        if not self.has_stepped and not is_saved:
             # fp16 skips a step whose gradients overflowed.
             self.has_stepped = self._rate_is_positive and not getattr(optimizer, "step_was_skipped", False)
         self.before_step(optimizer)

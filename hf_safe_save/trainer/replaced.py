@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,11 @@ def is_stock(method: object) -> bool:
     return bool(_module_of(method) == Trainer.__module__)
 
 
+def has_own_save_pretrained(model: Any) -> bool:
+    package = _module_of(model.save_pretrained).partition(".")[0]
+    return package not in ("hf_safe_save", "peft", "transformers")
+
+
 @dataclass(eq=False, repr=False)
 class _Wrapped:
     """Not a closure, so that a copy or a pickle of the Trainer calls itself and not the original."""
@@ -36,9 +42,13 @@ class _Wrapped:
     # What the script set on the instance. None stands for whatever the class has at the time of the call.
     replacement: Callable[..., Any] | None
 
+    @property
+    def __wrapped__(self) -> Any:
+        """`inspect.signature` looks for this name."""
+        return self.replacement or _bound(self.trainer, self.name)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        method = self.replacement or getattr(type(self.trainer), self.name).__get__(self.trainer)
-        return self.wrapper(self.trainer, method, *args, **kwargs)
+        return self.wrapper(self.trainer, self.__wrapped__, *args, **kwargs)
 
 
 def wrap_replaced(trainer: Any, wrappers: Mapping[str, Wrapper]) -> None:
@@ -59,6 +69,12 @@ def unwrap_replaced(trainer: Any) -> None:
             del vars(trainer)[name]
             if own.replacement is not None:
                 vars(trainer)[name] = own.replacement
+
+
+def _bound(instance: object, name: str) -> Any:
+    """As if the instance had no attribute of that name."""
+    member = inspect.getattr_static(type(instance), name)
+    return member.__get__(instance, type(instance)) if hasattr(member, "__get__") else member
 
 
 def _is_ours(method: object) -> bool:

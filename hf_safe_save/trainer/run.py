@@ -47,6 +47,9 @@ class Memory:
     checkpoint: Any = None
     # True while the Trainer's `_save_checkpoint`, or what replaces it, is running.
     in_save_checkpoint: bool = False
+    # True while `save_model` is running for the final adapter, which the script did not ask for.
+    in_final_save: bool = False
+    got_sigterm: bool = False
     # The step whose checkpoint was set aside. Callbacks do not hear of it.
     abandoned_step: int | None = None
     # The Trainer's record of the best checkpoint, as of the last one that was sealed.
@@ -58,9 +61,12 @@ class Memory:
     # On writers, once training has begun.
     output_dir: OutputDir | None = None
     warned: SeenWarnings = field(default_factory=SeenWarnings)
+    # What is to be undone when training ends.
+    until_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def end(self) -> None:
         """Gives back what the run holds while it trains. May be called again and again."""
+        self.until_end.close()
         if self.output_dir is not None:
             self.output_dir.leave()
 
@@ -123,6 +129,9 @@ class Run:
     def checkpoint_folder(self) -> Path:
         return self.directory() / f"checkpoint-{self.state.global_step}"
 
+    def final_folder(self) -> Path:
+        return self.directory() / (self.options.subdir or names.FINAL_ADAPTER)
+
     def aside(self) -> Path:
         return self.directory() / names.FAILED
 
@@ -173,6 +182,9 @@ class Run:
         # A script that never has the Trainer save may have given it things that cannot be saved.
         if hasattr(processor, "save_pretrained"):
             processor.save_pretrained(str(folder))
+        self.save_arguments(folder)
+
+    def save_arguments(self, folder: Path) -> None:
         pickled = io.BytesIO()
         try:
             torch.save(self.args, pickled)

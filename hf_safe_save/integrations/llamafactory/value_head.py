@@ -79,14 +79,6 @@ class HeadCallback(TrainerCallback):  # type: ignore[misc]
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
         return None if calling_run(args) else super().on_save(args, state, control, **kwargs)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (run := calling_run(args)) is None:
-            return
-        with run.meet("value_head") as meeting:
-            head = live_head(run, meeting).gather(meeting, run.writes)
-            final = run.directory() / (run.options.subdir or names.FINAL_ADAPTER)
-            meeting.agree(lambda: _write_head(_head_file(run, final), head) if run.writes else None)
-
 
 def _save(run: Run, meeting: Meeting, folder: Path) -> tuple[Proofs, Values]:
     started = time.perf_counter()

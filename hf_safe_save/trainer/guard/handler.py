@@ -61,7 +61,7 @@ class _GuardedHandler(CallbackHandler):  # type: ignore[misc]
             elif run.targets:
                 follow = others_listen(self.callbacks, event)
                 final = stack.enter_context(hooks._around_train_end(run, others_follow=follow))
-                for snapshot in final.snapshots:
+                for snapshot in final.snapshots.values():
                     lend = functools.partial(_serve_other_trainers, run, snapshot)
                     stack.enter_context(intercepting(snapshot.view.model, lend))
             stack.enter_context(_leading(self.callbacks, args))

@@ -7,6 +7,7 @@ class, would come before Front's, so it gets the same wrapper as Front's has.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +22,7 @@ from hf_safe_save.trainer.guard import save_limit, subclassing
 from hf_safe_save.trainer.guard.fsdp1_optimizer import load_optimizer
 from hf_safe_save.trainer.guard.handler import guarding_hooks, others_listen
 from hf_safe_save.trainer.guard.hub import with_atomic_copies
-from hf_safe_save.trainer.guard.model import guard_models, release_models
+from hf_safe_save.trainer.guard.model import guard_models, keeping_adapters, release_models
 from hf_safe_save.trainer.guard.save_model import save_model
 from hf_safe_save.trainer.replaced import Wrapper, overrides, unwrap_replaced, wrap_replaced
 from hf_safe_save.trainer.restored import confirm_restored, load_adapters
@@ -87,7 +88,12 @@ def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any,
 
 
 def _around_save_model(trainer: Any, save: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-    result = save(*args, **kwargs)
+    hooks = guarding_hooks(trainer.callback_handler.callbacks)
+    with contextlib.ExitStack() as stack:
+        if hooks is not None and hooks._memory(trainer.args).in_final_save:
+            for target in hooks._run_of(trainer).targets:
+                stack.enter_context(keeping_adapters(target.host.model))
+        result = save(*args, **kwargs)
     checkpoint, folder = open_checkpoint(trainer), args[0] if args else kwargs.get("output_dir")
     if checkpoint is not None and checkpoint.in_trainer and checkpoint.folder == Path(folder or ""):
         checkpoint.in_trainer = False
