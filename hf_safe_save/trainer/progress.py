@@ -21,8 +21,7 @@ class Progress:
 
     def after_step(self, optimizer: Any, *, is_saved: bool) -> None:
         if not self.has_stepped and not is_saved:
-            # fp16 skips a step whose gradients overflowed.
-            self.has_stepped = self._rate_is_positive and not getattr(optimizer, "step_was_skipped", False)
+            self.has_stepped = self._rate_is_positive and not _was_skipped(optimizer)
         self.before_step(optimizer)
 
     def watch(self, adapter: tuple[str, str], record: DigestRecord) -> None:
@@ -33,6 +32,14 @@ class Progress:
             return False
         before, self.watched[adapter] = self.watched[adapter], _fingerprint(record)
         return self.has_stepped and before == self.watched[adapter]
+
+
+def _was_skipped(optimizer: Any) -> bool:
+    """fp16 skips a step whose gradients overflowed. Of a fused optimizer's, only the loss scaler knows."""
+    scaler = getattr(optimizer, "scaler", None)
+    # The count of steps since the last overflow. It is read from the device only until one step was taken.
+    has_overflowed = scaler is not None and scaler.state_dict().get("_growth_tracker") == 0
+    return has_overflowed or bool(getattr(optimizer, "step_was_skipped", False))
 
 
 def _fingerprint(record: DigestRecord) -> int:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from transformers import TrainerCallback
 
-from hf_safe_save.live.gather import collective_device
+from hf_safe_save.distributed.devices import collective_device
 from hf_safe_save.trainer.guard import save_limit, subclassing
 from hf_safe_save.trainer.guard.handler import guarding_hooks
 
@@ -51,7 +51,7 @@ class _AtStepEnd(TrainerCallback):  # type: ignore[misc]
     def _stop_if_asked(self, args: Any, control: Any) -> None:
         asked = self.jit_manager.is_checkpoint_requested
         if args.world_size > 1:
-            votes = torch.tensor(int(asked), device=collective_device(iter([args.device])))
+            votes = torch.tensor(int(asked), device=collective_device([args.device]))
             dist.all_reduce(votes)
             asked = bool(votes.item())
         if asked:

@@ -26,7 +26,7 @@ from hf_safe_save.trainer.guard.model import guard_models, keeping_adapters, rel
 from hf_safe_save.trainer.guard.save_model import save_model
 from hf_safe_save.trainer.replaced import Wrapper, overrides, unwrap_replaced, wrap_replaced
 from hf_safe_save.trainer.restored import confirm_restored, load_adapters
-from hf_safe_save.trainer.resume import checkpoint_to_resume
+from hf_safe_save.trainer.resume import checkpoint_to_resume, loading_known_state
 from hf_safe_save.trainer.run import Run
 from hf_safe_save.trainer.start import refuse_unsupported
 
@@ -181,7 +181,7 @@ class Back(Trainer):  # type: ignore[misc]
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         run = protected_run(self) if resume_from_checkpoint else None
         if run and (chosen := checkpoint_to_resume(run, resume_from_checkpoint)):
-            with portability.resuming(run, chosen):
+            with portability.resuming(run, chosen), loading_known_state(run, chosen):
                 return super().train(str(chosen), *args, **kwargs)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
