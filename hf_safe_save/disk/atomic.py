@@ -7,6 +7,7 @@ import errno
 import os
 import shutil
 import socket
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -22,12 +23,18 @@ from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 
 # How object stores and FUSE mounts say that they have no rename or no fsync.
-UNSUPPORTED = frozenset({errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EXDEV})
+# ENOTSUP and EOPNOTSUPP differ on macOS.
+UNSUPPORTED = frozenset(
+    {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, errno.EXDEV}
+)
 # Small enough to be hashed while it is still in the processor's cache.
 READ_BLOCK = 256 * 1024
 _WRITE_BLOCK = 4 * 2**20
 _ABANDONED_AFTER_SECONDS = 3600
 _STALE_LOCK_SECONDS = 30
+_RENAME_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)
+# Windows' IO_REPARSE_TAG_MOUNT_POINT.
+_JUNCTION = 0xA0000003
 
 Chunks = Iterable[bytes | memoryview]
 
@@ -50,6 +57,13 @@ class Transaction:
     def stage(self, path: Path, write: Callable[[BinaryIO], object], prove: Callable[[Path], None]) -> None:
         """`prove` is given the synced temporary file, and raises unless it holds what `write` meant."""
         path.parent.mkdir(parents=True, exist_ok=True)
+        for _, other in self._staged:
+            if other.name == path.name and other != path and other.parent.samefile(path.parent):
+                message = (
+                    f"This is the same file as {other}, by a link or on a file system that ignores case, so "
+                    "one would replace the other. Give the adapters other names."
+                )
+                raise fail(Code.BAD_ARGUMENT, message, file=path)
         temporary = temporary_name(path.parent)
         self._staged.append((temporary, path))
         with open(temporary, "xb") as file:
@@ -140,7 +154,14 @@ def sync_path(path: Path) -> int:
             return 0
         raise
     try:
-        _sync(descriptor)
+        try:
+            _sync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EBADF:
+                raise
+            # Windows syncs only what is open for writing. What cannot be opened so, we did not just write.
+            with contextlib.suppress(PermissionError, IsADirectoryError), open(path, "r+b") as file:
+                _sync(file.fileno())
         # On NFS, only an open file is sure to show what another node wrote.
         return os.fstat(descriptor).st_size
     finally:
@@ -148,7 +169,20 @@ def sync_path(path: Path) -> int:
 
 
 def rename(source: Path, target: Path) -> None:
-    os.rename(source, target)
+    """On Windows, `target` must not exist."""
+    _patiently(os.rename, source, target)
+
+
+def _patiently(move: Callable[[Path, Path], None], source: Path, target: Path) -> None:
+    """Windows moves nothing that is open, and virus scanners and indexers open each new file briefly."""
+    for pause in _RENAME_PAUSES:
+        try:
+            return move(source, target)
+        except PermissionError as error:
+            if error.errno != errno.EACCES:
+                raise
+        time.sleep(pause)
+    return move(source, target)
 
 
 def move_folder(source: Path, target: Path) -> None:
@@ -171,13 +205,19 @@ def move_folder(source: Path, target: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    if folder.is_symlink():
+    if _is_link(folder):
         # What it points to may be another run's.
         remove_quietly(folder)
         return
     # The state goes first, so that what a kill leaves is never taken for a checkpoint.
     remove_quietly(folder / names.TRAINER_STATE)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_link(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.is_symlink() or getattr(os.lstat(path), "st_reparse_tag", 0) == _JUNCTION
+    return False
 
 
 def remove_quietly(path: Path) -> None:
@@ -218,6 +258,12 @@ def _host() -> str:
 def _sync(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":
+            import fcntl
+
+            # There, fsync leaves the bytes in the drive's cache. Not every file system has this call.
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise
@@ -234,7 +280,7 @@ def _prove(file: Path, digest: str, final: Path) -> None:
 
 def _publish(temporary: Path, path: Path) -> None:
     try:
-        os.replace(temporary, path)
+        _patiently(os.replace, temporary, path)
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise
