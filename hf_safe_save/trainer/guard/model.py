@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import inspect
 import os
 import time
@@ -15,7 +16,9 @@ from typing import Any, NoReturn
 import huggingface_hub
 from peft import PeftModel
 from transformers import PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME
 
+from hf_safe_save.disk import names
 from hf_safe_save.live.given import given_tensors
 from hf_safe_save.live.history import history_of
 from hf_safe_save.live.image import value_from
@@ -25,6 +28,7 @@ from hf_safe_save.live.pulse import global_rank
 from hf_safe_save.live.save import Request, log_saved, save, write_snapshot
 from hf_safe_save.live.snapshot import Snapshot, require_sound
 from hf_safe_save.live.tree import Host, is_host
+from hf_safe_save.live.view import View
 from hf_safe_save.trainer.guard import subclassing
 from hf_safe_save.trainer.run import Run
 
@@ -153,11 +157,22 @@ def _save_pretrained(
     contents = replace(protection.contents, save_embedding_layers=embeddings)
     save(Host(model, "", ()), request, contents, protection.timeout, each_node=protection.each_node)
     if given.get("push_to_hub") and not isinstance(model, PeftModel) and request.is_main_process:
-        _push(request.directory, given)
+        _push(request.directory, _files_of(View(Host(model, "", ()), contents), request), given)
 
 
-def _push(directory: Path, given: dict[str, Any]) -> None:
-    """transformers' `save_pretrained(push_to_hub=True)`."""
+def _files_of(view: View, request: Request) -> list[str]:
+    """What the save wrote. Times cannot tell: a file that is already right is left alone."""
+    weights = names.WEIGHTS if request.safe_serialization else names.PICKLED_WEIGHTS
+    folders = view.folders(request.selected_adapters).values()
+    files = [
+        Path(folder, name) for folder in folders for name in (names.CONFIG, weights, names.INITIAL_WEIGHTS)
+    ]
+    files += [Path(GENERATION_CONFIG_NAME)] if view.model.can_generate() else []
+    return [file.as_posix() for file in files]
+
+
+def _push(directory: Path, files: list[str], given: dict[str, Any]) -> None:
+    """transformers' `save_pretrained(push_to_hub=True)`. Whatever else lies in the folder may be private."""
     if global_rank() == 0:
         api = huggingface_hub.HfApi(token=given.get("token"))
         repository = api.create_repo(
@@ -168,5 +183,5 @@ def _push(directory: Path, given: dict[str, Any]) -> None:
             folder_path=directory,
             commit_message=given.get("commit_message"),
             create_pr=given.get("create_pr"),
-            ignore_patterns=["_*", "checkpoint-*"],
+            allow_patterns=[glob.escape(file) for file in files],
         )

@@ -21,7 +21,7 @@ from hf_safe_save.trainer.checkpoint import CheckpointSave, seal_pending
 from hf_safe_save.trainer.guard import save_limit, subclassing
 from hf_safe_save.trainer.guard.fsdp1_optimizer import load_optimizer
 from hf_safe_save.trainer.guard.handler import guarding_hooks, others_listen
-from hf_safe_save.trainer.guard.hub import with_atomic_copies
+from hf_safe_save.trainer.guard.hub import safe_push
 from hf_safe_save.trainer.guard.model import guard_models, keeping_adapters, release_models
 from hf_safe_save.trainer.guard.save_model import save_model
 from hf_safe_save.trainer.replaced import Wrapper, overrides, unwrap_replaced, wrap_replaced
@@ -209,7 +209,10 @@ class Back(Trainer):  # type: ignore[misc]
             self.push_to_hub(commit_message="Model save", **revision)
 
     def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with_atomic_copies(super()._push_from_checkpoint)(*args, **kwargs)
+        safe_push(super()._push_from_checkpoint)(*args, **kwargs)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        return safe_push(super().push_to_hub)(*args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         if not _load_adapters(self, resume_from_checkpoint):

@@ -1,0 +1,93 @@
+"""Which files reach the Hub. Its client is replaced, and filters them with its own code."""
+
+import concurrent.futures
+from pathlib import Path
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import transformers
+from huggingface_hub.utils import filter_repo_objects
+
+from hf_safe_save import SafeAdapterSave
+from support import ranks
+from support.faults import FileOperations
+from support.training import Trainer, build_trainer, lora_config, on, train
+
+pytestmark = pytest.mark.core
+
+
+def record_uploads():
+    """Call it inside a rank."""
+    uploads = []
+
+    def upload_folder(*_, folder_path, allow_patterns=None, ignore_patterns=None, **kwargs):
+        files = [p.relative_to(folder_path).as_posix() for p in Path(folder_path).rglob("*") if p.is_file()]
+        uploads.append(
+            set(filter_repo_objects(files, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns))
+        )
+        done = concurrent.futures.Future()
+        done.set_result(None)
+        return done
+
+    for name, mock in (
+        ("upload_folder", upload_folder),
+        ("create_repo", lambda *_, **k: SimpleNamespace(repo_id="a/b")),
+    ):
+        setattr(huggingface_hub.HfApi, name, mock)
+        if hasattr(transformers.trainer, name):
+            setattr(transformers.trainer, name, mock)
+    Trainer.create_model_card = lambda *args, **kwargs: None
+    return uploads
+
+
+def test_save_pretrained_uploads_only_what_it_wrote(base, tmp_path):
+    def adapt(model):
+        model.add_adapter(lora_config())
+        return model
+
+    def job():
+        uploads = record_uploads()
+        model = train("single", base, tmp_path, [SafeAdapterSave()], adapt=adapt, max_steps=2).model
+        # The second save finds its config in place already.
+        for _ in range(2):
+            model.save_pretrained(tmp_path, push_to_hub=True)
+        return uploads
+
+    (tmp_path / "patients.csv").write_text("private")
+    written = {"adapter_config.json", "adapter_model.safetensors", "generation_config.json"}
+    assert ranks.run(1, job)[0].value == [written, written]
+
+
+def test_the_trainer_pushes_no_working_file_from_any_folder(base, tmp_path):
+    def job():
+        uploads = record_uploads()
+        trainer = build_trainer("single", base, tmp_path, [SafeAdapterSave()], push_to_hub=True, max_steps=2)
+        trainer.train()
+        trainer.push_to_hub()
+        return uploads
+
+    for name in (
+        "_safe_save_tmp.host.1.a",
+        "_safe_save_previous.README.md",
+        "_failed/weights",
+        "__init__.py",
+    ):
+        (tmp_path / "export" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "export" / name).touch()
+    during, at_the_end = ranks.run(1, job)[0].value
+    for files in (during, at_the_end):
+        assert {file for file in files if file.startswith("export/")} == {"export/__init__.py"}
+    assert "final_adapter/adapter_model.safetensors" in at_the_end
+
+
+def test_the_final_adapter_is_written_where_no_push_looks(base, tmp_path):
+    def job():
+        operations = FileOperations(tmp_path)
+        arm = on("on_epoch_end", lambda *_: setattr(operations, "armed", True))
+        train("single", base, tmp_path, [SafeAdapterSave(guard_trainer=False), arm], save_strategy="no")
+        return [operation for operation in operations.seen if operation.startswith("write")]
+
+    writes = ranks.run(1, job)[0].value
+    assert writes
+    assert all(write.startswith("write /_") for write in writes)
