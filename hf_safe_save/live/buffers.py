@@ -31,23 +31,31 @@ def changed_buffers(view: View) -> list[str]:
     history = view.history
     if not view.contents.save_trained_base_weights:
         return []
+    kept = history.trained | {
+        view.plan.base[n].live for n in (history.base.carried if history.base else ()) if n in view.plan.base
+    }
     if history.first_buffers is None:
-        return running_statistics(view)
-    for name in view.plan.watched_buffers:
-        first = history.first_buffers.get(name)
-        if first is not None and name not in history.trained and _differs(first, view.held(name).local):
+        kept.update(running_statistics(view))
+    for name, first in (history.first_buffers or {}).items():
+        if (
+            name not in kept
+            and name in view.plan.kinds
+            and differs_beyond_casts(first, view.held(name).local)
+        ):
             history.trained.add(name)
-    return [name for name in view.plan.watched_buffers if name in history.trained]
+            kept.add(name)
+    return [name for name in view.plan.watched_buffers if name in kept]
 
 
-def _differs(first: torch.Tensor, now: torch.Tensor) -> bool:
+def differs_beyond_casts(first: torch.Tensor, now: torch.Tensor) -> bool:
+    """`first` is on the host."""
     if first.shape != now.shape:
         # A cache that grew, which PEFT could not load into a new model.
         return False
     now = now.detach().cpu()
     # FSDP casts buffers at its first forward pass, and sometimes back.
-    casts = [first.to(dtype) for dtype in (torch.bfloat16, torch.float16) if first.is_floating_point()]
-    return not any(_equal(before.to(now.dtype), now) for before in (first, *casts))
+    routes = (first.dtype, torch.bfloat16, torch.float16) if first.is_floating_point() else (first.dtype,)
+    return not any(_equal(first.to(dtype).to(now.dtype), now) for dtype in routes)
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -1,60 +1,60 @@
-"""`path_initial_model_for_weight_conversion`: PiSSA and its like, as a plain LoRA on the original base.
+"""Converts a live LoRA whose initialization rewrote its base to a plain one on the original base.
 
-Training began from W - B0 A0, so the change is B A - B0 A0: one LoRA of twice the rank. PEFT's own
-conversion loads a second adapter into the live model, which a sharded model does not allow.
+PEFT's own conversion loads a second adapter into the live model, which a sharded model does not allow.
 """
 
 from __future__ import annotations
 
 import json
-import math
+from collections.abc import Mapping
 from pathlib import Path
-
-import torch
 
 from hf_safe_save.disk import atomic, bounded_json, names
 from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
-from hf_safe_save.live.image import Image, value_from
+from hf_safe_save.live.image import Image, describe_values, piece_of, value_from, value_in
 from hf_safe_save.live.peft_format import config_text
 from hf_safe_save.live.write import load_tensors
+from hf_safe_save.recovery.conversion import converted, converted_record
+from hf_safe_save.recovery.pieces import Piece
+
+
+def on_original_base(image: Image) -> Image:
+    """The same image, unless it needs converting."""
+    return _converted(image, image.initial) if image.initial else image
 
 
 def convert(image: Image, initial: Path) -> Image:
-    config = dict(image.config)
+    """`path_initial_model_for_weight_conversion`: `initial` is the folder of the adapter before training."""
+    config = image.config
     if config["peft_type"] != "LORA":
         raise fail(Code.BAD_ARGUMENT, f"Only a LoRA can be converted, and this is {config['peft_type']}.")
-    if config.get("use_rslora") and (config.get("rank_pattern") or config.get("alpha_pattern")):
-        raise fail(
-            Code.BAD_ARGUMENT, "A LoRA with use_rslora and a rank or alpha pattern cannot be converted."
-        )
     weights = weights_in(initial)
     if weights is None:
         raise fail(Code.BAD_ARGUMENT, "The folder of the initial adapter holds no weights.", file=initial)
-    first = load_tensors(weights)
-    values = dict(image.values)
-    for key, value in image.values.items():
-        if ".lora_A." in key or ".lora_B." in key:
-            if key not in first or first[key].shape != value.shape:
-                message = "The initial adapter does not match the live one."
-                raise fail(Code.SHAPE_MISMATCH, message, file=weights, tensors=[key])
-            is_a = ".lora_A." in key
-            joined = torch.cat([value.tensor(), first[key] if is_a else -first[key]], dim=0 if is_a else 1)
-            values[key] = value_from(joined)
-    if unsound := [key for key, value in values.items() if not value.is_sound]:
+    first = {key: value_from(tensor) for key, tensor in load_tensors(weights).items()}
+    factors = [key for key in image.values if ".lora_A." in key or ".lora_B." in key]
+    if unfit := [key for key in factors if key not in first or first[key].shape != image.values[key].shape]:
+        message = "The initial adapter does not match the live one."
+        raise fail(Code.SHAPE_MISMATCH, message, file=weights, tensors=unfit)
+    if unsound := [key for key in factors if not first[key].is_sound]:
         raise fail(
             Code.NOT_FINITE, "The initial adapter holds NaN or infinity.", file=weights, tensors=unsound
         )
-
-    config["init_lora_weights"] = True
-    config["r"] *= 2
-    config["lora_alpha"] *= math.sqrt(2) if config.get("use_rslora") else 2
-    for pattern in ("rank_pattern", "alpha_pattern"):
-        if config.get(pattern):
-            config[pattern] = {key: 2 * number for key, number in config[pattern].items()}
     _mark_as_plain(initial / names.CONFIG)
-    return image.changed(values, config)
+    return _converted(image, {key: piece_of(first[key]) for key in factors})
+
+
+def _converted(image: Image, initial: Mapping[str, Piece]) -> Image:
+    before = {key: piece_of(value) for key, value in image.values.items()}
+    after, config = converted(before, image.config, initial)
+    values = {
+        key: image.values[key] if piece is before[key] else value_in(piece) for key, piece in after.items()
+    }
+    return Image(
+        image.adapter, values, config, converted_record(image.record, describe_values(values), config)
+    )
 
 
 def _mark_as_plain(path: Path) -> None:

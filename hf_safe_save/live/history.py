@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_safe_save.adapter.known_base import KnownBase
 from hf_safe_save.findings import Finding
 from hf_safe_save.live.pulse import global_rank
 from hf_safe_save.live.tree import Host
 from hf_safe_save.live.vocabulary import base_vocabulary, vocabulary_of
-from hf_safe_save.log import logger
+from hf_safe_save.log import SeenWarnings, logger
 
 
 @dataclass
@@ -24,6 +25,8 @@ class History:
     first_rows: int | None = None
     # Tensors of the base model that were ever trainable or changed. Freezing one again does not undo that.
     trained: set[str] = field(default_factory=set)
+    # How the base compares with the one that the adapter names; None until that has been established.
+    base: KnownBase | None = None
     # The base model's buffers when training began; None if we were not there.
     first_buffers: dict[str, torch.Tensor] | None = None
     # An FSDP unit around the model may hold some of its parameters, and cannot be found from inside.
@@ -34,13 +37,12 @@ class History:
     drift_cause: str | None = None
     plans: dict[object, Any] = field(default_factory=dict)
     model_cards: dict[object, bytes] = field(default_factory=dict)
-    _warned: set[object] = field(default_factory=set)
+    _warned: SeenWarnings = field(default_factory=SeenWarnings)
 
     def warn_once(self, finding: Finding) -> None:
         """Call it on every rank or on the first."""
-        if finding.code not in self._warned and global_rank() == 0:
+        if self._warned.is_new(finding) and global_rank() == 0:
             logger.warning("%s", finding)
-        self._warned.add(finding.code)
 
 
 _HISTORIES: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()

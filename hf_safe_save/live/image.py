@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from hf_safe_save.adapter.caveats import base_record, caveats_of
+from hf_safe_save.adapter.source import TORCH_TYPES
 from hf_safe_save.checks.against_live import compare
 from hf_safe_save.disk.digests import DigestRecord, arithmetic_fields
 from hf_safe_save.disk.tensors import TensorInfo, adapter_digest, digest_of
@@ -17,6 +20,7 @@ from hf_safe_save.live import peft_format, raw, skeleton
 from hf_safe_save.live.plan import AdapterPlan
 from hf_safe_save.live.raw import Bytes
 from hf_safe_save.live.view import View
+from hf_safe_save.recovery.pieces import Piece
 
 
 class Value(NamedTuple):
@@ -43,6 +47,14 @@ def value_from(tensor: torch.Tensor, may_be_infinite: bool = False) -> Value:
     return value_of(raw.host_bytes(tensor), tensor.dtype, tuple(tensor.shape), may_be_infinite)
 
 
+def piece_of(value: Value) -> Piece:
+    return Piece(raw.dtype_name(value.dtype), value.shape, lambda: value.data.data)
+
+
+def value_in(piece: Piece) -> Value:
+    return value_of(np.frombuffer(piece.read(), np.uint8), TORCH_TYPES[piece.dtype], piece.shape)
+
+
 def may_be_infinite(view: View, name: str) -> bool:
     """Masks and observers' bounds are buffers. VB-LoRA fills a loaded top-k with -inf."""
     return not view.plan.slots[name].is_parameter or ".vblora_logits" in name
@@ -56,6 +68,8 @@ class Image:
     values: dict[str, Value]
     config: dict[str, Any]
     record: DigestRecord
+    # The factors that were taken out of the base, if loading does not take them out again.
+    initial: Mapping[str, Piece] = field(default_factory=dict)
 
     @property
     def digest(self) -> str:
@@ -66,8 +80,8 @@ class Image:
         return sum(value.data.size for value in self.values.values())
 
     def changed(self, values: dict[str, Value], config: dict[str, Any]) -> Image:
-        record = replace(self.record, tensors=_describe(values), config=arithmetic_fields(config))
-        return Image(self.adapter, values, config, record)
+        record = replace(self.record, tensors=describe_values(values), config=arithmetic_fields(config))
+        return replace(self, values=values, config=config, record=record)
 
 
 def make_image(view: View, adapter: str, live: Mapping[str, Value], buffers: list[str]) -> Image:
@@ -81,7 +95,7 @@ def make_image(view: View, adapter: str, live: Mapping[str, Value], buffers: lis
         t._replace(dtype=raw.dtype_name(values[k].dtype)) if k in values else t
         for k, t in plan.expected.items()
     ]
-    if findings := compare(expected, _describe(values)):
+    if findings := compare(expected, describe_values(values)):
         raise failure(*findings)
 
     sources = dict(plan.sources)
@@ -91,17 +105,22 @@ def make_image(view: View, adapter: str, live: Mapping[str, Value], buffers: lis
     sources.update(buffer_keys)
     config = getattr(view.model, "config", None)
     record = DigestRecord(
-        _describe(values),
+        describe_values(values),
         arithmetic_fields(plan.config),
         getattr(config, "_commit_hash", None) or plan.config.get("revision"),
         view.history.base_vocabulary,
         (*plan.base_keys, *buffer_keys),
         tuple(key for key, name in sources.items() if may_be_infinite(view, name)),
+        base_record(view, adapter),
+        tuple(caveats_of(view, adapter, buffers)),
     )
-    return Image(adapter, values, plan.config, record)
+    known = view.history.base
+    return Image(
+        adapter, values, plan.config, record, known.initial if known and record.base.initial_adapter else {}
+    )
 
 
-def _describe(values: Mapping[str, Value]) -> tuple[TensorInfo, ...]:
+def describe_values(values: Mapping[str, Value]) -> tuple[TensorInfo, ...]:
     return tuple(TensorInfo(key, raw.dtype_name(v.dtype), v.shape, v.digest) for key, v in values.items())
 
 

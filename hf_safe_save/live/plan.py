@@ -14,6 +14,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from torch import nn
 
+from hf_safe_save.adapter.base_tensors import BaseTensor, base_paths, find_base_tensors
 from hf_safe_save.disk.tensors import TensorInfo, digest_of
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
@@ -38,7 +39,7 @@ class AdapterPlan:
     sources: dict[str, str]
     # The live tensors that must be gathered.
     needs: tuple[str, ...]
-    # The keys that hold trained tensors of the base model.
+    # The keys that hold tensors of the base model which are trained, or which loading does not give.
     base_keys: tuple[str, ...]
     embeddings: bool | str
     config: dict[str, Any]
@@ -56,7 +57,9 @@ class Plan:
     adapter_of: dict[str, str]
     # Buffers of the base model that training may change.
     watched_buffers: tuple[str, ...]
-    tuner_layers: tuple[int, ...]
+    # By their place among the modules, with their path in the base model.
+    tuner_layers: dict[int, str]
+    base: dict[str, BaseTensor]
     embedding_rows: int | None
     # The embeddings that are saved only because the base model's vocabulary is unknown.
     saved_in_doubt: tuple[str, ...]
@@ -101,6 +104,7 @@ class _Planner:
         )
         self.owned = {self.slots[name].source for name in self.owners.adapter_of}
         self.saved_in_doubt: set[str] = set()
+        self.base = find_base_tensors(modules, self.slots.values(), self.kinds, self.owners.adapter_of)
 
     def plan(self) -> Plan:
         rows = self._embedding_rows()
@@ -112,13 +116,19 @@ class _Planner:
         self.history.trained |= self.trainable - self.owned
         adapters = {name: self._plan_adapter(name) for name in self.model.peft_config}
         summary = [(name, [(n, self.kinds[n]) for n in adapter.needs]) for name, adapter in adapters.items()]
+        paths = base_paths(self.modules)
         return Plan(
             adapters,
             self.slots,
             self.kinds,
             self.owners.adapter_of,
             self._watched_buffers(),
-            tuple(i for i, module in enumerate(self.modules) if isinstance(module, BaseTunerLayer)),
+            {
+                i: paths[i] or ""
+                for i, module in enumerate(self.modules)
+                if isinstance(module, BaseTunerLayer)
+            },
+            self.base,
             rows,
             tuple(sorted(self.saved_in_doubt)),
             digest_of(repr(summary).encode()),
@@ -133,7 +143,7 @@ class _Planner:
 
         base_keys = []
         saved = set(sources.values())
-        for name in sorted(self.history.trained - saved) if self.contents.save_trained_base_weights else ():
+        for name in sorted(self._of_the_base() - saved) if self.contents.save_trained_base_weights else ():
             key = peft_format.key_prefix(self.model) + name
             if name in self.kinds and self.slots[name].is_parameter and key not in tensors:
                 tensors[key], sources[key] = self.skeleton.state[name], name
@@ -148,6 +158,16 @@ class _Planner:
             embeddings,
             peft_format.config_fields(self.model, adapter),
         )
+
+    def _of_the_base(self) -> set[str]:
+        """The tensors that loading the base model does not give back."""
+        carried = (
+            [self.base[name] for name in self.history.base.carried if name in self.base]
+            if self.history.base
+            else []
+        )
+        wants_embeddings = self.contents.save_embedding_layers is not False
+        return self.history.trained | {t.live for t in carried if wants_embeddings or not t.is_embedding}
 
     def _file_tensors(self, adapter: str) -> tuple[dict[str, torch.Tensor], bool | str]:
         def ask(embeddings: bool | str) -> dict[str, torch.Tensor]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from hf_safe_save.live.snapshot import Snapshot, take_snapshot
 from hf_safe_save.live.tree import Host
 from hf_safe_save.live.view import View
 from hf_safe_save.live.write import load_tensors
+
+_BUCKET_BYTES = 32 << 20
 
 
 class SavedAdapter(NamedTuple):
@@ -66,17 +69,34 @@ def find_differences(
 
 
 def put_right(meeting: Meeting, differences: Differences) -> None:
-    """Every rank calls this. The leader sends each tensor, as other nodes may not see the checkpoint."""
-    held = {name: differences.view.held(name) for name in differences.wrong}
+    """Every rank calls this."""
+    send_values(meeting, differences.view, differences.wrong, differences.values.__getitem__)
+
+
+def send_values(
+    meeting: Meeting, view: View, names: list[str], value_of: Callable[[str], torch.Tensor]
+) -> None:
+    """Writes whole tensors into the live model. Every rank calls this, and only the leader calls `value_of`.
+
+    The leader sends each, as other nodes may not see the checkpoint.
+    """
+    held = {name: view.held(name) for name in names}
     device = collective_device(h.local.device for h in held.values()) if meeting.size > 1 else "cpu"
-    largest = max(tensor.size for tensor in held.values())
-    buffer = meeting.agree(lambda: torch.empty(largest, dtype=torch.uint8, device=device))
-    for name, tensor in held.items():
-        data = buffer[: tensor.size]
+    size = min(max(tensor.size for tensor in held.values()), _BUCKET_BYTES) if meeting.size > 1 else 0
+    bucket = meeting.agree(lambda: torch.empty(size, dtype=torch.uint8, device=device))
+
+    def whole(name: str) -> torch.Tensor:
         if meeting.leads:
-            data.copy_(raw.as_bytes(differences.values[name].to(tensor.dtype)))
-        if meeting.size > 1:
-            dist.broadcast(data, src=meeting.leader)
+            return raw.as_bytes(value_of(name).to(held[name].dtype))
+        return torch.empty(held[name].size, dtype=torch.uint8, device="cpu")
+
+    for name, tensor in held.items():
+        # A rank that fails here must not leave the others in a collective.
+        data = meeting.agree(functools.partial(whole, name))
+        for part in data.split(size) if size else ():
+            dist.broadcast(bucket[: len(part)].copy_(part), src=meeting.leader)
+            if not meeting.leads:
+                part.copy_(bucket[: len(part)])
         assign(tensor, data.view(tensor.dtype).view(tensor.shape), meeting.rank)
 
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from hf_safe_save.adapter.base_check import check_base
 from hf_safe_save.disk import names
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, Report, size_text, warning
@@ -49,6 +50,8 @@ class Request:
     peft_prefix: bool = True
     # Where weights that are refused for their values go.
     aside: Path | None = None
+    # Whether to compare the base with the stored one first, if no Trainer has done so.
+    checks_base: bool = False
 
 
 def save_adapter(
@@ -79,6 +82,7 @@ def save_adapter(
         is_main_process,
         safe_serialization,
         None if initial is None else Path(initial),
+        checks_base=True,
     )
     contents = Contents(save_embedding_layers, save_trained_base_weights)
     return save(only_host(model), request, contents, checked_timeout(timeout))
@@ -128,10 +132,27 @@ def save(
             return _save_alone(host, view, head, request, absent, timeout, started)
         node = int(os.environ.get("LOCAL_RANK", 0)) - meeting.rank if each_node else 0
         wish = [os.path.abspath(request.directory), node] if request.is_main_process else None
-        # The first of the ranks that name the same folder writes it.
-        writers = meeting.decide(lambda: wish, lambda wishes: [wishes.index(w) for w in wishes if w])
+        is_unchecked = request.checks_base and view.history.base is None
+        writers, checks_base = meeting.decide(lambda: [wish, is_unchecked], _first_wishes)
+        if checks_base:
+            view = _with_known_base(meeting, host, view, adapters, given)
         snapshot = take_snapshot(meeting, view, adapters, meeting.rank in writers, given)
         return _finish(meeting, snapshot, head, request, meeting.rank in writers, started)
+
+
+def _first_wishes(answers: list[Any]) -> tuple[list[int], bool]:
+    """The first of the ranks that name the same folder writes it."""
+    wishes = [wish for wish, _ in answers]
+    return [wishes.index(wish) for wish in wishes if wish], any(is_unchecked for _, is_unchecked in answers)
+
+
+def _with_known_base(
+    meeting: Meeting, host: Host, view: View, adapters: list[str], given: Mapping[str, torch.Tensor]
+) -> View:
+    for notice in check_base(meeting, take_snapshot(meeting, view, adapters, meeting.leads, given)):
+        if pulse.global_rank() == 0:
+            logger.info("%s", notice)
+    return meeting.agree(lambda: View(host, view.contents))
 
 
 def _save_alone(
@@ -158,6 +179,10 @@ def _save_alone(
     adapters = list(view.folders(request.selected_adapters))
     with pulse.beating(timeout):
         given = given_tensors(view, adapters, request.state_dict)
+        is_unchecked = request.checks_base and request.is_main_process and view.history.base is None
+        # Of a sharded base, a rank alone could not save what it finds.
+        if is_unchecked and all(len(view.held(t.live).peers) == 1 for t in view.plan.base.values()):
+            view = _with_known_base(alone, host, view, adapters, given)
         snapshot = take_snapshot(alone, view, adapters, request.is_main_process, given)
         report = _finish(alone, snapshot, head, request, request.is_main_process, started)
     return Report(report.path, (*left_out, *report.findings))
@@ -191,13 +216,16 @@ def write_snapshot(snapshot: Snapshot, request: Request) -> dict[str, Image]:
 
 def log_saved(directory: Path, images: Iterable[Image], ranks: int, started: float) -> None:
     images = list(images)
+    caveats = sorted({str(caveat.code) for image in images for caveat in image.record.caveats})
     logger.info(
-        "Saved and verified %d tensors (%s) from %d rank%s in %.2f s: %s",
+        "%s %d tensors (%s) from %d rank%s in %.2f s%s: %s",
+        "Saved" if caveats else "Saved and verified",
         sum(len(image.values) for image in images),
         size_text(sum(image.size for image in images)),
         ranks,
         "s" if ranks > 1 else "",
         time.perf_counter() - started,
+        f", which as they are do not give back the live model ({', '.join(caveats)})" if caveats else "",
         directory,
     )
 

@@ -68,6 +68,10 @@ class View:
         active = self.model.active_adapters
         return [name for name in (active() if callable(active) else active) if name in self.plan.adapters]
 
+    def merged_adapters(self) -> list[str]:
+        layers = (self.modules[index] for index in self.plan.tuner_layers)
+        return sorted({name for layer in layers for name in vars(layer).get("merged_adapters", ())})
+
     def folders(self, selected: Iterable[str] | None = None) -> dict[str, str]:
         """For each adapter, its folder relative to the one that is saved to."""
         names = list(self.plan.adapters if selected is None else selected)

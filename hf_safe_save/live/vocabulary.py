@@ -26,7 +26,7 @@ def base_vocabulary(config: Any, locations: list[str]) -> int | None:
     """As in the config.json of the first of `locations` that is a folder or in the Hub's cache."""
     for location in locations:
         try:
-            path = _config_file(location, getattr(config, "_commit_hash", None))
+            path = config_file(location, getattr(config, "_commit_hash", None))
             if path is not None:
                 fields = json.loads(path.read_text(encoding="utf-8"))
                 size = fields.get("vocab_size")
@@ -37,11 +37,15 @@ def base_vocabulary(config: Any, locations: list[str]) -> int | None:
     return None
 
 
-def _config_file(location: str, revision: str | None) -> Path | None:
+def config_file(location: str, revision: str | None) -> Path | None:
+    """The config.json of a model in a folder or in the Hub's cache."""
     local = Path(location, names.MODEL_CONFIG)
     if local.is_file():
         return local
-    cached = try_to_load_from_cache(location, names.MODEL_CONFIG, revision=revision)
+    try:
+        cached = try_to_load_from_cache(location, names.MODEL_CONFIG, revision=revision)
+    except ValueError:  # Not the name of a repository.
+        return None
     return Path(cached) if isinstance(cached, str) else None
 
 

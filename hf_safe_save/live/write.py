@@ -12,6 +12,7 @@ import torch
 from hf_safe_save.checks.against_live import compare
 from hf_safe_save.disk import atomic, names
 from hf_safe_save.disk.atomic import Transaction
+from hf_safe_save.disk.digests import DigestRecord
 from hf_safe_save.disk.tensors import TensorInfo
 from hf_safe_save.disk.weights import read_digests, stage_weights
 from hf_safe_save.errors import fail
@@ -20,6 +21,7 @@ from hf_safe_save.live.image import Image, value_from
 from hf_safe_save.live.peft_format import config_text
 from hf_safe_save.live.raw import describe
 from hf_safe_save.live.view import View
+from hf_safe_save.recovery.conversion import described
 
 
 def write_adapters(
@@ -36,12 +38,18 @@ def write_adapters(
             folder = directory / relative
             atomic.clear_temporaries(folder)
             transaction.stage_bytes(folder / names.CONFIG, config_text(image.config))
+            if image.initial:
+                first = DigestRecord(described(image.initial), image.record.config)
+                factors = {key: piece.read() for key, piece in image.initial.items()}
+                stage_weights(transaction, folder / names.INITIAL_WEIGHTS, first, factors)
             if pickled:
                 stage_pickle(transaction, folder / names.PICKLED_WEIGHTS, image)
             else:
                 data = {key: value.data.data for key, value in image.values.items()}
                 stage_weights(transaction, folder / names.WEIGHTS, image.record, data)
         transaction.commit()
+    for relative in (relative for relative, image in images.items() if not image.initial):
+        (directory / relative / names.INITIAL_WEIGHTS).unlink(missing_ok=True)
     if not isinstance(view.model, peft.PeftModel) and view.model.can_generate():
         view.model.generation_config.save_pretrained(directory)
     for relative in images if pickled else ():

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from hf_safe_save.disk import layout, names
 from hf_safe_save.disk.checkpoints import list_checkpoints
+from hf_safe_save.disk.digests import arithmetic_fields, read_record
+from hf_safe_save.disk.tensor_files import open_tensors
+from hf_safe_save.disk.tensors import adapter_digest
 from hf_safe_save.errors import SafeSaveError, fail
-from hf_safe_save.findings import Code, Finding, Report, error
+from hf_safe_save.findings import Code, Finding, Report, error, note
+from hf_safe_save.recovery.assembly import Rebuilt
 from hf_safe_save.recovery.configs import given_config
+from hf_safe_save.recovery.conversion import converted, converted_record, described, read_initial
 from hf_safe_save.recovery.output import check_output, write_output
+from hf_safe_save.recovery.pieces import Piece
 from hf_safe_save.recovery.search import Begin, Found, Search
 from hf_safe_save.verification.adapter import examine
 from hf_safe_save.verification.nearby import run_of
@@ -42,7 +50,8 @@ def repair_with_progress(path: PathLike, output: PathLike, config: PathLike | No
             try:
                 # A config that was given is that of the only adapter, or of the one at the top.
                 applies = inside == "." or len(wanted) == 1
-                found[inside] = Search(examine(folder, weights), given if applies else None, begin).run()
+                search = Search(examine(folder, weights), given if applies else None, begin)
+                found[inside] = _on_original_base(search.run())
             except SafeSaveError as refusal:
                 findings += refusal.findings
         if len(found) < len(wanted):
@@ -61,6 +70,30 @@ def repair_with_progress(path: PathLike, output: PathLike, config: PathLike | No
         if subject := examine(target / inside).subject:
             findings += check_surroundings(target / inside, subject)
     return Report(os.fspath(output), tuple(findings))
+
+
+def _on_original_base(found: Found) -> Found:
+    """Converts an adapter that was saved with the factors which its initialization took out of the base."""
+    record, fields = found.rebuilt.record, found.config.fields
+    paths = [path for folder in found.folders if (path := folder / names.INITIAL_WEIGHTS).exists()]
+    digest = record.base.initial_adapter
+    if digest is None and paths and not record.base.dtype:
+        # The weights came from a file with no record of the base, so the config must show that they belong.
+        first = read_record(open_tensors(paths[0]).metadata, paths[0])
+        digest = (
+            adapter_digest(first.tensors) if first and first.config == arithmetic_fields(fields) else None
+        )
+    if digest is None:
+        return found
+    home = paths[0].parent if paths else found.folders[0]
+    data = found.rebuilt.data
+    tensors = {t.name: Piece(t.dtype, t.shape, partial(data.__getitem__, t.name)) for t in record.tensors}
+    pieces, config = converted(tensors, fields, read_initial(home, digest))
+    message = f"It was converted to a LoRA of rank {config['r']}, which is exact on the original base model."
+    findings = [*found.rebuilt.findings, note(Code.RECOVERED, message, file=home / names.INITIAL_WEIGHTS)]
+    data = {key: piece.read() for key, piece in pieces.items()}
+    rebuilt = Rebuilt(data, converted_record(record, described(pieces), config), findings)
+    return replace(found, rebuilt=rebuilt, config=found.config._replace(fields=config))
 
 
 def _adapters_at(source: Path) -> dict[str, tuple[Path, Path | None]]:

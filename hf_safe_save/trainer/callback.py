@@ -23,13 +23,15 @@ class SafeAdapterSave(Hooks):
     Args:
         subdir: A folder for a second copy in each checkpoint, and the name of the final adapter's folder.
         save_embedding_layers: As in PEFT, but "auto" never asks the network.
-        save_trained_base_weights: Whether base parameters unfrozen by hand, and buffers that training
-            changed, go into the adapter's file.
+        save_trained_base_weights: Whether tensors of the base go into the adapter's file if they are
+            trained, or are not what loading the base gives.
         guard_trainer: False leaves the Trainer and the model as they are, and uses the hooks alone.
         on_checkpoint_failure: "continue" sets a failed checkpoint aside and trains on.
         timeout: Seconds to wait for a rank that has not come to a save. By default 300 for a save that
             the script calls, and the run's `ddp_timeout` for those that the Trainer makes.
         portable: Also save optimizer state that any backend and world size can resume.
+        on_changed_model: "warn" allows a resume onto another base model, or with a config that computes
+            something else.
     """
 
     def __init__(
@@ -42,10 +44,19 @@ class SafeAdapterSave(Hooks):
         on_checkpoint_failure: Literal["raise", "continue"] = "raise",
         timeout: float | None = None,
         portable: bool = False,
+        on_changed_model: Literal["raise", "warn"] = "raise",
     ) -> None:
         contents = Contents(save_embedding_layers, save_trained_base_weights)
         super().__init__(
-            Options(checked_subdir(subdir), contents, guard_trainer, on_checkpoint_failure, timeout, portable)
+            Options(
+                checked_subdir(subdir),
+                contents,
+                guard_trainer,
+                on_checkpoint_failure,
+                timeout,
+                portable,
+                on_changed_model,
+            )
         )
 
     def attach(self, trainer: Any) -> None:

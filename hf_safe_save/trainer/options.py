@@ -21,6 +21,7 @@ class Options:
     on_checkpoint_failure: str
     timeout: float | None
     portable: bool
+    on_changed_model: str = "raise"
 
     def __post_init__(self) -> None:
         require_flag("guard_trainer", self.guard_trainer)
@@ -30,6 +31,9 @@ class Options:
             message = (
                 f'on_checkpoint_failure must be "raise" or "continue", not {self.on_checkpoint_failure!r}.'
             )
+            raise fail(Code.BAD_ARGUMENT, message)
+        if self.on_changed_model not in ("raise", "warn"):
+            message = f'on_changed_model must be "raise" or "warn", not {self.on_changed_model!r}.'
             raise fail(Code.BAD_ARGUMENT, message)
 
     @property

@@ -15,6 +15,7 @@ from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.trainer.callers import resumed_from
 from hf_safe_save.trainer.routes import best_is_foreign, choose_route
 from hf_safe_save.trainer.run import Run
+from hf_safe_save.trainer.same_model import require_same_configs
 
 if TYPE_CHECKING:
     from hf_safe_save.portable.resume import Resume
@@ -56,6 +57,7 @@ def resuming(run: Run, checkpoint: Path) -> Iterator[None]:
     """On every rank, around a `train()` that resumes from `checkpoint`."""
     with run.meet("route") as meeting:
         resume = _plan(run, meeting, checkpoint)
+        require_same_configs(run, meeting, checkpoint)
         takes_over = resume is not None or meeting.from_leader(lambda: _best_is_foreign(run, checkpoint))
     with contextlib.ExitStack() as stack:
         if takes_over:

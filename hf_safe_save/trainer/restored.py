@@ -41,9 +41,8 @@ def load_adapters(run: Run, checkpoint: Path) -> bool:
                 peft.set_peft_model_state_dict(model, tensors, adapter_name=adapter)
         except (RuntimeError, KeyError) as error:
             method = model.peft_config[adapter].peft_type.value
-            message = (
-                f"PEFT cannot load this file into the live {method} adapter {adapter!r}: {str(error)[:600]}"
-            )
+            reason = " ".join(str(error).split())[:600]
+            message = f"PEFT cannot load this file into the live {method} adapter {adapter!r}: {reason}"
             raise fail(Code.RESTORED_WRONGLY, message, file=weights) from error
     if files:
         load_added_adapters(run, checkpoint)

@@ -9,17 +9,26 @@ from typing import Any
 import transformers
 from transformers import PreTrainedModel
 
+from hf_safe_save.adapter.base_check import check_base
+from hf_safe_save.adapter.same_run import resumed_in
 from hf_safe_save.disk import atomic, names
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, warning
-from hf_safe_save.live.buffers import remember_buffers, running_statistics
+from hf_safe_save.live.buffers import changed_buffers, remember_buffers, running_statistics
 from hf_safe_save.live.meaning import meaning_warnings, tokenizer_warnings
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.live.snapshot import take_snapshot
 from hf_safe_save.live.tree import unwrap
 from hf_safe_save.live.view import View
 from hf_safe_save.trainer import portability
+from hf_safe_save.trainer.callers import resumed_from
 from hf_safe_save.trainer.run import Run, Target, batches_per_epoch
+from hf_safe_save.trainer.same_model import (
+    adapter_folders,
+    announce,
+    notice_learning_rate,
+    require_same_configs,
+)
 
 
 def refuse_unsupported(run: Run) -> None:
@@ -51,12 +60,18 @@ def begin(run: Run, meeting: Meeting, optimizer: Any) -> None:
     run.memory.run_id = meeting.from_leader(lambda: uuid.uuid4().hex)
     run.memory.progress.before_step(optimizer)
     remember_best(run)
-    meeting.in_turn(run.writes, lambda: _clear_temporaries(run.directory()))
-    meeting.agree(lambda: _try_folder(run.directory()) if run.writes else None)
+    checkpoint = resumed_from(run.trainer) if run.state.global_step > 0 else None
+    if run.state.global_step > 0:
+        require_same_configs(run, meeting, checkpoint)
+        notice_learning_rate(run, optimizer)
     for target in run.targets:
-        _try_gather(run, meeting, target)
+        _try_gather(run, meeting, target, checkpoint)
+    meeting.in_turn(
+        run.writes, lambda: _clear_temporaries(run.directory()) if run.output_dir().enter() else None
+    )
+    meeting.agree(lambda: _try_folder(run.directory()) if run.writes else None)
     portability.check_at_start(run, meeting, optimizer)
-    if outside := _trained_outside(run, optimizer):
+    if not run.memory.outside_is_handled and (outside := _trained_outside(run, optimizer)):
         message = (
             f"{len(outside)} trained parameters lie outside the PEFT model, and the Trainer does not save "
             "them. Save them yourself, or move them into the base model and list them in modules_to_save."
@@ -82,9 +97,15 @@ def _try_folder(directory: Path) -> None:
         transaction.stage_chunks(directory / names.SEAL, [b"Is this folder writable?"])
 
 
-def _try_gather(run: Run, meeting: Meeting, target: Target) -> None:
+def _try_gather(run: Run, meeting: Meeting, target: Target, checkpoint: Path | None) -> None:
     view = meeting.agree(lambda: _first_view(run, target))
-    snapshot = take_snapshot(meeting, view, list(view.plan.adapters), run.writes)
+    adapters, folders = list(view.plan.adapters), list(adapter_folders(view, target, checkpoint).values())
+    resumed = meeting.agree(lambda: resumed_in(folders) if checkpoint else None)
+    snapshot = take_snapshot(meeting, view, adapters, run.writes or meeting.leads)
+    announce(run, check_base(meeting, snapshot, resumed))
+    view = meeting.agree(lambda: run.view(target))
+    if meeting.decide(lambda: view.plan is not snapshot.view.plan, any):
+        snapshot = take_snapshot(meeting, view, adapters, run.writes)
     learning = [
         adapter
         for adapter in view.active_adapters() or view.plan.adapters
@@ -99,10 +120,10 @@ def _try_gather(run: Run, meeting: Meeting, target: Target) -> None:
         )
         run.warn_once(warning(Code.NOTHING_TRAINABLE, message))
     buffers = running_statistics(view) if run.options.contents.save_trained_base_weights else []
-    for finding in meaning_warnings(view, view.plan.adapters, buffers) + tokenizer_warnings(
-        view, run.processing_class
-    ):
-        view.history.warn_once(finding)
+    if meeting.leads:
+        findings = meaning_warnings(view, adapters, sorted({*buffers, *changed_buffers(view)}))
+        for finding in findings + tokenizer_warnings(view, run.processing_class):
+            view.history.warn_once(finding)
 
 
 def _own_tensors(view: View, adapter: str) -> set[str]:

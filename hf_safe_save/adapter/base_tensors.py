@@ -1,0 +1,96 @@
+"""The base model's tensors inside a PEFT model, under the names that they have without PEFT."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hf_safe_save.live.ownership import is_pefts
+from hf_safe_save.live.tree import Slot, wrapped_name
+from hf_safe_save.live.vocabulary import embedding_layers
+
+# The attributes in which PEFT's modules keep what they wrap.
+_WRAPPED = frozenset({"base_layer", "base_model", "model", "original_module", "token_adapter"})
+
+
+class BaseTensor(NamedTuple):
+    # Its name in the live model, under which it is gathered and saved.
+    live: str
+    # Its names in the base model. A tied tensor has several.
+    names: tuple[str, ...]
+    is_embedding: bool
+    # Its elements are codes, and not the weights themselves.
+    is_quantized: bool
+    # Every adapter has its own copy in `modules_to_save`, so this one is never used.
+    is_replaced: bool
+
+
+def base_paths(modules: list[nn.Module]) -> list[str | None]:
+    """For each of `modules_of(model)`, its name in the base model; None if PEFT added it.
+
+    A module of PEFT's that wraps one of the base has that one's name.
+    """
+    paths: list[str | None] = [""]
+    from_peft = functools.cache(is_pefts)
+    for module, path in zip(modules, paths, strict=False):
+        inner, is_peft = wrapped_name(module), from_peft(type(module))
+        for name in (name for name, child in module._modules.items() if child is not None):
+            if path is None or name == inner or (is_peft and name in _WRAPPED):
+                paths.append(path)
+            else:
+                paths.append(None if is_peft else f"{path}.{name}".lstrip("."))
+    return paths
+
+
+def base_model_of(modules: list[nn.Module]) -> Any:
+    """The model that was given to PEFT, or None."""
+    tops = (module for module, path in zip(modules, base_paths(modules), strict=True) if path == "")
+    return next((top for top in tops if not is_pefts(type(top)) and not wrapped_name(top)), None)
+
+
+def find_base_tensors(
+    modules: list[nn.Module],
+    slots: Iterable[Slot],
+    kinds: Mapping[str, tuple[tuple[int, ...], torch.dtype]],
+    adapter_of: Mapping[str, str],
+) -> dict[str, BaseTensor]:
+    """By the first of each one's names."""
+    paths, from_peft = base_paths(modules), functools.cache(is_pefts)
+    output = embedding_layers(modules[0])[1]
+    in_output = set(map(id, output.modules())) if isinstance(output, nn.Module) else set()
+    places: dict[str, list[Slot]] = {}
+    for slot in slots:
+        if paths[slot.module] is not None and not from_peft(type(modules[slot.module])):
+            places.setdefault(slot.source, []).append(slot)
+    copies = {(name.partition(".modules_to_save.")[0], adapter) for name, adapter in adapter_of.items()}
+
+    def is_replaced(slot: Slot) -> bool:
+        wrapper, found, _ = slot.name.partition(".original_module.")
+        return bool(found) and all((wrapper, adapter) in copies for adapter in modules[0].peft_config)  # type: ignore[union-attr]
+
+    tensors = {}
+    for live, own in places.items():
+        # Files keep a tied tensor under the name of the input embedding.
+        own.sort(key=lambda slot: not isinstance(modules[slot.module], nn.Embedding))
+        module, dtype = modules[own[0].module], kinds[live][1]
+        names = tuple(dict.fromkeys(f"{paths[slot.module]}.{slot.attribute}".lstrip(".") for slot in own))
+        tensors[names[0]] = BaseTensor(
+            live,
+            names,
+            isinstance(module, nn.Embedding) or id(module) in in_output,
+            own[0].is_parameter and _is_quantized(module, own[0].attribute, dtype),
+            all(map(is_replaced, own)),
+        )
+    return tensors
+
+
+def _is_quantized(module: nn.Module, attribute: str, dtype: torch.dtype) -> bool:
+    # For FSDP, bitsandbytes keeps its codes in a float type. torchao's tensors only claim one.
+    is_disguised = "quant_state" in vars(module) or type(
+        module._parameters.get(attribute)
+    ).__module__.startswith(("torchao", "optimum"))
+    return not dtype.is_floating_point or dtype.itemsize == 1 or (is_disguised and attribute != "bias")

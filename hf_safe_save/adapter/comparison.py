@@ -1,0 +1,172 @@
+"""Compares samples of the live base model with the stored one, and sorts the differences by their remedy.
+
+Only one rank does this. `base_check.py` brings it the samples.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_safe_save.adapter.base_tensors import base_model_of
+from hf_safe_save.adapter.rebuilt import Rebuilt, rebuild
+from hf_safe_save.adapter.rewriting import is_moved, is_repeated, loading_gives, lora_layers
+from hf_safe_save.adapter.source import Source, as_tensor, locate
+from hf_safe_save.disk.stored import StoredTensor
+from hf_safe_save.formats.fingerprint import Sample, agree
+from hf_safe_save.formats.model_weights import FLOATS, stored_sample
+from hf_safe_save.live import raw
+from hf_safe_save.live.view import View
+
+# The fields of a model's config that change what it computes and none of its tensors.
+_ARITHMETIC = re.compile(
+    r"(?!.*dropout)(.*(rope|rotary|_eps|softcap|scal(e|ing|ar)|multiplier|sliding_window|per_tok|activation).*"
+    r"|hidden_act)"
+)
+
+
+class Comparison:
+    """`samples` has those of the live base that could be read, by their names in the base."""
+
+    def __init__(self, view: View, adapter: str, samples: dict[str, Sample]) -> None:
+        self._view, self._tensors, self.live = view, view.plan.base, samples
+        base, fields = base_model_of(view.modules), view.plan.adapters[adapter].config
+        self.location = locate(base, fields)
+        folder = self.location.folder if self.location else None
+        self.rebuilt = rebuild(base, folder, fields, view.model.peft_config[adapter])
+        self.is_quantized = any(tensor.is_quantized for tensor in self._tensors.values())
+        # What loading gives, where that is known, and the tensors that it takes from the file as they are.
+        self.stored: dict[str, Sample] = {}
+        self.files: dict[str, StoredTensor] = {}
+        # Tensors that loading draws at random, or gives other values.
+        self.drawn: set[str] = set()
+        self.differing: set[str] = set()
+        # Tensors that only one of the two models has, or that have other shapes; and fields of the config.
+        self.misfits: set[str] = set()
+        self.settings: list[str] = []
+        self.is_compared = False
+        if self.location and self.rebuilt:
+            self._compare(Source(self.location.tensors, base, self.rebuilt.fresh), self.rebuilt, base)
+
+    def dtype(self) -> str | None:
+        """Of most of the base's weights."""
+        sizes: Counter[torch.dtype] = Counter()
+        for tensor in self._tensors.values():
+            shape, dtype = self._view.plan.kinds[tensor.live]
+            sizes[dtype] += math.prod(shape)
+        return (
+            "quantized" if self.is_quantized else raw.dtype_name(sizes.most_common()[0][0]) if sizes else None
+        )
+
+    def is_frozen(self, name: str) -> bool:
+        tensor = self._tensors[name]
+        return not tensor.is_replaced and tensor.live not in self._view.history.trained
+
+    def rewritten_by(self, adapter: str, factors: Mapping[str, torch.Tensor]) -> tuple[list[str], bool]:
+        """The weights that the adapter's initialization rewrote, and whether loading repeats that.
+
+        They no longer count as differing. `factors` are the adapter's first, if those are known.
+        """
+        fields = self._view.plan.adapters[adapter].config
+        layers = {n: layer for n, layer in lora_layers(self._view, adapter).items() if self.is_frozen(n)}
+        compared = [name for name in layers if name in self.stored and name in self.live]
+        moved = [
+            name
+            for name in compared
+            if name in self.differing and layers[name].a in factors
+            if is_moved(self.live[name], self.stored[name], layers[name].sampled_product(factors))
+        ]
+        if not (layers and is_repeated(fields, next(iter(layers.values())))):
+            # Two factors of twice the rank cannot stand in for these.
+            moved = [] if fields.get("target_parameters") or fields.get("alora_invocation_tokens") else moved
+            self.differing -= set(moved)
+            return moved, False
+        # An adapter that has trained no longer adds up. Building it again is slow, so one layer must do.
+        if others := [name for name in compared if name not in moved and name in self.files]:
+            name = min(others, key=lambda name: self.files[name].size)
+            if not loading_gives(fields, layers[name], as_tensor(self.files[name]), self.live[name]):
+                self.differing = (self.differing | set(others)) - set(moved)
+                return moved, True
+        self.differing -= layers.keys()
+        return list(layers), True
+
+    def _compare(self, source: Source, rebuilt: Rebuilt, base: Any) -> None:
+        kinds, absent = self._view.plan.kinds, []
+        for name, tensor in self._tensors.items():
+            origins = [origin for alias in tensor.names for origin in rebuilt.origins.get(alias, ())]
+            found = next((origin for origin in origins if origin in source), None)
+            shape, is_parameter = kinds[tensor.live][0], self._view.plan.slots[tensor.live].is_parameter
+            sample = source.sample(found) if found else None
+            if sample is not None and (sample.shape == shape or tensor.is_quantized):
+                self.stored[name] = sample
+                self.files.update({name: source.plain[found]} if found in source.plain else {})
+            if not self.is_frozen(name) or tensor.is_quantized:
+                continue
+            if not origins or (rebuilt.fresh[origins[0]].shape != shape and not tensor.is_embedding):
+                self.misfits.update([name] if is_parameter else [])
+            elif found is None:
+                absent += [name] if is_parameter else []
+            elif sample is not None and sample.shape != shape:
+                self.drawn.add(name)
+            elif (
+                sample is not None and name in self.live and not agree(self.live[name].values, sample.values)
+            ):
+                self.differing.add(name)
+        self.drawn.update(name for name in absent if self._is_drawn(name, source, base))
+        self.misfits.update(self._lacking(rebuilt))
+        if self.is_quantized:
+            # Quantizers add, fuse and drop tensors as they like.
+            self.misfits.clear()
+        self.settings = list(_changed_settings(rebuilt.config, base.config.to_dict()))
+        # With so little in common, the names were not understood.
+        self.is_compared = len(self.drawn) <= len(self._tensors) / 2
+        if not self.is_compared:
+            self.drawn, self.differing, self.misfits, self.stored, self.files = set(), set(), set(), {}, {}
+
+    def _is_drawn(self, name: str, source: Source, base: Any) -> bool:
+        """For a tensor whose name the file lacks. Loading may compute it, or know it by an older name."""
+        computed = [*(base._keys_to_ignore_on_load_missing or ()), *(base._keys_to_ignore_on_save or ())]
+        if any(re.search(pattern, name) for pattern in computed):
+            return False
+        module, live = name.rpartition(".")[0], self.live.get(name)
+        for key, stored in source.unclaimed.items():
+            # Quantized in the file, or stored as LayerNorm.gamma or weight_g once were.
+            if "." in module and f".{module.partition('.')[2]}." in f".{key}":
+                return False
+            if live and stored.shape == live.shape and stored.dtype in FLOATS:
+                is_telling = np.nanstd(live.values) > 0
+                if is_telling and agree(live.values, stored_sample(stored).values):
+                    return False
+        return True
+
+    def _lacking(self, rebuilt: Rebuilt) -> Iterator[str]:
+        names = {alias for tensor in self._tensors.values() for alias in tensor.names}
+        paths = {name[: match.start()] for name in names for match in re.finditer(r"\.", name)}
+        # A pooler or a vision tower that was left out on purpose changes nothing that the rest computes.
+        dropped = tuple(f"{part}." for part in rebuilt.parts - paths if not _holds(self._view, part))
+        for name, origins in rebuilt.origins.items():
+            is_parameter = isinstance(rebuilt.fresh[origins[0]], torch.nn.Parameter)
+            if is_parameter and name not in names and not name.startswith(dropped):
+                yield name
+
+
+def _holds(view: View, path: str) -> bool:
+    try:
+        return base_model_of(view.modules).get_submodule(path) is not None
+    except AttributeError:
+        return False
+
+
+def _changed_settings(stored: Mapping[str, Any], live: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key in sorted(stored.keys() & live.keys(), key=str):
+        if _ARITHMETIC.fullmatch(str(key)):
+            if stored[key] != live[key]:
+                yield f"{prefix}{key} is {live[key]!r} and not {stored[key]!r}"
+        elif isinstance(stored[key], dict) and isinstance(live[key], dict) and key != "quantization_config":
+            yield from _changed_settings(stored[key], live[key], f"{prefix}{key}.")

@@ -1,0 +1,131 @@
+"""Whether the model that resumes a run is the one that the checkpoint was saved from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hf_safe_save.checks.patterns import reordered_fields
+from hf_safe_save.disk import names
+from hf_safe_save.disk.config_file import read_object
+from hf_safe_save.disk.digests import BaseRecord, DigestRecord, arithmetic_fields, read_record
+from hf_safe_save.disk.tensor_files import open_tensors
+from hf_safe_save.disk.tensors import FROM_TORCH
+from hf_safe_save.findings import Code, Finding, error, warning
+from hf_safe_save.formats.fingerprint import Sample, mismatches
+from hf_safe_save.live.view import View
+from hf_safe_save.recovery.conversion import read_initial
+from hf_safe_save.recovery.pieces import Piece
+
+# These only choose layers, and may choose the same in other words.
+_SELECTING = frozenset(
+    {"exclude_modules", "layers_pattern", "layers_to_transform", "modules_to_save", "target_modules"}
+    | {"target_parameters"}
+)
+# These say how an adapter starts or trains, and not what given weights compute.
+_NOT_COMPUTING = ("init_lora", "init_weights", "init_ia3", "prompt_tuning_init", "tokenizer_", "megatron_")
+_ADALORA_SCHEDULE = frozenset(
+    {"beta1", "beta2", "deltaT", "orth_reg_weight", "rank_pattern", "tfinal", "tinit", "total_step"}
+)
+_ADVICE = (
+    "This would not be the run that was interrupted. Restore the old setting, or pass "
+    'on_changed_model="warn" to SafeAdapterSave.'
+)
+
+
+class Resumed(NamedTuple):
+    """What a checkpoint knows about the base that it was trained on."""
+
+    folder: Path | None = None
+    base: BaseRecord | None = None
+    # The adapter's first factors, if its initialization rewrote the base in a way that loading does not.
+    initial: Mapping[str, Piece] = {}
+
+
+def record_in(folder: Path) -> DigestRecord | None:
+    """None for an adapter that was saved without us, or before the base and the config's order were kept."""
+    path = folder / names.WEIGHTS
+    record = read_record(open_tensors(path).metadata, path) if path.is_file() else None
+    return record if record and record.version > 1 else None
+
+
+def resumed_in(folders: list[Path]) -> Resumed:
+    """`folders` are those of one model's adapters in a checkpoint."""
+    found = [(folder, record.base) for folder in folders if (record := record_in(folder))]
+    if not found:
+        return Resumed()
+    folder, base = max(found, key=lambda entry: bool(entry[1].initial_adapter or entry[1].repeated_init))
+    return Resumed(folder, base, read_initial(folder, base.initial_adapter) if base.initial_adapter else {})
+
+
+def config_changes(view: View, adapter: str, folder: Path) -> Iterator[Finding]:
+    """`folder` has the adapter's files in the checkpoint."""
+    record, plan = record_in(folder), view.plan.adapters[adapter]
+    if record is None:
+        return
+    old, new = record.config, arithmetic_fields(plan.config)
+    saved = {tensor.name for tensor in record.tensors}
+    own = {key for key, name in plan.sources.items() if name in view.plan.adapter_of}
+    has_same_layers = own <= saved <= {*plan.expected, *record.base_tensors}
+    reordered = reordered_fields(old, new, own)
+    changes = [
+        f"{key} was {old[key]!r:.200} and is now {new[key]!r:.200}"
+        for key in new
+        # A field that only one side has came or went with a release of PEFT.
+        if key in old and _computes(key, new) and not (key in _SELECTING and has_same_layers)
+        if old[key] != new[key] or key in reordered
+    ]
+    if changes:
+        message = f"The adapter {adapter!r} has another config than the checkpoint's: {'; '.join(changes)}."
+        yield error(Code.MODEL_CHANGED, f"{message} {_ADVICE}", file=folder)
+
+
+def base_changes(
+    resumed: Resumed, name: object, now: BaseRecord, samples: Mapping[str, Sample], drawn: list[str]
+) -> Iterator[Finding]:
+    """`name` is the live base's, and `drawn` are its random tensors that the checkpoint lacks."""
+    if drawn:
+        message = (
+            f"Loading the base drew {len(drawn)} frozen tensors at random, and the checkpoint lacks them. "
+            "They are the interrupted run's only if the seed was the same then."
+        )
+        yield warning(Code.RESUME_INEXACT, message, tensors=drawn)
+    if resumed.folder is None or resumed.base is None:
+        return
+    old = resumed.base
+    if changed := mismatches(old.fingerprint, samples):
+        was = read_object(resumed.folder / names.CONFIG).get("base_model_name_or_path")
+        which = f"was {was} and is now {name}" if was != name else f"is still called {name}"
+        message = (
+            f"The base model {which}, and {len(changed)} of {len(old.fingerprint)} sampled tensors have "
+            f"other values than when the checkpoint was saved. {_ADVICE}"
+        )
+        yield error(Code.MODEL_CHANGED, message, file=resumed.folder, tensors=changed)
+    if old.dtype and old.repeated_init != now.repeated_init:
+        message = (
+            f"The init_lora_weights that rewrites the base was {old.repeated_init!r} and is now "
+            f"{now.repeated_init!r}. {_ADVICE}"
+        )
+        yield error(Code.MODEL_CHANGED, message, file=resumed.folder)
+    if old.dtype and old.dtype != now.dtype:
+        message = (
+            f"The base model's dtype was {_spelled(old.dtype)} and is now {_spelled(now.dtype)}, so the run "
+            "goes on with other rounding."
+        )
+        yield warning(Code.RESUME_INEXACT, message, file=resumed.folder)
+
+
+def _spelled(dtype: str | None) -> str | None:
+    return next((in_torch for in_torch, stored in FROM_TORCH.items() if stored == dtype), dtype)
+
+
+def _computes(key: str, config: Mapping[str, Any]) -> bool:
+    # `loftq_config` and its like belong to an initialization.
+    starts = key.startswith(_NOT_COMPUTING) or key in (
+        "loftq_config",
+        "eva_config",
+        "corda_config",
+        "lora_ga_config",
+    )
+    return not starts and not (config.get("peft_type") == "ADALORA" and key in _ADALORA_SCHEDULE)

@@ -1,0 +1,87 @@
+"""Samples of live tensors, of which each rank reads the elements that it holds. Nothing is gathered."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from hf_safe_save.formats.fingerprint import Floats, Sample, positions
+from hf_safe_save.live import raw
+from hf_safe_save.live.backends.held import Held
+
+_ENTRY = np.dtype([("place", "<u2"), ("value", "<f4")])
+
+
+class Share(NamedTuple):
+    """The elements of a tensor's sample that lie on this rank."""
+
+    # Their places in the sample, and in the flattened local tensor.
+    places: npt.NDArray[np.intp]
+    offsets: torch.Tensor
+    local_count: int
+
+
+def share_of(held: Held, rank: int) -> Share | None:
+    if held.strides is not None or held.local.is_meta or held.local.layout is not torch.strided:
+        return None
+    region = held.region(held.peers.index(rank))
+    wanted = positions(math.prod(held.shape))
+    if not region.count or not wanted.size:
+        return None
+    is_here, offsets = np.ones(len(wanted), bool), np.zeros(len(wanted), np.int64)
+    axes = np.unravel_index(wanted, region.frame) if region.frame else ()
+    for along, index, length in zip(axes, region.index, region.shape, strict=True):
+        if isinstance(index, slice):
+            local = along - (index.start or 0)
+            is_here &= (local >= 0) & (local < length)
+        else:
+            matches = along[:, None] == index.reshape(-1)
+            local = matches.argmax(axis=1)
+            is_here &= matches.any(axis=1)
+        offsets = offsets * length + local
+    return (
+        Share(np.flatnonzero(is_here), torch.from_numpy(offsets[is_here]), region.count)
+        if is_here.any()
+        else None
+    )
+
+
+def read_shares(shares: Mapping[str, tuple[Held, Share]]) -> dict[str, Floats]:
+    """With one copy from each device."""
+    by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
+    with torch.no_grad():
+        for name, (held, share) in shares.items():
+            by_device.setdefault(held.local.device, {})[name] = held.local.reshape(-1)[share.offsets]
+        values = {}
+        for parts in by_device.values():
+            joined, start = raw.host_bytes(torch.cat(list(parts.values())).float()).view(np.float32), 0
+            for name, part in parts.items():
+                values[name] = joined[start : (start := start + part.shape[0])]
+    return values
+
+
+def encode(share: Share, values: Floats) -> str:
+    entries = np.empty(len(values), _ENTRY)
+    entries["place"], entries["value"] = share.places, values
+    return base64.b64encode(entries.tobytes()).decode()
+
+
+def joined(shape: tuple[int, ...], parts: Iterable[str]) -> Sample:
+    """The sample that several ranks' encoded shares make up."""
+    values = np.full(len(positions(math.prod(shape))), np.nan, np.float32)
+    for part in parts:
+        entries = np.frombuffer(base64.b64decode(part), _ENTRY)
+        values[entries["place"]] = entries["value"]
+    return Sample(shape, values)
+
+
+def sample_of(tensor: torch.Tensor) -> Sample:
+    """Of a whole tensor."""
+    values = tensor.detach().reshape(-1)[torch.from_numpy(positions(tensor.numel()))]
+    return Sample(tuple(tensor.shape), values.float().cpu().numpy())

@@ -1,0 +1,106 @@
+"""A LoRA whose initialization rewrote its base, as a plain LoRA on the original base.
+
+Training began from W - B0 A0, so the change is B A - B0 A0: one LoRA of twice the rank.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from hf_safe_save.disk import names
+from hf_safe_save.disk.digests import DigestRecord, arithmetic_fields
+from hf_safe_save.disk.tensor_files import open_tensors
+from hf_safe_save.disk.tensors import BITS, TensorInfo, adapter_digest, digest_of
+from hf_safe_save.errors import SafeSaveError, fail
+from hf_safe_save.findings import Code
+from hf_safe_save.recovery.pieces import Piece, as_array, as_bytes, cast
+
+_FACTOR = re.compile(r"(?P<layer>.*)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))")
+
+
+def converted(
+    tensors: Mapping[str, Piece], config: Mapping[str, Any], initial: Mapping[str, Piece]
+) -> tuple[dict[str, Piece], dict[str, Any]]:
+    """The new tensors and config. A layer that `initial` lacks was not rewritten, and gets zeros."""
+    result = dict(tensors)
+    for key, piece in tensors.items():
+        if match := _FACTOR.fullmatch(key):
+            # A base weight in the file takes the place of the original, rewritten as it is.
+            is_replaced = f"{match['layer']}.base_layer.weight" in tensors and match["linear"]
+            is_b = (match["linear"] or match["embedding"]) == "B"
+            result[key] = _joined(key, piece, None if is_replaced else initial.get(key), axis=int(is_b))
+    # So that the scaling stays.
+    factor = math.sqrt(2) if config.get("use_rslora") else 2
+    fields = {
+        **config,
+        "init_lora_weights": True,
+        "r": config["r"] * 2,
+        "lora_alpha": config["lora_alpha"] * factor,
+    }
+    for pattern, times in (("rank_pattern", 2), ("alpha_pattern", factor)):
+        if config.get(pattern):
+            fields[pattern] = {key: times * number for key, number in config[pattern].items()}
+    # PEFT warns of the settings of an initialization that is not in use.
+    if (settings := f"{config.get('init_lora_weights')}_config") in fields:
+        fields[settings] = None
+    return result, fields
+
+
+def converted_record(
+    record: DigestRecord, tensors: tuple[TensorInfo, ...], config: Mapping[str, Any]
+) -> DigestRecord:
+    return replace(
+        record,
+        tensors=tensors,
+        config=arithmetic_fields(config),
+        base=replace(record.base, initial_adapter=None, repeated_init=None),
+        caveats=tuple(caveat for caveat in record.caveats if caveat.code is not Code.NEEDS_CONVERSION),
+    )
+
+
+def described(pieces: Mapping[str, Piece]) -> tuple[TensorInfo, ...]:
+    return tuple(TensorInfo(key, p.dtype, p.shape, digest_of(p.read())) for key, p in pieces.items())
+
+
+def read_initial(folder: Path, digest: str) -> dict[str, Piece]:
+    """The initial adapter in `folder`, in memory. Raises unless it has this digest."""
+    path = folder / names.INITIAL_WEIGHTS
+    try:
+        pieces = {key: in_memory(Piece.of(stored)) for key, stored in open_tensors(path).tensors.items()}
+    except SafeSaveError:
+        pieces = {}
+    if adapter_digest(described(pieces)) != digest:
+        message = (
+            "This file is gone or damaged, and without it the rewritten base that the adapter was trained on "
+            "cannot be made again. Copy it from another checkpoint of the same run."
+        )
+        raise fail(Code.WEIGHTS_MISSING, message, file=path)
+    return pieces
+
+
+def in_memory(piece: Piece) -> Piece:
+    return Piece(piece.dtype, piece.shape, partial(memoryview, piece.read()))
+
+
+def _joined(key: str, trained: Piece, first: Piece | None, axis: int) -> Piece:
+    if first is not None and first.shape != trained.shape:
+        raise fail(Code.SHAPE_MISMATCH, "The initial adapter does not match the trained one.", tensors=[key])
+    dtype = trained.dtype if first is None or first.dtype == trained.dtype else "F32"
+    own = as_array(cast(trained.read(), trained.dtype, dtype), dtype, trained.shape)
+    other = (
+        numpy.zeros_like(own)
+        if first is None
+        else as_array(cast(first.read(), first.dtype, dtype), dtype, first.shape)
+    )
+    if first is not None and axis:
+        other = other ^ other.dtype.type(1 << BITS[dtype] - 1)  # The sign's bit: -B0.
+    joined = numpy.concatenate([own, other], axis)
+    return Piece(dtype, joined.shape, partial(as_bytes, joined))

@@ -1,0 +1,59 @@
+"""Checks of what an adapter's record says about the base that it was trained on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from hf_safe_save.disk import names
+from hf_safe_save.disk.digests import BaseRecord
+from hf_safe_save.disk.tensors import adapter_digest
+from hf_safe_save.disk.weights import read_digests
+from hf_safe_save.errors import SafeSaveError
+from hf_safe_save.findings import Code, Finding, error, note
+from hf_safe_save.formats.fingerprint import mismatches
+from hf_safe_save.formats.model_weights import FLOATS, model_weights_in, stored_sample
+from hf_safe_save.verification.base_hint import local_base
+
+
+def check_recorded_base(recorded: BaseRecord, folder: Path, base: str | None) -> Iterator[Finding]:
+    """`folder` is the adapter's, and `base` the folder or Hub id that the user gave."""
+    if (
+        recorded.initial_adapter
+        and _digest_of(path := folder / names.INITIAL_WEIGHTS) != recorded.initial_adapter
+    ):
+        message = (
+            "This file is gone or damaged, and the adapter can be neither converted nor resumed without it. "
+            "Copy it from another checkpoint of the same run."
+        )
+        yield error(Code.WEIGHTS_MISSING, message, file=path)
+    if base is None or not recorded.fingerprint:
+        return
+    home = local_base(base)
+    stored = model_weights_in(home) if home else {}
+    # A model with a head has one more level in its names than a model without.
+    shortened = {name.partition(".")[2]: tensor for name, tensor in stored.items()}
+    samples = {
+        name: stored_sample(tensor)
+        for name in recorded.fingerprint
+        if (tensor := stored.get(name) or shortened.get(name) or stored.get(name.partition(".")[2]))
+        if tensor.dtype in FLOATS
+    }
+    if not samples:
+        message = (
+            "The base model's weights are not on this machine under known names, so they were not compared."
+        )
+        yield note(Code.BASE_UNKNOWN, message, file=base)
+    elif changed := mismatches(recorded.fingerprint, samples):
+        message = (
+            f"The adapter was trained on another base than {base}: {len(changed)} of {len(samples)} sampled "
+            "tensors have other values. Name the base, and the revision of it, that training loaded."
+        )
+        yield error(Code.BASE_MISMATCH, message, file=folder, tensors=changed)
+
+
+def _digest_of(path: Path) -> str | None:
+    try:
+        return adapter_digest(read_digests(path).tensors)
+    except (OSError, SafeSaveError):
+        return None

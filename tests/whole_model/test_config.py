@@ -1,0 +1,88 @@
+"""The saved config must build the live adapter's layers again."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
+from support import oracle, ranks
+from support.models import VOCABULARY, token_rows
+from support.training import lora, on, train
+
+
+def twice(model):
+    lora(model, init_lora_weights=False, target_modules=["up_proj"])
+    return lora(model)
+
+
+def edited(**changes):
+    def adapt(model):
+        model = lora(model, alpha_pattern={"q_proj": 3})
+        vars(model.peft_config["default"]).update(changes)
+        return model
+
+    return adapt
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("adapt", "code", "severity"),
+    [
+        (twice, "config-differs", "warning"),
+        pytest.param(edited(lora_alpha=64), "scaling-differs", "warning", id="alpha"),
+        pytest.param(
+            edited(r=8, lora_alpha=16, alpha_pattern={"q_proj": 6}), "config-differs", "error", id="r"
+        ),
+    ],
+)
+def test_a_config_that_builds_other_layers_is_told_before_training(base, tmp_path, adapt, code, severity):
+    def body():
+        stepping = on("on_step_begin", lambda *_: print("first step"), step=0)
+        return oracle.observe(train("single", base, tmp_path, [SafeAdapterSave(), stepping], adapt=adapt))
+
+    (outcome,) = ranks.run(1, body)
+    assert oracle.is_wrong(base, tmp_path / "final_adapter", outcome.value)
+    assert f"[{code}]" in outcome.log.partition("first step")[0]
+    assert not outcome.logged("Saved and verified")
+    assert (code, severity) in {(f.code, f.severity) for f in verify(tmp_path / "final_adapter").findings}
+    assert str(latest_checkpoint(tmp_path)) == str(tmp_path / "checkpoint-4")
+
+
+@pytest.mark.core
+def test_a_file_is_called_verified_exactly_when_peft_loads_it(tmp_path):
+    """PEFT 0.13 cannot load its own save of this."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    transformers.RobertaForMaskedLM(
+        transformers.RobertaConfig(**sizes, vocab_size=VOCABULARY)
+    ).save_pretrained(tmp_path / "base")
+    auto = transformers.AutoModelForSequenceClassification
+    options = {
+        "adapt": lambda model: peft.get_peft_model(
+            model, peft.LoraConfig(task_type="SEQ_CLS", target_modules="all-linear")
+        ),
+        "rows": [{"input_ids": row["input_ids"], "labels": torch.tensor(1)} for row in token_rows()],
+    }
+
+    def body():
+        trainer = train(
+            "single",
+            tmp_path / "base",
+            tmp_path / "run",
+            [SafeAdapterSave()],
+            auto=auto,
+            tokenizer=False,
+            **options,
+        )
+        return oracle.observe(trainer)
+
+    (outcome,) = ranks.run(1, body)
+    try:
+        is_right = not oracle.is_wrong(
+            tmp_path / "base", tmp_path / "run/final_adapter", outcome.value, auto=auto
+        )
+    except AttributeError:
+        is_right = False
+    assert is_right == (peft.__version__ >= "0.15")
+    assert bool(outcome.logged("Saved and verified")) == is_right
+    assert verify(tmp_path / "run/final_adapter").ok == is_right

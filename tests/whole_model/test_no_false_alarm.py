@@ -1,0 +1,175 @@
+"""Bases that are loaded in other ways than they are stored, and that a new process gets all the same."""
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from hf_safe_save import save_adapter, verify
+from support import ranks
+from support.models import save_tiny_llama
+
+SIZES = {
+    "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "num_key_value_heads": 4, "vocab_size": 96, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+SEQ2SEQ = {
+    "d_model": 32,
+    "encoder_layers": 1,
+    "decoder_layers": 1,
+    "encoder_ffn_dim": 32,
+    "decoder_ffn_dim": 32,
+    "encoder_attention_heads": 4,
+    "decoder_attention_heads": 4,
+}
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "image_size": 16,
+    "patch_size": 8,
+}
+# The class that was saved, its config, and the class that loads it.
+FAMILIES = {
+    "mixtral": ("MixtralForCausalLM", {**SIZES, "num_local_experts": 12}, "AutoModelForCausalLM"),
+    "tied gpt2": (
+        "GPT2LMHeadModel",
+        {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": 96},
+        "AutoModelForCausalLM",
+    ),
+    "head added": (
+        "GPT2Model",
+        {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": 96},
+        "AutoModelForCausalLM",
+    ),
+    "head dropped": ("LlamaForCausalLM", SIZES, "AutoModel"),
+    "bert": ("BertForPreTraining", SIZES, "AutoModelForMaskedLM"),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {"d_model": 32, "d_ff": 32, "num_layers": 1, "vocab_size": 96},
+        "AutoModelForSeq2SeqLM",
+    ),
+    "marian": (
+        "MarianMTModel",
+        {**SEQ2SEQ, "vocab_size": 96, "pad_token_id": 0, "decoder_start_token_id": 0},
+        "AutoModelForSeq2SeqLM",
+    ),
+    "llava": (
+        "LlavaForConditionalGeneration",
+        {
+            "text_config": {**SIZES, "model_type": "llama"},
+            "vision_config": {**VISION, "model_type": "clip_vision_model"},
+        },
+        "LlavaForConditionalGeneration",
+    ),
+    "vit": ("ViTForImageClassification", VISION, "AutoModelForImageClassification"),
+    "wav2vec2": ("Wav2Vec2ForCTC", {**VISION, "conv_dim": [8] * 7}, "AutoModelForCTC"),
+}
+
+
+def first_linear(model):
+    return next(
+        name
+        for name, module in model.named_modules()
+        if type(module).__name__ in ("Linear", "Conv1D", "Linear4bit")
+    )
+
+
+def findings_on(folder, output, auto="AutoModelForCausalLM", *, change=None, config=None, **load):
+    def body():
+        model = getattr(transformers, auto).from_pretrained(folder, **load)
+        if change:
+            change(model)
+        options = {"target_modules": [first_linear(model)], **(config or {})}
+        return save_adapter(peft.get_peft_model(model, peft.LoraConfig(**options)), output).findings
+
+    (outcome,) = ranks.run(1, body)
+    assert not outcome.logged("[base-unknown]")
+    return outcome.value
+
+
+def assert_silent(folder, output, *args, **options):
+    assert not findings_on(folder, output, *args, **options)
+    assert all(".lora_" in key for key in load_file(output / "adapter_model.safetensors"))
+    assert "base-mismatch" not in {finding.code for finding in verify(output, base=folder).findings}
+
+
+def saved(family, folder):
+    kind, config, auto = FAMILIES[family]
+    kind = getattr(transformers, kind)
+    torch.manual_seed(0)
+    kind(kind.config_class(**config)).save_pretrained(folder)
+    return auto
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("family", FAMILIES)
+def test_names_that_transformers_converts_ties_or_computes(tmp_path, family):
+    assert_silent(tmp_path / "base", tmp_path / "out", saved(family, tmp_path / "base"))
+
+
+def test_a_change_in_experts_that_were_joined_on_load_is_found(tmp_path):
+    def change(model):
+        next(p for name, p in model.named_parameters() if "experts" in name).data *= 2
+
+    (finding,) = findings_on(
+        tmp_path / "base", tmp_path / "out", saved("mixtral", tmp_path / "base"), change=change
+    )
+    assert finding.code == "base-differs"
+    assert "experts" in finding.tensors[0]
+
+
+@pytest.mark.core
+def test_pickled_shards_with_the_old_names_of_layer_norms(tmp_path):
+    saved("bert", folder := tmp_path / "base")
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    old = {
+        k.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta"): v
+        for k, v in tensors.items()
+    }
+    torch.save(
+        {k: v.T.contiguous().T if v.ndim == 2 else v for k, v in old.items()}, folder / "pytorch_model.bin"
+    )
+    assert_silent(folder, tmp_path / "out", "AutoModel")
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"torch_dtype": torch.float16},
+        {"torch_dtype": torch.bfloat16, "change": lambda model: model.float()},
+        {"config": {"target_modules": ["q_proj"], "layer_replication": [[1, 2], [0, 2]]}},
+        {"attention_dropout": 0.1, "use_cache": False, "attn_implementation": "eager"},
+    ],
+    ids=["cast", "cast and back", "repeated layers", "training settings"],
+)
+def test_casts_and_settings(tmp_path, options):
+    folder = save_tiny_llama(tmp_path / "whole", tie_word_embeddings=True)
+    transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(
+        tmp_path / "base", max_shard_size="20KB"
+    )
+    assert_silent(tmp_path / "base", tmp_path / "out", **options)
+
+
+def test_a_pooler_that_was_left_out(tmp_path):
+    saved("bert", tmp_path / "base")
+    assert_silent(tmp_path / "base", tmp_path / "out", "AutoModel", add_pooling_layer=False)
+
+
+def test_a_base_that_is_stored_quantized(base, tmp_path):
+    pytest.importorskip("bitsandbytes")
+
+    def store():
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            base, quantization_config=config, device_map="cpu"
+        )
+        model.save_pretrained(tmp_path / "base")
+
+    ranks.run(1, store)
+    assert_silent(tmp_path / "base", tmp_path / "out", device_map="cpu")
+    assert "base-mismatch" not in {finding.code for finding in verify(tmp_path / "out", base=base).findings}
