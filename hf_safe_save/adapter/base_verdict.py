@@ -66,7 +66,7 @@ class Judge:
             # This has a warning of its own, and is undone before training goes on.
             comparison.differing.clear()
         adapter, rewritten, repeats, outdated = self._rewriting()
-        carried = self._carried()
+        carried = self._carried(comparison.has_trained if adapter else self._has_learned())
         differing = sorted(comparison.differing - carried)
         init = view.plan.adapters[adapter].config["init_lora_weights"] if adapter and repeats else None
         samples = self._as_loaded(rewritten, carried)
@@ -109,11 +109,11 @@ class Judge:
                 if name in comparison.files and comparison.is_frozen(name)
             ]
             comparison.differing -= set(outdated)
-            if rewritten or outdated:
+            if rewritten or outdated or repeats:
                 return adapter, rewritten + outdated, repeats, outdated
         return None, [], False, []
 
-    def _carried(self) -> set[str]:
+    def _carried(self, was_loaded: bool) -> set[str]:
         view, comparison, tensors = self._view, self.comparison, self._view.plan.base
         small = {
             n
@@ -124,7 +124,7 @@ class Judge:
         carried |= tensors.keys() & self._carried_before
         others = comparison.differing - carried
         # PEFT keeps no record of what an adapter's file brought with it, so this is inferred.
-        may_have_come_along = view.history.base is None and self._resumed is None and self._has_learned()
+        may_have_come_along = view.history.base is None and self._resumed is None and was_loaded
         if may_have_come_along and sum(view.plan.size_of(tensors[n].live) for n in others) <= _CARRIED_BYTES:
             carried |= others
         return carried

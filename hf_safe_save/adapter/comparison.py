@@ -51,6 +51,8 @@ class Comparison:
         self.misfits: set[str] = set()
         self.settings: list[str] = []
         self.is_compared = False
+        # Whether an adapter that rewrote the base has trained since.
+        self.has_trained = False
         if self.location and self.rebuilt:
             self._compare(Source(self.location.tensors, base, self.rebuilt.fresh), self.rebuilt, base)
 
@@ -93,6 +95,7 @@ class Comparison:
             if not loading_gives(fields, layers[name], as_tensor(self.files[name]), self.live[name]):
                 self.differing = (self.differing | set(others)) - set(moved)
                 return moved, True
+            self.has_trained = True
         self.differing -= layers.keys()
         return list(layers), True
 
@@ -134,16 +137,17 @@ class Comparison:
         computed = [*(base._keys_to_ignore_on_load_missing or ()), *(base._keys_to_ignore_on_save or ())]
         if any(re.search(pattern, name) for pattern in computed):
             return False
-        module, live = name.rpartition(".")[0], self.live.get(name)
-        for key, stored in source.unclaimed.items():
-            # Quantized in the file, or stored as LayerNorm.gamma or weight_g once were.
-            if "." in module and f".{module.partition('.')[2]}." in f".{key}":
-                return False
-            if live and stored.shape == live.shape and stored.dtype in FLOATS:
-                is_telling = np.nanstd(live.values) > 0
-                if is_telling and agree(live.values, stored_sample(stored).values):
-                    return False
-        return True
+        # It may be quantized in the file, or stored as LayerNorm.gamma and weight_g once were.
+        module, prefix = re.sub(r"\.(parametrizations\..*|\w+)$", "", name), f"{base.base_model_prefix}."
+        if any(
+            key.removeprefix(prefix).startswith(f"{module.removeprefix(prefix)}.") for key in source.unclaimed
+        ):
+            return False
+        live = self.live.get(name)
+        if live is None or not np.nanstd(live.values) > 0:
+            return True
+        alike = (t for t in source.unclaimed.values() if t.shape == live.shape and t.dtype in FLOATS)
+        return not any(agree(live.values, stored_sample(tensor).values) for tensor in alike)
 
     def _lacking(self, rebuilt: Rebuilt) -> Iterator[str]:
         names = {alias for tensor in self._tensors.values() for alias in tensor.names}

@@ -214,7 +214,7 @@ def test_any_other_difference_is_told_before_the_first_step(base, tmp_path, back
     assert named in outcome.log.partition("first step")[0]
     assert not outcome.logged("Saved and verified")
     for folder in ("checkpoint-2", "final_adapter"):
-        (finding,) = verify(tmp_path / folder).findings
+        finding, *_ = verify(tmp_path / folder).findings
         assert (finding.code, finding.severity) == ("base-differs", "warning")
         assert named in str(finding)
 

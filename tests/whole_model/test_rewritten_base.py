@@ -39,7 +39,7 @@ def corda(model):
     from peft.tuners.lora.corda import preprocess_corda
 
     config = lora_config(init_lora_weights="corda", corda_config=CordaConfig())
-    preprocess_corda(model, config, run_model=lambda: model(torch.arange(4, 96).view(2, -1)))
+    preprocess_corda(model, config, run_model=lambda: model(torch.arange(4, 96)[None]))
     return peft.get_peft_model(model, config)
 
 
