@@ -26,7 +26,7 @@ from hf_safe_save.formats.fingerprint import in_fixed_shuffle
 from hf_safe_save.live.buffers import differs_beyond_casts
 from hf_safe_save.live.image import piece_of
 from hf_safe_save.live.meeting import Meeting
-from hf_safe_save.live.restore import send_values
+from hf_safe_save.live.restore import put_right
 from hf_safe_save.live.snapshot import Snapshot, take_snapshot
 from hf_safe_save.live.view import View
 from hf_safe_save.recovery.conversion import described
@@ -68,9 +68,12 @@ def check_base(meeting: Meeting, snapshot: Snapshot, resumed: Resumed | None = N
         # Where a node cannot see the checkpoint, it has none, and does not write.
         known.initial = initial if verdict["knew_initial"] else _initial_factors(meeting, view, known)
         known.record = replace(known.record, initial_adapter=adapter_digest(described(known.initial)))
-    if outdated := verdict["outdated"]:
-        live = {view.plan.base[name].live: name for name in outdated}
-        send_values(meeting, view, list(live), lambda name: judges[0].rewritten_again(live[name]))
+    for name in verdict["outdated"]:
+        # One at a time: together they are as large as the base.
+        live = view.plan.base[name].live
+        values = meeting.agree(lambda: {live: judge.rewritten_again(name) for judge in judges})  # noqa: B023
+        put_right(meeting, view, [live], values)
+    if verdict["outdated"]:
         meeting.agree(lambda: _own_samples(view, meeting, watch))
     if judges:
         known.rebuilt[key_of(view, judges[0].adapter)] = judges[0].comparison.rebuilt

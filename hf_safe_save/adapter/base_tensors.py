@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -35,9 +34,9 @@ def base_paths(modules: list[nn.Module]) -> list[str | None]:
     A module of PEFT's that wraps one of the base has that one's name.
     """
     paths: list[str | None] = [""]
-    from_peft = functools.cache(is_pefts)
+    from_peft = _pefts_kinds(modules)
     for module, path in zip(modules, paths, strict=False):
-        inner, is_peft = wrapped_name(module), from_peft(type(module))
+        inner, is_peft = wrapped_name(module), type(module) in from_peft
         for name in (name for name, child in module._modules.items() if child is not None):
             if path is None or name == inner or (is_peft and name in _WRAPPED):
                 paths.append(path)
@@ -59,12 +58,12 @@ def find_base_tensors(
     adapter_of: Mapping[str, str],
 ) -> dict[str, BaseTensor]:
     """By the first of each one's names."""
-    paths, from_peft = base_paths(modules), functools.cache(is_pefts)
+    paths, from_peft = base_paths(modules), _pefts_kinds(modules)
     output = embedding_layers(modules[0])[1]
     in_output = set(map(id, output.modules())) if isinstance(output, nn.Module) else set()
     places: dict[str, list[Slot]] = {}
     for slot in slots:
-        if paths[slot.module] is not None and not from_peft(type(modules[slot.module])):
+        if paths[slot.module] is not None and type(modules[slot.module]) not in from_peft:
             places.setdefault(slot.source, []).append(slot)
     copies = {(name.partition(".modules_to_save.")[0], adapter) for name, adapter in adapter_of.items()}
 
@@ -86,6 +85,10 @@ def find_base_tensors(
             all(map(is_replaced, own)),
         )
     return tensors
+
+
+def _pefts_kinds(modules: list[nn.Module]) -> set[type]:
+    return set(filter(is_pefts, set(map(type, modules))))
 
 
 def _is_quantized(module: nn.Module, attribute: str, dtype: torch.dtype) -> bool:

@@ -17,6 +17,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.integrations import deepspeed
 
 from hf_safe_save.adapter.base_tensors import base_paths
 from hf_safe_save.live.ownership import is_pefts
@@ -45,8 +46,12 @@ class Rebuilt:
 
 @contextlib.contextmanager
 def undisturbed(seed: int = 0) -> Iterator[None]:
-    """Leaves the host's random state, on which training depends, as it was, and shows no warnings."""
-    states = random.getstate(), np.random.get_state()
+    """For building a model as a new process would, on one rank alone, without a trace in this one.
+
+    Training depends on the host's random state. Under ZeRO-3, building a layer may start a collective.
+    """
+    states = random.getstate(), np.random.get_state(), deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed.unset_hf_deepspeed_config()
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -55,6 +60,7 @@ def undisturbed(seed: int = 0) -> Iterator[None]:
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
+        deepspeed._hf_deepspeed_config_weak_ref = states[2]
 
 
 def rebuild(base: Any, folder: Path | None, fields: Mapping[str, Any], live_config: Any) -> Rebuilt | None:

@@ -68,7 +68,7 @@ def is_moved(live: Sample, stored: Sample, moved: Floats) -> bool:
         return False
     # The stored weight may have been cast before the subtraction.
     slack = _SLACK * math.sqrt(np.square(moved).mean()) + np.abs(stored.values) / 256
-    return agree(live.values, stored.values - moved, slack)
+    return agree(live.values, stored.values - moved, slack.astype(np.float32))
 
 
 def is_repeated(fields: Mapping[str, Any], layer: LoraLayer) -> bool:

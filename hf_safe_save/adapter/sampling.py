@@ -23,7 +23,7 @@ class Share(NamedTuple):
 
     # Their places in the sample, and in the flattened local tensor.
     places: npt.NDArray[np.intp]
-    offsets: torch.Tensor
+    offsets: npt.NDArray[np.int64]
     local_count: int
 
 
@@ -45,24 +45,26 @@ def share_of(held: Held, rank: int) -> Share | None:
             local = matches.argmax(axis=1)
             is_here &= matches.any(axis=1)
         offsets = offsets * length + local
-    return (
-        Share(np.flatnonzero(is_here), torch.from_numpy(offsets[is_here]), region.count)
-        if is_here.any()
-        else None
-    )
+    return Share(np.flatnonzero(is_here), offsets[is_here], region.count) if is_here.any() else None
 
 
 def read_shares(shares: Mapping[str, tuple[Held, Share]]) -> dict[str, Floats]:
-    """With one copy from each device."""
-    by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
-    with torch.no_grad():
-        for name, (held, share) in shares.items():
-            by_device.setdefault(held.local.device, {})[name] = held.local.reshape(-1)[share.offsets]
-        values = {}
-        for parts in by_device.values():
-            joined, start = raw.host_bytes(torch.cat(list(parts.values())).float()).view(np.float32), 0
-            for name, part in parts.items():
-                values[name] = joined[start : (start := start + part.shape[0])]
+    """With one copy to and one from each device."""
+    by_device: dict[torch.device, list[str]] = {}
+    for name, (held, _) in shares.items():
+        by_device.setdefault(held.local.device, []).append(name)
+    values: dict[str, Floats] = {}
+    for device, names in by_device.items():
+        counts = [len(shares[name][1].offsets) for name in names]
+        offsets = torch.from_numpy(np.concatenate([shares[name][1].offsets for name in names])).to(device)
+        with torch.no_grad():
+            parts = zip(names, torch.split(offsets, counts), strict=True)
+            picked = torch.cat(
+                [shares[name][0].local.reshape(-1).index_select(0, own) for name, own in parts]
+            )
+        data, start = raw.host_bytes(picked.float()).view(np.float32), 0
+        for name, count in zip(names, counts, strict=True):
+            values[name], start = data[start : start + count], start + count
     return values
 
 

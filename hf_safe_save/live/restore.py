@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from hf_safe_save.disk.digests import read_record
 from hf_safe_save.disk.header import read_header
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
-from hf_safe_save.live import raw
+from hf_safe_save.live import broadcast
 from hf_safe_save.live.backends.held import Held
-from hf_safe_save.live.gather import collective_device
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.live.options import Contents
 from hf_safe_save.live.peft_format import key_prefix
@@ -24,8 +21,6 @@ from hf_safe_save.live.snapshot import Snapshot, take_snapshot
 from hf_safe_save.live.tree import Host
 from hf_safe_save.live.view import View
 from hf_safe_save.live.write import load_tensors
-
-_BUCKET_BYTES = 32 << 20
 
 
 class SavedAdapter(NamedTuple):
@@ -68,36 +63,14 @@ def find_differences(
     return Differences(view, wrong, inexact, values)
 
 
-def put_right(meeting: Meeting, differences: Differences) -> None:
-    """Every rank calls this."""
-    send_values(meeting, differences.view, differences.wrong, differences.values.__getitem__)
-
-
-def send_values(
-    meeting: Meeting, view: View, names: list[str], value_of: Callable[[str], torch.Tensor]
-) -> None:
-    """Writes whole tensors into the live model. Every rank calls this, and only the leader calls `value_of`.
+def put_right(meeting: Meeting, view: View, names: list[str], values: Mapping[str, torch.Tensor]) -> None:
+    """Writes whole tensors into the live model. Every rank calls this, and only the leader has `values`.
 
     The leader sends each, as other nodes may not see the checkpoint.
     """
     held = {name: view.held(name) for name in names}
-    device = collective_device(h.local.device for h in held.values()) if meeting.size > 1 else "cpu"
-    size = min(max(tensor.size for tensor in held.values()), _BUCKET_BYTES) if meeting.size > 1 else 0
-    bucket = meeting.agree(lambda: torch.empty(size, dtype=torch.uint8, device=device))
-
-    def whole(name: str) -> torch.Tensor:
-        if meeting.leads:
-            return raw.as_bytes(value_of(name).to(held[name].dtype))
-        return torch.empty(held[name].size, dtype=torch.uint8, device="cpu")
-
-    for name, tensor in held.items():
-        # A rank that fails here must not leave the others in a collective.
-        data = meeting.agree(functools.partial(whole, name))
-        for part in data.split(size) if size else ():
-            dist.broadcast(bucket[: len(part)].copy_(part), src=meeting.leader)
-            if not meeting.leads:
-                part.copy_(bucket[: len(part)])
-        assign(tensor, data.view(tensor.dtype).view(tensor.shape), meeting.rank)
+    for name, value in broadcast.from_leader(meeting, held, values):
+        assign(held[name], value, meeting.rank)
 
 
 @torch.no_grad()

@@ -87,7 +87,8 @@ def read_initial(folder: Path, digest: str) -> dict[str, Piece]:
 
 
 def in_memory(piece: Piece) -> Piece:
-    return Piece(piece.dtype, piece.shape, partial(memoryview, piece.read()))
+    data = piece.read()
+    return Piece(piece.dtype, piece.shape, lambda: data)
 
 
 def _joined(key: str, trained: Piece, first: Piece | None, axis: int) -> Piece:

@@ -144,7 +144,7 @@ def _mend(
             "DeepSpeed restored other weights than the checkpoint's adapter has. Resume from an earlier one."
         )
         raise fail(Code.RESTORED_WRONGLY, message, tensors=trainable)
-    put_right(meeting, differences)
+    put_right(meeting, view, differences.wrong, differences.values)
     if trainable:
         message = f"{len(differences.wrong)} tensors were restored wrongly, and have been put right."
         run.warn_once(warning(Code.RESTORED_WRONGLY, message, file=checkpoint, tensors=differences.wrong))
