@@ -70,8 +70,9 @@ def check_base(meeting: Meeting, snapshot: Snapshot, resumed: Resumed | None = N
         known.record = replace(known.record, initial_adapter=adapter_digest(described(known.initial)))
     for name in verdict["outdated"]:
         # One at a time: together they are as large as the base.
-        live = view.plan.base[name].live
-        values = meeting.agree(lambda: {live: judge.rewritten_again(name) for judge in judges})  # noqa: B023
+        live, values = view.plan.base[name].live, {}
+        if meeting.leads:
+            values[live] = judges[0].rewritten_again(name)
         put_right(meeting, view, [live], values)
     if verdict["outdated"]:
         meeting.agree(lambda: _own_samples(view, meeting, watch))

@@ -21,6 +21,7 @@ from hf_safe_save.recovery.output import check_output, write_output
 from hf_safe_save.recovery.pieces import Piece
 from hf_safe_save.recovery.search import Begin, Found, Search
 from hf_safe_save.verification.adapter import examine
+from hf_safe_save.verification.foreign import not_an_adapter, refuse_foreign
 from hf_safe_save.verification.nearby import run_of
 from hf_safe_save.verification.surroundings import check_surroundings
 from hf_safe_save.verification.tree import PathLike, as_path, verify
@@ -55,6 +56,7 @@ def repair_with_progress(path: PathLike, output: PathLike, config: PathLike | No
             except SafeSaveError as refusal:
                 findings += refusal.findings
         if len(found) < len(wanted):
+            refuse_foreign(source)
             rebuildable = [wanted[inside][0] for inside in found]
             return Report(os.fspath(path), (*findings, _give_up(source, rebuildable)))
     except OSError as refusal:
@@ -114,6 +116,7 @@ def _adapters_at(source: Path) -> dict[str, tuple[Path, Path | None]]:
         and not (
             layout.is_checkpoint(child) or layout.is_second_copy(child) or child.name == names.FINAL_ADAPTER
         )
+        and not not_an_adapter(child)
         and not (is_run and (child / names.MODEL_CARD).exists())
     ]
     adapters: dict[str, tuple[Path, Path | None]] = {child.name: (child, None) for child in named}
