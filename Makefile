@@ -1,8 +1,9 @@
 # Each target builds the environment that it needs, under .venvs/.
 STACK ?= new
 PYTEST_ARGS ?=
+PYTHON ?= python3
 
-.PHONY: test test-stack test-stacks test-exhaustive lint demo bench
+.PHONY: test test-stack test-stacks test-exhaustive test-gpu lint demo bench
 
 test:
 	@$(MAKE) --no-print-directory test-stack STACK=new
@@ -13,6 +14,7 @@ test-stack:
 
 test-stacks: test
 	$(MAKE) test-stack STACK=old PYTEST_ARGS="-m core"
+	$(MAKE) test-stack STACK=old-torch PYTEST_ARGS="-m core"
 	$(MAKE) test-stack STACK=lf PYTEST_ARGS="-m core"
 	$(MAKE) test-stack STACK=lf PYTEST_ARGS=tests/with_llamafactory
 	$(MAKE) test-stack STACK=lf-ppo PYTEST_ARGS=tests/with_llamafactory
@@ -21,6 +23,15 @@ test-stacks: test
 
 test-exhaustive:
 	@$(MAKE) --no-print-directory test PYTEST_ARGS="--exhaustive -m exhaustive"
+
+# With the torch that is installed. Only where there is none is an environment built.
+test-gpu:
+	@python=$(PYTHON); \
+	if ! $$python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))'; then \
+		echo "$$python has no torch, so .venvs/new is used."; \
+		scripts/make-env new && python=.venvs/new/bin/python || exit; \
+	fi; \
+	PYTHONPATH="$(CURDIR):$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}" $$python -m on_gpu $(CASES)
 
 lint:
 	@scripts/make-env new

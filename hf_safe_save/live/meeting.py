@@ -187,15 +187,20 @@ class _StoreMeeting(Meeting):
 
 
 @contextlib.contextmanager
-def meet(purpose: str, timeout: float, advice: str, *, together: bool = True) -> Iterator[Meeting]:
-    """Called by every rank. Raises, with `advice`, if some have not come within `timeout` seconds."""
-    if not (together and pulse.is_distributed()):
+def meet(
+    purpose: str, timeout: float, advice: str, *, together: bool = True, link: Link | None = None
+) -> Iterator[Meeting]:
+    """Called by every rank. Raises, with `advice`, if some have not come within `timeout` seconds.
+
+    The ranks are those of the default process group, unless simulated ones each bring their `link`.
+    """
+    if link is None and not (together and pulse.is_distributed()):
         yield Meeting()
         return
     with contextlib.ExitStack() as stack:
         try:
-            link = default_link()
-            stack.enter_context(pulse.beating(timeout))
+            link = link or default_link()
+            stack.enter_context(pulse.beating(timeout, link))
             meeting = _StoreMeeting(link, roll_call(link, purpose, timeout, advice), timeout)
         except SafeSaveError:
             raise

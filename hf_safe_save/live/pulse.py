@@ -38,12 +38,13 @@ def working() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def beating(timeout: float) -> Iterator[None]:
+def beating(timeout: float, link: Link | None = None) -> Iterator[None]:
     """While this lasts, the other ranks see that this one is in a save."""
-    if not is_distributed():
+    if link is None and not is_distributed():
         yield
         return
-    store, rank, done = default_link().store, dist.get_rank(), threading.Event()
+    link = link or default_link()
+    store, rank, done = link.store, link.rank, threading.Event()
 
     def beat() -> None:
         # If the store is gone, the main thread learns of it by itself.

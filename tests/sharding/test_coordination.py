@@ -15,8 +15,6 @@ from hf_safe_save.live import gathered_elsewhere
 from hf_safe_save.live.meeting import meet
 from support import ranks
 
-pytestmark = pytest.mark.core
-
 
 def add_up(rounds=1, purpose="test", timeout=20):
     with meet(purpose, timeout, "") as meeting:

@@ -20,7 +20,6 @@ from hf_safe_save.live.gather import Gather
 from hf_safe_save.live.meeting import meet
 from support import ranks, strict_device
 
-pytestmark = pytest.mark.core
 TYPES = (torch.uint8, torch.bool, torch.bfloat16, torch.float32, torch.float64, torch.complex128)
 
 

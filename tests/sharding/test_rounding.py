@@ -18,7 +18,6 @@ def ulps(tensor, count):
     tensor.view(INTEGERS[tensor.element_size()]).add_(count)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("guard", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_one_ulp_warns_once_and_saves_rank_0s_copy(base, tmp_path, guard):
     def nudge(args, state, control, model):

@@ -7,7 +7,7 @@ model or an optimizer becomes an `OnDevice` view, which is as strict as an accel
 - a copy to the host that does not block leaves 0xFF there until the device is synchronized;
 - collectives refuse host tensors, strided ones and the types that NCCL lacks, and none may be pairwise.
 
-It does not model streams, or what DeepSpeed and FSDP themselves do on a GPU.
+It does not model streams, buffers that are not persistent, or what DeepSpeed and FSDP themselves do on a GPU.
 """
 
 import collections
