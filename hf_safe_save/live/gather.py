@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from hf_safe_save.distributed.devices import collective_device as collective_device
 from hf_safe_save.live import raw
 from hf_safe_save.live.backends.held import Held
 from hf_safe_save.live.buckets import Bucket, Buckets

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from hf_safe_save.adapter import watch
 from hf_safe_save.disk import names
 from hf_safe_save.disk.atomic import Transaction
 from hf_safe_save.disk.weights import stage_weights
@@ -86,9 +87,14 @@ def take_snapshot(
     def allocate() -> list[Any]:
         held.update({name: _to_read(meeting, view, name) for name in needs})
         gathers.append(Gather(held, meeting.rank, writes))
-        return [[view.plan.digest, adapters], writes]
+        return [[[view.plan.digest, adapters], writes], watch.look_at_base(view)]
 
-    writers = meeting.decide(allocate, lambda answers: _writers(meeting, answers))
+    def agree_on(answers: list[Any]) -> tuple[list[int], watch.Report]:
+        plans, reports = zip(*answers, strict=True)
+        return _writers(meeting, list(plans)), watch.join_reports(view, list(reports))
+
+    writers, changed = meeting.decide(allocate, agree_on)
+    watch.note_changes(view, changed)
     gathers[0].run(writers)
     # Buffers may rightly differ between ranks.
     parameters = {name: tensor for name, tensor in held.items() if view.plan.slots[name].is_parameter}
