@@ -11,6 +11,7 @@ import functools
 import logging
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from hf_safe_save.disk import atomic, layout, names
@@ -20,6 +21,7 @@ from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, errors_in, warning
 from hf_safe_save.formats.final_record import FinalRecord, Holds, write_final_record
+from hf_safe_save.live.conversion import on_original_base
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.live.save import log_saved
 from hf_safe_save.live.snapshot import Snapshot
@@ -182,8 +184,10 @@ class FinalSave:
 
 
 def _for_export(snapshot: Snapshot) -> Snapshot:
-    """The one place where the final adapter's file may differ from a checkpoint's."""
-    return snapshot
+    """The one way in which the final adapter differs from a checkpoint's: it fits the original base."""
+    if not any(image.initial for image in snapshot.images.values()):
+        return snapshot
+    return replace(snapshot, images={name: on_original_base(i) for name, i in snapshot.images.items()})
 
 
 def _reached_its_end(run: Run) -> bool:

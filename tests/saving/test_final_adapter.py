@@ -107,6 +107,19 @@ def test_it_has_what_a_subclass_writes_and_pushes_nothing(base, tmp_path, backen
     assert not list(tmp_path.rglob("_*"))
 
 
+def test_a_subclasss_adapter_is_converted_for_the_original_base(base, tmp_path):
+    def adapt(model):
+        return lora(model, init_lora_weights="pissa_niter_4")
+
+    listener = on("on_train_end", lambda *_: None)
+    outcome = run(base, tmp_path, listener, adapt=adapt, trainer_class=AddsFiles, max_steps=2)
+    assert oracle.distance(base, tmp_path / "final_adapter", outcome.value["logits"]) < 1e-5
+    assert "2_Dense/rate" in listing(tmp_path / "final_adapter")
+    assert "initial_adapter.safetensors" not in listing(tmp_path / "final_adapter")
+    assert record_of(tmp_path)["holds"] == "last"
+    assert not outcome.logged("[adapter-re")
+
+
 class WithHead(torch.nn.Module):
     def __init__(self, model):
         super().__init__()

@@ -12,7 +12,7 @@ from huggingface_hub.utils import filter_repo_objects
 from hf_safe_save import SafeAdapterSave
 from support import ranks
 from support.faults import FileOperations
-from support.training import Trainer, build_trainer, lora_config, on, train
+from support.training import Trainer, build_trainer, lora, lora_config, on, train
 
 pytestmark = pytest.mark.core
 
@@ -79,6 +79,16 @@ def test_the_trainer_pushes_no_working_file_from_any_folder(base, tmp_path):
     for files in (during, at_the_end):
         assert {file for file in files if file.startswith("export/")} == {"export/__init__.py"}
     assert "final_adapter/adapter_model.safetensors" in at_the_end
+
+
+def test_a_pushed_checkpoint_keeps_what_converts_its_adapter(base, tmp_path):
+    def job():
+        uploads = record_uploads()
+        options = {"adapt": lambda m: lora(m, init_lora_weights="pissa_niter_4"), "max_steps": 2}
+        train("single", base, tmp_path, [SafeAdapterSave()], push_to_hub=True, **options)
+        return uploads
+
+    assert {"adapter_model.safetensors", "initial_adapter.safetensors"} <= ranks.run(1, job)[0].value[0]
 
 
 def test_the_final_adapter_is_written_where_no_push_looks(base, tmp_path):
