@@ -54,20 +54,20 @@ class SavedFiles:
         return os.path.isfile(self.folder / name)
 
     def changed(self, candidates: Iterable[str]) -> list[str]:
-        """Files that are gone, or were added after the seal, do not count."""
-        saved = [name for name in candidates if not self.seal or name in self.seal.files]
-        present = [name for name in saved if self.is_present(name)]
+        """Files that are gone do not count."""
+        present = [name for name in candidates if self.is_present(name)]
         self.intact.update({name: self._is_intact(name) for name in present if name not in self.intact})
         return [name for name in present if not self.intact[name]]
 
     def changed_for_resuming(self, candidates: Iterable[str] | None = None) -> list[str]:
         """Among the files that the Trainer, DeepSpeed or FSDP wrote for themselves."""
-        candidates = self.names if candidates is None else candidates
+        # Not only the sealed ones: shards from other nodes' disks may have been copied in.
+        candidates = files_in(self.folder) if candidates is None else candidates
         return self.changed(name for name in candidates if _is_the_backends(name) and name != "latest")
 
     def _is_intact(self, name: str) -> bool:
         path = self.folder / name
-        if self.seal and path.stat().st_size != self.seal.files[name]:
+        if self.seal and name in self.seal.files and path.stat().st_size != self.seal.files[name]:
             return False
         if self.seal and name in self.seal.digests:
             return file_digest(path) == self.seal.digests[name]
@@ -186,9 +186,11 @@ def _state_obstacles(files: SavedFiles) -> list[str]:
         return [f"its {names.TRAINER_STATE} is unreadable"]
     if seal and not files.is_of_a_run and step != seal.step:
         return [f"its {names.TRAINER_STATE} has global_step {step}, and it was sealed at step {seal.step}"]
-    # Trainer.train records the batch size. LLaMA-Factory's PPO has a loop of its own.
-    if state.get("train_batch_size", 0) is None and any(files.folder.glob("value_head.*")):
-        return ["LLaMA-Factory's PPO wrote it, which keeps no optimizer state and cannot resume"]
+    # Trainer.train records the batch size. The PPO of LLaMA-Factory and that of TRL have loops of their own.
+    if state.get("train_batch_size", 0) is None and (
+        "episode" in state or any(path.parent.glob("value_head.*"))
+    ):
+        return ["a PPO trainer wrote it, and PPO cannot resume"]
     return []
 
 

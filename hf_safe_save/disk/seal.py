@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -23,6 +24,9 @@ COMPLETE = "complete"
 
 # The sequence number of a seal on output_dir itself. Those of checkpoints start at 1.
 OF_A_RUN = 0
+
+# What Finder and Explorer drop into any folder that they show, and change at will.
+OF_A_FILE_MANAGER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ def files_in(checkpoint: Path) -> list[str]:
         for parent, _, files in os.walk(checkpoint)
         for name in files
         if name not in (names.SEAL, names.SIGTERM_MARKER) and not name.startswith(names.TEMPORARY_PREFIX)
+        if not OF_A_FILE_MANAGER.fullmatch(name)
     )
     return sorted(path.relative_to(checkpoint).as_posix() for path in paths if path.is_file())
 
@@ -149,7 +154,9 @@ def _from_fields(fields: dict[str, Any]) -> Seal:
 
 def _inside(relative: str) -> str:
     path = PurePosixPath(relative.replace("\\", "/"))
-    if path.is_absolute() or ".." in path.parts or "\0" in relative or relative[1:3] in (":/", ":\\"):
+    # Only on Windows is "C:x" a path on a drive, and not a name.
+    has_drive = relative[1:3] in (":/", ":\\") or bool(os.path.splitdrive(relative)[0])
+    if path.is_absolute() or ".." in path.parts or "\0" in relative or has_drive:
         raise ValueError(f"the path {relative!r} leads outside the checkpoint")
     # Refuses the lone surrogates that JSON allows and file names do not.
     os.fsencode(relative)

@@ -11,7 +11,7 @@ from pathlib import Path
 from hf_safe_save.disk import atomic, names
 from hf_safe_save.disk.checkpoints import checkpoint_at
 from hf_safe_save.disk.resume_files import is_for_resuming
-from hf_safe_save.disk.seal import COMPLETE
+from hf_safe_save.disk.seal import COMPLETE, OF_A_FILE_MANAGER
 
 # The old checkpoint's weights and markers, which a resume would take for the new one's.
 _SUPERSEDED = re.compile(
@@ -33,7 +33,8 @@ def make_room(folder: Path) -> None:
 
 
 def is_vacant(folder: Path) -> bool:
-    return not folder.is_dir() or all(entry.name == names.SEAL for entry in folder.iterdir())
+    entries = folder.iterdir() if folder.is_dir() else ()
+    return all(entry.name == names.SEAL or OF_A_FILE_MANAGER.fullmatch(entry.name) for entry in entries)
 
 
 def give_up_room(folder: Path) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from hf_safe_save.checks.completeness import may_be_a_wrong_task
@@ -109,7 +109,7 @@ def _unsealed(checkpoint: Path, examine: Examine) -> tuple[list[str], list[Findi
 
 
 def _other_weights(files: SavedFiles) -> list[str]:
-    """Trained weights that are not an adapter's."""
+    """Those that resuming reads beside the adapters."""
     head = files.folder / names.VALUE_HEAD
     if head.exists() and (problems := errors_in(examine_plain_file(head))):
         return [str(problems[0])]
@@ -118,5 +118,9 @@ def _other_weights(files: SavedFiles) -> list[str]:
     if not all(map(files.is_present, heads)):
         return ["it has lost its value head"]
     read = heads if holds_backend_weights(files.folder) or files.is_of_a_run else weights
-    changed = files.changed(read)
+    homes = [adapter.folder for adapter in files.seal.adapters if not adapter.copy] if files.seal else []
+    initial = [n for home in homes if (n := str(PurePosixPath(home, names.INITIAL_WEIGHTS))) in files.names]
+    if lost := [name for name in initial if not files.is_present(name)]:
+        return [f"it has lost {sample(lost)}"]
+    changed = files.changed(read + initial)
     return [f"{sample(changed)} changed after it was saved"] if changed else []

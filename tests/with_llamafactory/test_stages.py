@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from hf_safe_save import SafeAdapterSave, latest_checkpoint
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 from support import factory, oracle, ranks
 from support.factory import needs_ppo, settings, train
 
@@ -50,6 +50,7 @@ def test_ppo_leaves_proven_and_sealed_files(base, tmp_path, reward_model, backen
     outcomes = train(settings("ppo", base, run, backend, reward_model=reward_model, save_total_limit=1))
     assert_good_run(base, run, outcomes, has_head=True)
     oracle.assert_same_lora(run / "reward", outcomes[0].value["end"]["parameters"], "reward")
+    assert (verify(run / "checkpoint-4").resumable, latest_checkpoint(run)) == (False, None)
 
 
 @needs_ppo

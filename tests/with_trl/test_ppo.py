@@ -55,6 +55,7 @@ def test_checkpoints_and_save_model_hold_the_policys_adapter(base, tmp_path, bac
         seal = json.loads((run / f"checkpoint-{step}/safe_save.json").read_text())
         assert (seal["state"], seal["backend"]) == ("complete", backend)
     assert verify(run).proven
+    assert verify(run / "checkpoint-3").resumable is False
     assert outcomes[0].logged("hf_safe_save: Saved and verified") == 4
     assert not any(rank.logged("hf_safe_save WARNING") for rank in outcomes)
 
