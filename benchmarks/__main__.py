@@ -10,7 +10,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 # It sets the libraries up for CPU ranks, which must happen before they are imported.
 importlib.import_module("conftest")
 
-from benchmarks import rescue  # noqa: E402
+from benchmarks import base, rescue  # noqa: E402
 from benchmarks.saving import SCALED, STANDARD, measure  # noqa: E402
 
 SETUPS = {
@@ -93,6 +93,24 @@ def scaling():
     )
 
 
+def base_check():
+    def row(label):
+        r = base.measure(base.BASES[label])
+        at_start = [
+            ms(r["loading"]),
+            ms(r["start"]),
+            times(r["start"] / r["loading"]),
+            f"{r['peak'] / 1e6:.0f} MB",
+        ]
+        at_a_save = [ms(r["save"]), f"{r['watch'] * 1000:.1f} ms", f"{r['watch'] / r['save']:.1%}"]
+        return [label, f"{r['size'] / 1e6:,.0f} MB", *at_start, *at_a_save]
+
+    table(
+        ["Base", "On disk", "Loading", "At the start", "Ratio", "Memory", "A save", "Its check", "Share"],
+        map(row, base.BASES),
+    )
+
+
 def portable():
     def row(backend):
         plain, with_state = (
@@ -129,7 +147,13 @@ def chart(results):
     figure.savefig(ROOT / "docs/performance.svg", metadata={"Date": None, "Creator": None})
 
 
-PARTS = {"standard": standard, "scaling": scaling, "portable": portable, "rescue": rescue.main}
+PARTS = {
+    "standard": standard,
+    "base": base_check,
+    "scaling": scaling,
+    "portable": portable,
+    "rescue": rescue.main,
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all by default")

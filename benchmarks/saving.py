@@ -72,7 +72,7 @@ def _on_rank(backend, work, folder, with_stock, checkpoints, options):
     trainer = _trained(backend, work, folder, callback)
     trainer.save_model(str(folder / "first"))
     weights = folder / "first/adapter_model.safetensors"
-    results = {"peak": _peak_memory(lambda: trainer.save_model(str(folder / "peak")))}
+    results = {"peak": peak_memory(lambda: trainer.save_model(str(folder / "peak")))}
     _wait_for_all()
     size = weights.stat().st_size
 
@@ -178,7 +178,7 @@ def _wait_for_all():
         dist.barrier()
 
 
-def _peak_memory(action):
+def peak_memory(action):
     """How far the resident set rises above where it stood, with free memory given back first."""
 
     def status(name):

@@ -1,4 +1,7 @@
-"""Fine-tunes a real model without and with the callback, and reloads both results with stock PEFT."""
+"""Fine-tunes a real model without and with the callback, and reloads the results with stock PEFT.
+
+It shows two ways to lose a run: tensors that the save leaves out, and a base that loading does not rebuild.
+"""
 
 import argparse
 import importlib.util
@@ -76,9 +79,12 @@ def train(options: argparse.Namespace) -> None:
         report_to=[],
     )
     model, tokenizer = load(options, 0)
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=["q_proj", "v_proj"])
+    init = "pissa_niter_4" if options.pissa else True
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=8, target_modules=["q_proj", "v_proj"], init_lora_weights=init
+    )
     model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
-    if not options.zero3:
+    if not (options.zero3 or options.pissa):
         for name, parameter in model.named_parameters():
             if "layernorm" in name:
                 parameter.requires_grad_(True)
@@ -88,7 +94,8 @@ def train(options: argparse.Namespace) -> None:
         model, args, transformers.default_data_collator, rows, processing_class=tokenizer, callbacks=callbacks
     )
     trainer.train()
-    trainer.save_model()
+    if not options.protected:
+        trainer.save_model(os.path.join(options.train, "final_adapter"))
     assert any(hasattr(p, "ds_tensor") for p in model.parameters()) == options.zero3
     logits = logits_of(trainer.model_wrapped, tokenizer, args.device)
     if args.should_save:
@@ -100,6 +107,7 @@ def run(options: argparse.Namespace, folder: Path, protected: bool) -> tuple[flo
     """Trains in other processes, and gives how far the reloaded adapter is from the trained model."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"] if options.zero3 else []
     script = [__file__, *sys.argv[1:], "--train", str(folder), *(["--protected"] if protected else [])]
+    script += ["--pissa"] if options.pissa else []
     on_cpu = {"DS_ACCELERATOR": "cpu", "ACCELERATE_TORCH_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 2) // 2, 1))}
     environment = {**threads, **os.environ, **({} if options.on_gpus else on_cpu)}
@@ -111,9 +119,42 @@ def run(options: argparse.Namespace, folder: Path, protected: bool) -> tuple[flo
 
     device = "cuda" if options.on_gpus else "cpu"
     base, tokenizer = load(options, 1)
-    model = peft.PeftModel.from_pretrained(base, folder, autocast_adapter_dtype=False).to(device)
+    adapter = folder / "final_adapter"
+    model = peft.PeftModel.from_pretrained(base, adapter, autocast_adapter_dtype=False).to(device)
     error = (logits_of(model, tokenizer, device) - torch.load(folder / "logits.pt")).abs().max().item()
-    return error, f"{(folder / 'adapter_model.safetensors').stat().st_size / 1e6:.1f} MB"
+    return error, f"{(adapter / 'adapter_model.safetensors').stat().st_size / 1e6:.1f} MB"
+
+
+def choose_setup(options: argparse.Namespace) -> None:
+    has_deepspeed = not options.without_deepspeed and importlib.util.find_spec("deepspeed") is not None
+    options.zero3 = has_deepspeed and not options.pissa
+    options.on_gpus = options.zero3 and torch.cuda.device_count() >= 2
+    # On a processor without bf16 instructions, a step in bf16 takes many times as long.
+    is_quick = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    # In bf16 a rewritten base is rounded, so no file can give it back exactly.
+    options.bf16 = (options.on_gpus or is_quick) and not options.pissa
+
+
+def compare(options: argparse.Namespace) -> bool:
+    """Prints one table. True if the protected run was right."""
+    if options.pissa:
+        setup = 'One process, init_lora_weights="pissa_niter_4"'
+    elif options.zero3:
+        where = "GPUs" if options.on_gpus else "CPU ranks"
+        setup = f"ZeRO-3 on 2 {where}, {len(NEW_TOKENS)} added tokens (mean_resizing=False)"
+    else:
+        setup = "Without DeepSpeed: one process, layer norms unfrozen by hand"
+    print(f"\n{setup}, {'bf16' if options.bf16 else 'fp32'}")
+    print(f"{'':22}{'exit':>5}{'adapter':>11}{'largest logit error':>22}", flush=True)
+    errors = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for label, protected in (("stock Trainer", False), ("with SafeAdapterSave", True)):
+            errors[protected], size = run(options, Path(scratch, str(protected)), protected)
+            verdict = "right" if errors[protected] <= TOLERANCE else "WRONG"
+            print(f"{label:22}{0:>5}{size:>11}{errors[protected]:>22.3f}   {verdict}", flush=True)
+    if errors[False] <= TOLERANCE:
+        print("The stock save was right too on this stack.")
+    return errors[True] <= TOLERANCE
 
 
 def main() -> int:
@@ -123,36 +164,23 @@ def main() -> int:
     parser.add_argument("--without-deepspeed", action="store_true")
     parser.add_argument("--train", help=argparse.SUPPRESS)
     parser.add_argument("--protected", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--pissa", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    options.zero3 = not options.without_deepspeed and importlib.util.find_spec("deepspeed") is not None
-    options.on_gpus = options.zero3 and torch.cuda.device_count() >= 2
-    # On a processor without bf16 instructions, a step in bf16 takes many times as long.
-    options.bf16 = options.on_gpus or (
-        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
     if options.train:
+        choose_setup(options)
         train(options)
         return 0
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print(f"{options.model}, LoRA, {'bf16' if options.bf16 else 'fp32'}, {options.steps} steps")
-    if options.zero3:
-        where = "GPUs" if options.on_gpus else "CPU ranks"
-        print(f"ZeRO-3 on 2 {where}, {len(NEW_TOKENS)} added tokens (mean_resizing=False)")
-    else:
-        print("Without DeepSpeed: one process, layer norms unfrozen by hand")
-    print("Each adapter is reloaded by stock PEFT, under another seed.\n")
-    print(f"{'':22}{'exit':>5}{'adapter':>11}{'largest logit error':>22}", flush=True)
-    errors = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for label, protected in (("stock Trainer", False), ("with SafeAdapterSave", True)):
-            errors[protected], size = run(options, Path(scratch, str(protected)), protected)
-            verdict = "right" if errors[protected] <= TOLERANCE else "WRONG"
-            print(f"{label:22}{0:>5}{size:>11}{errors[protected]:>22.3f}   {verdict}", flush=True)
-    if errors[False] <= TOLERANCE:
-        print("\nThe stock save was right too on this stack.")
-    return 0 if errors[True] <= TOLERANCE else 1
+    print(f"{options.model}, LoRA, {options.steps} steps")
+    print("Each adapter is reloaded by stock PEFT, under another seed.")
+    were_right = []
+    for pissa in (False, True):
+        options.pissa = pissa
+        choose_setup(options)
+        were_right.append(compare(options))
+    return 0 if all(were_right) else 1
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import pytest
 
 from support import oracle, ranks
 from support.backends import needs_newest
+from support.models import save_tiny_llama
 
 ROOT = Path(__file__).parents[2]
 
@@ -47,13 +48,16 @@ def test_own_loop(base, text, tmp_path):
 
 
 @needs_newest
-@pytest.mark.parametrize("flags", [[], pytest.param(["--without-deepspeed"], marks=pytest.mark.exhaustive)])
-def test_the_demo(base, flags):
-    command = [sys.executable, ROOT / "scripts/demo.py", "--model", base, "--steps", "2", *flags]
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", [[], ["--without-deepspeed"]])
+def test_the_demo(tmp_path, flags):
+    # Large weights, so that a tiny model's losses are above the demo's tolerance.
+    base = save_tiny_llama(tmp_path, initializer_range=0.5)
+    command = [sys.executable, ROOT / "scripts/demo.py", "--model", base, "--steps", "16", *flags]
     done = subprocess.run(
         command, env={**os.environ, "PYTHONPATH": str(ROOT)}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    (ours,) = [line for line in done.stdout.splitlines() if line.startswith("with SafeAdapterSave")]
-    assert ours.endswith("0.000   right")
-    assert "WRONG" in done.stdout or "stock save was right" in done.stdout
+    rows = [line.split() for line in done.stdout.splitlines() if line.startswith(("stock", "with"))]
+    assert [row[-1] for row in rows] == ["WRONG", "right"] * 2, done.stdout
+    assert [row[-2] for row in rows[1::2]] == ["0.000"] * 2

@@ -1,0 +1,99 @@
+"""Times the comparison of the live base with the stored one, beside the loading of that base."""
+
+import contextlib
+import functools
+import io
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+
+from benchmarks.saving import SMOL, peak_memory
+from hf_safe_save import save_adapter
+from hf_safe_save.adapter import watch
+from hf_safe_save.adapter.base_check import check_base
+from hf_safe_save.adapter.caveats import base_record, caveats_of
+from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.live.options import Contents
+from hf_safe_save.live.save import only_host
+from hf_safe_save.live.snapshot import take_snapshot
+from hf_safe_save.live.view import View
+from support import ranks
+
+BASES = {
+    "standard": {},
+    "ten times as deep": {"num_hidden_layers": 300},
+    "ten times as large, by width": {
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+    },
+}
+
+
+def measure(sizes):
+    """Medians in seconds, and sizes in bytes."""
+    with (
+        tempfile.TemporaryDirectory(dir=os.environ.get("BENCH_DIR")) as folder,
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        ranks.run(1, functools.partial(_store, sizes, Path(folder)), limit=1800)
+        trials = [
+            ranks.run(1, functools.partial(_trial, Path(folder)), limit=1800)[0].value for _ in range(3)
+        ]
+    return {key: statistics.median(trial[key] for trial in trials) for key in trials[0]}
+
+
+def _store(sizes, folder):
+    config = transformers.LlamaConfig(**{**SMOL, **sizes})
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
+        folder / "base"
+    )
+
+
+def _timed(action):
+    start = time.perf_counter()
+    result = action()
+    return time.perf_counter() - start, result
+
+
+def _trial(folder):
+    def load():
+        # A cast reads every weight, as a move to a GPU does. Without either, loading only maps the file.
+        return transformers.AutoModelForCausalLM.from_pretrained(folder / "base", dtype=torch.float32)
+
+    loading, model = _timed(load)
+    linear = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(r=64, target_modules=linear, layers_to_transform=list(range(30)))
+    )
+
+    def view():
+        return View(only_host(model), Contents())
+
+    snapshot = take_snapshot(Meeting(), view(), ["default"], True)
+    start, notices = _timed(lambda: check_base(Meeting(), snapshot))
+    assert not notices and not snapshot.view.history.base.differences
+    peak = peak_memory(lambda: check_base(Meeting(), snapshot))
+
+    def at_a_save(now):
+        watch.look_at_base(now), base_record(now, "default")
+        # For the file, and for the warnings.
+        caveats_of(now, "default", []), caveats_of(now, "default", [])
+
+    return {
+        "size": sum(path.stat().st_size for path in (folder / "base").glob("*.safetensors")),
+        "loading": loading,
+        "start": start,
+        "peak": peak,
+        "save": statistics.median(
+            _timed(functools.partial(save_adapter, model, folder / f"save{i}"))[0] for i in range(5)
+        ),
+        "watch": statistics.median(_timed(functools.partial(at_a_save, view()))[0] for _ in range(5)),
+    }

@@ -1,0 +1,128 @@
+"""Version 2 of the digests: its fixture, which is never regenerated, and the fingerprint's properties."""
+
+import base64
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from hf_safe_save import SafeSaveError, repair, verify
+from hf_safe_save.adapter import sampling
+from hf_safe_save.disk.digests import BaseRecord, DigestRecord, read_record
+from hf_safe_save.findings import Code, Finding, Severity
+from hf_safe_save.formats.fingerprint import fingerprint_of, mismatches
+from hf_safe_save.live.backends.held import Held, Region, flat_region
+from support import oracle
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/digests_v2"
+quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+shapes = st.lists(st.integers(1, 70), min_size=1, max_size=2).map(tuple)
+
+
+def stored_fields():
+    with safe_open(FIXTURE / "adapter/adapter_model.safetensors", "np") as file:
+        return json.loads(file.metadata()["hf_safe_save"])
+
+
+def test_the_fixture_opens_and_converts(tmp_path):
+    report = verify(FIXTURE / "adapter", base=FIXTURE / "base")
+    assert report.proven
+    assert [finding.code for finding in report.findings] == ["needs-conversion"]
+    assert list(stored_fields()["config"]["alpha_pattern"]) == ["v_proj", "q_proj"]
+    assert repair(FIXTURE / "adapter", tmp_path / "out").ok
+    logits = oracle.reload(FIXTURE / "base", tmp_path / "out")(torch.arange(4, 8)[None]).logits[0, -1, :4]
+    assert logits.tolist() == pytest.approx([-0.0652884, 0.0822451, 0.0054597, -0.0335604], abs=1e-6)
+
+
+def test_the_fingerprint_is_as_the_docs_describe_it():
+    shape, values = stored_fields()["base"]["fingerprint"]["model.embed_tokens.weight"].split(":")
+    weight = load_file(FIXTURE / "base/model.safetensors")["model.embed_tokens.weight"].flatten()
+    sample = torch.cat([weight[run * (1280 - 32) // 7 :][:32] for run in range(8)])
+    assert shape == "160x8"
+    assert np.frombuffer(base64.b64decode(values), "<f4").tolist() == sample[::16].tolist()
+
+
+def random_weight(shape, seed, scale=1.0):
+    return scale * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+@quick
+@given(
+    shapes,
+    st.integers(0, 99),
+    st.sampled_from([1e-5, 0.02, 50]),
+    st.lists(st.sampled_from([torch.bfloat16, torch.float16, torch.float32]), max_size=3),
+)
+def test_a_fingerprint_survives_casts_and_nothing_else(shape, seed, scale, casts):
+    weight = cast = random_weight(shape, seed, scale)
+    for dtype in casts:
+        cast = cast.to(dtype)
+    fingerprint = fingerprint_of({"w": sampling.sample_of(weight)})
+    assert not mismatches(fingerprint, {"w": sampling.sample_of(cast)})
+    assert mismatches(fingerprint, {"w": sampling.sample_of(cast + scale)}) == ["w"]
+
+
+@quick
+@given(shapes, st.integers(1, 5), st.sampled_from(["flat", "last axis", "strided"]))
+def test_the_ranks_shares_make_up_the_sample(shape, world, layout):
+    weight, count = random_weight(shape, 0), math.prod(shape)
+    each = -(-count // world)
+
+    def region(rank):
+        if layout == "flat":
+            return flat_region(count, rank * each, (rank + 1) * each)
+        axes = [np.arange(length) for length in shape]
+        axes[-1] = axes[-1][rank::world] if layout == "strided" else np.array_split(axes[-1], world)[rank]
+        slices = tuple(slice(a[0], a[-1] + 1) if a.size else slice(0) for a in axes)
+        return Region(shape, np.ix_(*axes) if layout == "strided" else slices, tuple(map(len, axes)))
+
+    parts = []
+    for rank in range(world):
+        local = torch.from_numpy(weight.numpy().reshape(region(rank).frame)[region(rank).index])
+        held = Held(shape, weight.dtype, False, local, tuple(range(world)), region)
+        if share := sampling.share_of(held, rank):
+            parts.append(sampling.encode(share, sampling.read_shares({"w": (held, share)})["w"]))
+    assert np.array_equal(sampling.joined(shape, parts).values, sampling.sample_of(weight).values)
+
+
+@quick
+@given(
+    st.dictionaries(st.text(), shapes, max_size=3),
+    st.lists(st.none() | st.text(), min_size=3, max_size=3),
+    st.lists(
+        st.tuples(st.sampled_from(Code), st.sampled_from(Severity), st.text(), st.tuples(st.text())),
+        max_size=2,
+    ),
+)
+def test_a_record_reads_back_as_it_was_written(tensors, texts, caveats):
+    fingerprint = fingerprint_of({n: sampling.sample_of(random_weight(s, 0)) for n, s in tensors.items()})
+    findings = tuple(Finding(code, severity, text, "file", names) for code, severity, text, names in caveats)
+    record = DigestRecord((), base=BaseRecord(fingerprint, *texts), caveats=findings)
+    assert read_record(record.to_metadata(), "file") == record
+
+
+@quick
+@given(
+    st.sampled_from(["base", "caveats", "fingerprint", "dtype"]),
+    st.recursive(
+        st.none() | st.integers() | st.text("0x:A="),
+        lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+        max_leaves=6,
+    ),
+)
+def test_a_damaged_record_is_read_or_refused_by_name(field, value):
+    fields = stored_fields()
+    (fields if field in fields else fields["base"])[field] = value
+    try:
+        record = read_record({"hf_safe_save": json.dumps(fields)}, "file")
+    except SafeSaveError as refusal:
+        assert refusal.findings[0].code == "digests-unreadable"
+    else:
+        assert not mismatches(record.base.fingerprint, {})
