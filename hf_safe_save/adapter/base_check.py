@@ -37,7 +37,9 @@ _SAMPLED = 4096
 _BLOCK_ELEMENTS = 1 << 22
 
 
-def check_base(meeting: Meeting, snapshot: Snapshot, resumed: Resumed | None = None) -> list[Finding]:
+def check_base(
+    meeting: Meeting, snapshot: Snapshot, resumed: Resumed | None = None, *, is_before_training: bool = False
+) -> list[Finding]:
     """Every rank of the meeting calls this, and makes a new View afterwards. The leader must be a writer.
 
     Gives what the user should hear now and no file records: on a resume, how the base has changed.
@@ -48,7 +50,7 @@ def check_base(meeting: Meeting, snapshot: Snapshot, resumed: Resumed | None = N
     judges: list[Judge] = []
 
     def compare(parts: list[dict[str, str]]) -> dict[str, Any]:
-        judges.append(Judge(snapshot, parts, resumed, initial))
+        judges.append(Judge(snapshot, parts, resumed, initial, is_before_training and earlier is None))
         return judges[0].embeddings()
 
     embeddings = meeting.decide(lambda: _own_samples(view, meeting, watch), compare)
@@ -96,9 +98,7 @@ def _own_samples(view: View, meeting: Meeting, watch: Watch) -> dict[str, str]:
         slot = view.plan.slots[tensor.live]
         if tensor.is_quantized or not (slot.is_parameter or slot.name in buffers):
             continue
-        module = view.modules[slot.module]
-        # Not `view.held`, which would keep every tensor that was offloaded to the disk.
-        held = view.holdings.hold(module, slot.attribute)
+        module, held = view.modules[slot.module], view.hold(slot.name)
         share = sampling.share_of(held, meeting.rank) if meeting.leader in held.peers else None
         if share is None or held.dtype.is_complex:
             continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -11,7 +11,14 @@ import torch
 from hf_safe_save.adapter import sampling
 from hf_safe_save.adapter.comparison import Comparison
 from hf_safe_save.adapter.config_check import heads_that_loading_needs
-from hf_safe_save.adapter.rewriting import lora_layers
+from hf_safe_save.adapter.rewriting import (
+    Loading,
+    LoraLayer,
+    effect_of_loading,
+    is_moved,
+    loading_gives,
+    lora_layers,
+)
 from hf_safe_save.adapter.same_run import Resumed, base_changes
 from hf_safe_save.adapter.source import as_tensor
 from hf_safe_save.disk.digests import BaseRecord
@@ -25,6 +32,17 @@ from hf_safe_save.recovery.pieces import Piece
 _CARRIED_BYTES = 256 << 20
 
 
+@dataclass
+class _Rewriting:
+    adapter: str
+    layers: dict[str, LoraLayer]
+    # The weights that its initialization rewrote, and those of them that a resume must rewrite again.
+    weights: list[str]
+    outdated: list[str] = field(default_factory=list)
+    repeated_init: str | None = None
+    has_trained: bool = False
+
+
 class Judge:
     """`parts` has each rank's encoded samples, and `initial` the adapter's first factors, if known."""
 
@@ -34,9 +52,11 @@ class Judge:
         parts: list[dict[str, str]],
         resumed: Resumed | None,
         initial: dict[str, Piece],
+        is_before_training: bool,
     ) -> None:
         view = self._view = snapshot.view
-        self._snapshot, self._resumed = snapshot, resumed
+        self._snapshot, self._resumed, self._is_before_training = snapshot, resumed, is_before_training
+        self._rewriting: _Rewriting | None = None
         self._carried_before = view.history.base.carried if view.history.base else []
         self._initial = {key: value_in(piece).tensor() for key, piece in initial.items()}
         samples = {
@@ -60,69 +80,107 @@ class Judge:
         }
 
     def verdict(self, edited: set[str]) -> dict[str, Any]:
+        """`edited` are the embeddings in which some rank found another value."""
         view, comparison = self._view, self.comparison
         comparison.differing |= edited
         if view.merged_adapters():
             # This has a warning of its own, and is undone before training goes on.
             comparison.differing.clear()
-        adapter, rewritten, repeats, outdated = self._rewriting()
-        carried = self._carried(comparison.has_trained if adapter else self._has_learned())
-        differing = sorted(comparison.differing - carried)
-        init = view.plan.adapters[adapter].config["init_lora_weights"] if adapter and repeats else None
-        samples = self._as_loaded(rewritten, carried)
+        # In the file, such a tensor would overwrite the one that loading ties it to.
+        comparison.misfits |= {
+            n for n in comparison.untied if n in comparison.differing or not comparison.is_frozen(n)
+        }
+        rewriting = self._rewriting = next(
+            filter(None, map(self._rewriting_by, self._snapshot.adapters)), None
+        )
+        carried = self._carried(rewriting.has_trained if rewriting else self._has_learned())
+        differing = sorted(comparison.differing - comparison.misfits - carried)
+        samples = self._as_loaded(carried)
         # What sets this base apart from the stored one is what a resume must find again.
         telling = fingerprint_of({name: samples[name] for name in differing[:16] if name in samples})
+        init = rewriting.repeated_init if rewriting else None
         record = BaseRecord(fingerprint_of(samples) | telling, comparison.dtype(), init)
         notices = list(self._notices(record, samples, carried))
+        # Another base is left as it is.
+        is_same_base = all(notice.code is not Code.MODEL_CHANGED for notice in notices)
         return {
             "record": asdict(record),
             "carried": sorted(carried),
             "differences": [finding.to_dict() for finding in self._differences(differing)],
-            "rewritten": rewritten,
-            "rewritten_by": adapter,
+            "rewritten": rewriting.weights if rewriting else [],
+            "rewritten_by": rewriting.adapter if rewriting and (rewriting.weights or init) else None,
             "knew_initial": bool(self._initial),
-            # Another base is left as it is.
-            "outdated": [] if any(n.code is Code.MODEL_CHANGED for n in notices) else outdated,
+            "outdated": rewriting.outdated if rewriting and is_same_base else [],
             "notices": [finding.to_dict() for finding in notices],
         }
 
     def rewritten_again(self, name: str) -> torch.Tensor:
-        """The weight as the interrupted run's initialization left it."""
+        """An outdated weight as the interrupted run's initialization left it."""
+        assert self._rewriting is not None
         weight = as_tensor(self.comparison.files[name]).float()
-        return weight - self._layers[name].product(self._initial).reshape(weight.shape)
+        return weight - self._rewriting.layers[name].product(self._initial).reshape(weight.shape)
 
-    def _rewriting(self) -> tuple[str | None, list[str], bool, list[str]]:
-        """The adapter that rewrote the base, the weights, whether loading repeats it, and those to redo."""
-        comparison = self.comparison
-        for adapter in self._snapshot.adapters:
-            self._layers = lora_layers(self._view, adapter)
-            values = self._snapshot.images[adapter].values
-            factors = self._initial or {
-                key: value.tensor() for key, value in values.items() if ".lora_" in key
-            }
-            rewritten, repeats = comparison.rewritten_by(adapter, factors)
+    def _rewriting_by(self, adapter: str) -> _Rewriting | None:
+        """What the adapter's initialization did to the base. Weights that it explains no longer differ."""
+        comparison, fields = self.comparison, self._view.plan.adapters[adapter].config
+        layers = {
+            n: layer for n, layer in lora_layers(self._view, adapter).items() if comparison.is_frozen(n)
+        }
+        if not layers:
+            return None
+        loading = effect_of_loading(fields, next(iter(layers.values())))
+        if loading is Loading.KEEPS and not layers.keys() & comparison.differing:
+            return None
+        values = self._snapshot.images[adapter].values
+        factors = self._initial or {
+            key: values[key].tensor() for layer in layers.values() for key in layer[:2]
+        }
+        compared = {name for name in layers if name in comparison.stored and name in comparison.live}
+        moved = {
+            name
+            for name in compared
+            if layers[name].a in factors
+            if is_moved(comparison.live[name], comparison.stored[name], layers[name].sampled_product(factors))
+        }
+        if loading is Loading.REPEATS:
+            found = _Rewriting(adapter, layers, list(layers), repeated_init=fields["init_lora_weights"])
+            # An adapter that has trained no longer adds up. Building it again is slow, so one layer must do.
+            if others := (compared - moved) & comparison.files.keys():
+                name = min(sorted(others), key=lambda name: comparison.files[name].size)
+                found.has_trained = loading_gives(
+                    fields, layers[name], as_tensor(comparison.files[name]), comparison.live[name]
+                )
+                found.weights = found.weights if found.has_trained else sorted(layers.keys() - others)
+        else:
             # A resumed script has run the initialization anew, perhaps with other random numbers.
-            outdated = [
-                name
-                for name, layer in self._layers.items()
-                if self._resumed and layer.a in self._initial and name not in rewritten
-                if name in comparison.files and comparison.is_frozen(name)
-            ]
-            comparison.differing -= set(outdated)
-            if rewritten or outdated or repeats:
-                return adapter, rewritten + outdated, repeats, outdated
-        return None, [], False, []
+            known = {name for name, layer in layers.items() if layer.a in self._initial}
+            outdated = (known - moved) & comparison.files.keys() if self._resumed else set()
+            if loading is Loading.KEEPS and not moved & comparison.differing and not outdated:
+                return None
+            # Where nothing can be compared, a new adapter is trusted to add up, as each is made to.
+            if known or moved or (self._is_before_training and self._resumed is None):
+                moved |= (known or layers.keys()) - compared
+            # Two factors of twice the rank cannot stand in for these.
+            is_convertible = not (fields.get("target_parameters") or fields.get("alora_invocation_tokens"))
+            found = _Rewriting(
+                adapter, layers, sorted(moved | outdated) if is_convertible else [], sorted(outdated)
+            )
+        if loading is not Loading.KEEPS:
+            comparison.differing |= layers.keys()
+        comparison.differing -= set(found.weights)
+        return found
 
     def _carried(self, was_loaded: bool) -> set[str]:
         view, comparison, tensors = self._view, self.comparison, self._view.plan.base
-        small = {
+        differing = comparison.differing - comparison.misfits
+        carried = {
             n
-            for n in comparison.differing
+            for n in differing
             if tensors[n].is_embedding or not view.plan.slots[tensors[n].live].is_parameter
         }
-        carried = comparison.drawn | small | heads_that_loading_needs(view, self.adapter, comparison.rebuilt)
+        carried |= comparison.drawn | heads_that_loading_needs(view, self.adapter, comparison.rebuilt)
         carried |= tensors.keys() & self._carried_before
-        others = comparison.differing - carried
+        others = differing - carried
         # PEFT keeps no record of what an adapter's file brought with it, so this is inferred.
         may_have_come_along = view.history.base is None and self._resumed is None and was_loaded
         if may_have_come_along and sum(view.plan.size_of(tensors[n].live) for n in others) <= _CARRIED_BYTES:
@@ -142,42 +200,36 @@ class Judge:
                 is_new[layer] = is_new.get(layer, False) or bool((values == values[:1]).all())
         return not all(is_new.values())
 
-    def _as_loaded(self, rewritten: list[str], carried: set[str]) -> dict[str, Sample]:
-        """The frozen base before any quantizing or rewriting, which casts do not change."""
-        view, comparison = self._view, self.comparison
+    def _as_loaded(self, carried: set[str]) -> dict[str, Sample]:
+        """The frozen base before any quantizing or rewriting, for the fingerprint."""
+        view, comparison, rewriting = self._view, self.comparison, self._rewriting
+        rewritten = set(rewriting.weights if rewriting else ())
+        if rewriting and not rewriting.repeated_init:
+            # Without the stored weight it cannot be rewritten again, so a resume must find the same one.
+            rewritten &= comparison.stored.keys()
         saved = {name for adapter in view.plan.adapters.values() for name in adapter.sources.values()}
         samples = {}
         for name, tensor in view.plan.base.items():
-            sample = (comparison.stored if tensor.is_quantized or name in rewritten else comparison.live).get(
-                name
-            )
+            source = comparison.stored if tensor.is_quantized or name in rewritten else comparison.live
             is_own = tensor.live in saved or name in carried or not comparison.is_frozen(name)
             # `verify` could not find in the file what transformers converts.
             is_converted = name in comparison.stored and name not in comparison.files
-            if (
-                sample is not None
-                and view.plan.slots[tensor.live].is_parameter
-                and not (is_own or is_converted)
-            ):
-                samples[name] = sample
+            if name in source and view.plan.slots[tensor.live].is_parameter and not (is_own or is_converted):
+                samples[name] = source[name]
         return samples
 
     def _differences(self, differing: list[str]) -> Iterator[Finding]:
-        comparison = self.comparison
-        if comparison.location is None or not (differing or comparison.misfits or comparison.settings):
-            return
-        causes = [f"{len(differing)} tensors have other values"] if differing else []
-        causes += (
-            [f"{len(comparison.misfits)} tensors were added, removed or reshaped"]
-            if comparison.misfits
-            else []
-        )
-        message = (
-            f"The live base model is not what loading {comparison.location.name} gives: "
-            f"{'; '.join(causes + comparison.settings)}. On that base the adapter is another model. Save the "
-            "changed base with its save_pretrained() before adding the adapter, and load it from there."
-        )
-        yield warning(Code.BASE_DIFFERS, message, tensors=[*differing, *sorted(comparison.misfits)][:256])
+        misfits, location = sorted(self.comparison.misfits), self.comparison.location
+        counted = {"have other values": differing, "were added, removed, reshaped or untied": misfits}
+        causes = [f"{len(names)} tensors {text}" for text, names in counted.items() if names]
+        if causes := causes + self.comparison.settings:
+            message = (
+                f"The live base model is not what loading {location.name if location else 'it'} gives: "
+                f"{'; '.join(causes)}. On that base the adapter is another model. Save the changed base with "
+                "its save_pretrained() before adding the adapter and load it from there, or make the same "
+                "change wherever the adapter is loaded."
+            )
+            yield warning(Code.BASE_DIFFERS, message, tensors=[*differing, *misfits][:256])
 
     def _notices(
         self, record: BaseRecord, samples: dict[str, Sample], carried: set[str]

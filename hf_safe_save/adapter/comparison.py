@@ -16,8 +16,7 @@ import torch
 
 from hf_safe_save.adapter.base_tensors import base_model_of
 from hf_safe_save.adapter.rebuilt import Rebuilt, rebuild
-from hf_safe_save.adapter.rewriting import is_moved, is_repeated, loading_gives, lora_layers
-from hf_safe_save.adapter.source import Source, as_tensor, locate
+from hf_safe_save.adapter.source import Source, locate
 from hf_safe_save.disk.stored import StoredTensor
 from hf_safe_save.formats.fingerprint import Sample, agree
 from hf_safe_save.formats.model_weights import FLOATS, stored_sample
@@ -40,7 +39,8 @@ class Comparison:
         self.location = locate(base, fields)
         folder = self.location.folder if self.location else None
         self.rebuilt = rebuild(base, folder, fields, view.model.peft_config[adapter])
-        self.is_quantized = any(tensor.is_quantized for tensor in self._tensors.values())
+        has_quantizer = getattr(getattr(base, "config", None), "quantization_config", None) is not None
+        self.is_quantized = has_quantizer or any(tensor.is_quantized for tensor in self._tensors.values())
         # What loading gives, where that is known, and the tensors that it takes from the file as they are.
         self.stored: dict[str, Sample] = {}
         self.files: dict[str, StoredTensor] = {}
@@ -50,9 +50,9 @@ class Comparison:
         # Tensors that only one of the two models has, or that have other shapes; and fields of the config.
         self.misfits: set[str] = set()
         self.settings: list[str] = []
+        # Tensors that are their own here, and that loading ties to another.
+        self.untied: set[str] = set()
         self.is_compared = False
-        # Whether an adapter that rewrote the base has trained since.
-        self.has_trained = False
         if self.location and self.rebuilt:
             self._compare(Source(self.location.tensors, base, self.rebuilt.fresh), self.rebuilt, base)
 
@@ -62,67 +62,43 @@ class Comparison:
         for tensor in self._tensors.values():
             shape, dtype = self._view.plan.kinds[tensor.live]
             sizes[dtype] += math.prod(shape)
-        return (
-            "quantized" if self.is_quantized else raw.dtype_name(sizes.most_common()[0][0]) if sizes else None
-        )
+        if self.is_quantized:
+            return "quantized"
+        return raw.dtype_name(sizes.most_common()[0][0]) if sizes else None
 
     def is_frozen(self, name: str) -> bool:
         tensor = self._tensors[name]
         return not tensor.is_replaced and tensor.live not in self._view.history.trained
 
-    def rewritten_by(self, adapter: str, factors: Mapping[str, torch.Tensor]) -> tuple[list[str], bool]:
-        """The weights that the adapter's initialization rewrote, and whether loading repeats that.
-
-        They no longer count as differing. `factors` are the adapter's first, if those are known.
-        """
-        fields = self._view.plan.adapters[adapter].config
-        layers = {n: layer for n, layer in lora_layers(self._view, adapter).items() if self.is_frozen(n)}
-        compared = [name for name in layers if name in self.stored and name in self.live]
-        moved = [
-            name
-            for name in compared
-            if name in self.differing and layers[name].a in factors
-            if is_moved(self.live[name], self.stored[name], layers[name].sampled_product(factors))
-        ]
-        if not (layers and is_repeated(fields, next(iter(layers.values())))):
-            # Two factors of twice the rank cannot stand in for these.
-            moved = [] if fields.get("target_parameters") or fields.get("alora_invocation_tokens") else moved
-            self.differing -= set(moved)
-            return moved, False
-        # An adapter that has trained no longer adds up. Building it again is slow, so one layer must do.
-        if others := [name for name in compared if name not in moved and name in self.files]:
-            name = min(others, key=lambda name: self.files[name].size)
-            if not loading_gives(fields, layers[name], as_tensor(self.files[name]), self.live[name]):
-                self.differing = (self.differing | set(others)) - set(moved)
-                return moved, True
-            self.has_trained = True
-        self.differing -= layers.keys()
-        return list(layers), True
-
     def _compare(self, source: Source, rebuilt: Rebuilt, base: Any) -> None:
-        kinds, absent = self._view.plan.kinds, []
+        plan, absent = self._view.plan, []
         for name, tensor in self._tensors.items():
             origins = [origin for alias in tensor.names for origin in rebuilt.origins.get(alias, ())]
+            # Loading does not tie what the file has twice.
+            origins.sort(key=lambda origin: origin not in tensor.names)
             found = next((origin for origin in origins if origin in source), None)
-            shape, is_parameter = kinds[tensor.live][0], self._view.plan.slots[tensor.live].is_parameter
+            shape, is_parameter = plan.kinds[tensor.live][0], plan.slots[tensor.live].is_parameter
             sample = source.sample(found) if found else None
             if sample is not None and (sample.shape == shape or tensor.is_quantized):
                 self.stored[name] = sample
                 self.files.update({name: source.plain[found]} if found in source.plain else {})
-            if not self.is_frozen(name) or tensor.is_quantized:
+            if tensor.is_replaced or tensor.is_quantized:
                 continue
-            if not origins or (rebuilt.fresh[origins[0]].shape != shape and not tensor.is_embedding):
+            if found not in (None, *tensor.names) and origins[0] in tensor.names:
+                self.untied.add(name)
+            is_vocabulary = tensor.is_embedding and shape[:1] == (plan.embedding_rows,)
+            if not origins or (rebuilt.fresh[origins[0]].shape != shape and not is_vocabulary):
                 self.misfits.update([name] if is_parameter else [])
+            elif not self.is_frozen(name):
+                continue
             elif found is None:
                 absent += [name] if is_parameter else []
-            elif sample is not None and sample.shape != shape:
+            elif sample and sample.shape != shape:
                 self.drawn.add(name)
-            elif (
-                sample is not None and name in self.live and not agree(self.live[name].values, sample.values)
-            ):
+            elif sample and name in self.live and not agree(self.live[name].values, sample.values):
                 self.differing.add(name)
         self.drawn.update(name for name in absent if self._is_drawn(name, source, base))
-        self.misfits.update(self._lacking(rebuilt))
+        self.misfits.update(self._lacking(rebuilt, base))
         if self.is_quantized:
             # Quantizers add, fuse and drop tensors as they like.
             self.misfits.clear()
@@ -149,20 +125,20 @@ class Comparison:
         alike = (t for t in source.unclaimed.values() if t.shape == live.shape and t.dtype in FLOATS)
         return not any(agree(live.values, stored_sample(tensor).values) for tensor in alike)
 
-    def _lacking(self, rebuilt: Rebuilt) -> Iterator[str]:
+    def _lacking(self, rebuilt: Rebuilt, base: Any) -> Iterator[str]:
         names = {alias for tensor in self._tensors.values() for alias in tensor.names}
         paths = {name[: match.start()] for name in names for match in re.finditer(r"\.", name)}
         # A pooler or a vision tower that was left out on purpose changes nothing that the rest computes.
-        dropped = tuple(f"{part}." for part in rebuilt.parts - paths if not _holds(self._view, part))
+        dropped = tuple(f"{part}." for part in rebuilt.parts - paths if not _holds(base, part))
         for name, origins in rebuilt.origins.items():
             is_parameter = isinstance(rebuilt.fresh[origins[0]], torch.nn.Parameter)
             if is_parameter and name not in names and not name.startswith(dropped):
                 yield name
 
 
-def _holds(view: View, path: str) -> bool:
+def _holds(base: Any, path: str) -> bool:
     try:
-        return base_model_of(view.modules).get_submodule(path) is not None
+        return base.get_submodule(path) is not None
     except AttributeError:
         return False
 

@@ -62,10 +62,12 @@ def config_caveats(view: View, adapter: str) -> Iterator[Finding]:
         "gives {} tensors other shapes": misshapen,
     }
     if causes := [text.format(len(keys)) for text, keys in counts.items() if keys]:
-        outcome = "PEFT cannot load it" if misshapen else "it loads as another model"
+        # Whoever loads a head of another size may build the base with one, as with `num_labels`.
+        is_refused = any(".modules_to_save." not in plan.sources[key] for key in misshapen)
+        outcome = "PEFT cannot load it" if is_refused else "on the stored base it is another model"
         message = f"The config of the adapter {adapter!r} {' and '.join(causes)}, so {outcome}. {advice}"
         tensors = (dropped + unfilled + misshapen)[:256]
-        yield (error if misshapen else warning)(Code.CONFIG_DIFFERS, message, tensors=tensors)
+        yield (error if is_refused else warning)(Code.CONFIG_DIFFERS, message, tensors=tensors)
 
 
 def scaling_caveats(view: View, adapter: str) -> Iterator[Finding]:

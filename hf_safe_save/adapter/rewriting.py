@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,16 +72,24 @@ def is_moved(live: Sample, stored: Sample, moved: Floats) -> bool:
     return agree(live.values, stored.values - moved, slack.astype(np.float32))
 
 
-def is_repeated(fields: Mapping[str, Any], layer: LoraLayer) -> bool:
-    """Whether building an adapter with the config `fields` rewrites a weight, and alike under any seed."""
+class Loading(Enum):
+    """What building an adapter from its config does to the base."""
+
+    KEEPS = "leaves the weights as they are"
+    REPEATS = "rewrites them alike under any seed"
+    VARIES = "rewrites them differently each time, or fails"
+
+
+def effect_of_loading(fields: Mapping[str, Any], layer: LoraLayer) -> Loading:
+    """`fields` are the adapter's config, and `layer` is any of its layers."""
     if not isinstance(fields.get("init_lora_weights"), str):
-        return False
+        return Loading.KEEPS
     small = layer._replace(rank=4, is_transposed=False)
     weight = torch.randn(64, 64, device="cpu", generator=torch.Generator().manual_seed(0))
     first, second = (_initialized(fields, small, weight, seed) for seed in (1, 2))
-    if first is None or second is None:
-        return False
-    return torch.equal(first, second) and not torch.equal(first, weight)
+    if first is None or second is None or not torch.equal(first, second):
+        return Loading.VARIES
+    return Loading.KEEPS if torch.equal(first, weight) else Loading.REPEATS
 
 
 def loading_gives(fields: Mapping[str, Any], layer: LoraLayer, weight: torch.Tensor, live: Sample) -> bool:

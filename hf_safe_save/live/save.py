@@ -181,7 +181,7 @@ def _save_alone(
         given = given_tensors(view, adapters, request.state_dict)
         is_unchecked = request.checks_base and request.is_main_process and view.history.base is None
         # Of a sharded base, a rank alone could not save what it finds.
-        if is_unchecked and all(len(view.held(t.live).peers) == 1 for t in view.plan.base.values()):
+        if is_unchecked and all(len(view.hold(t.live).peers) == 1 for t in view.plan.base.values()):
             view = _with_known_base(alone, host, view, adapters, given)
         snapshot = take_snapshot(alone, view, adapters, request.is_main_process, given)
         report = _finish(alone, snapshot, head, request, request.is_main_process, started)

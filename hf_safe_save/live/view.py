@@ -39,9 +39,13 @@ class View:
 
     def held(self, name: str) -> Held:
         if name not in self._held:
-            slot = self.plan.slots[name]
-            self._held[name] = self.holdings.hold(self.modules[slot.module], slot.attribute)
+            self._held[name] = self.hold(name)
         return self._held[name]
+
+    def hold(self, name: str) -> Held:
+        """Unlike `held`, it keeps nothing: a tensor that was offloaded to the disk is read for this."""
+        slot = self.plan.slots[name]
+        return self.holdings.hold(self.modules[slot.module], slot.attribute)
 
     def needs(self, adapters: Iterable[str]) -> list[str]:
         return sorted({name for adapter in adapters for name in self.plan.adapters[adapter].needs})

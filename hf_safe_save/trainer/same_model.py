@@ -20,12 +20,13 @@ from hf_safe_save.trainer.run import Run, Target
 
 def require_same_configs(run: Run, meeting: Meeting, checkpoint: Path | None) -> None:
     """Every rank calls this, if possible before the Trainer loads tensors that may not fit."""
+    # On every rank, as a view leaves its mark on what later saves hold.
+    views = meeting.agree(lambda: [run.view(target) for target in run.targets])
 
     def compare() -> list[dict[str, Any]]:
         return [
             finding.to_dict()
-            for target in (run.targets if checkpoint else ())
-            for view in [run.view(target)]
+            for target, view in zip(run.targets, views, strict=True)
             for adapter, folder in adapter_folders(view, target, checkpoint).items()
             for finding in config_changes(view, adapter, folder)
         ]

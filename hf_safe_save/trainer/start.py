@@ -102,7 +102,7 @@ def _try_gather(run: Run, meeting: Meeting, target: Target, checkpoint: Path | N
     adapters, folders = list(view.plan.adapters), list(adapter_folders(view, target, checkpoint).values())
     resumed = meeting.agree(lambda: resumed_in(folders) if checkpoint else None)
     snapshot = take_snapshot(meeting, view, adapters, run.writes or meeting.leads)
-    announce(run, check_base(meeting, snapshot, resumed))
+    announce(run, check_base(meeting, snapshot, resumed, is_before_training=True))
     view = meeting.agree(lambda: run.view(target))
     if meeting.decide(lambda: view.plan is not snapshot.view.plan, any):
         snapshot = take_snapshot(meeting, view, adapters, run.writes)

@@ -1,13 +1,16 @@
 """Bases that are loaded in other ways than they are stored, and that a new process gets all the same."""
 
+import json
+
 import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from hf_safe_save import save_adapter, verify
 from support import ranks
+from support.backends import needs_newest
 from support.models import save_tiny_llama
 
 SIZES = {
@@ -173,3 +176,34 @@ def test_a_base_that_is_stored_quantized(base, tmp_path):
     ranks.run(1, store)
     assert_silent(tmp_path / "base", tmp_path / "out", device_map="cpu")
     assert "base-mismatch" not in {finding.code for finding in verify(tmp_path / "out", base=base).findings}
+
+
+@pytest.mark.core
+def test_an_output_layer_that_the_file_keeps_apart(tmp_path):
+    """As FLAN-T5's does, whose config class ties it all the same."""
+    saved("t5", folder := tmp_path / "base")
+    tensors = load_file(folder / "model.safetensors")
+    save_file(
+        {**tensors, "lm_head.weight": -tensors["shared.weight"]},
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "tie_word_embeddings": False}))
+    assert_silent(folder, tmp_path / "out", "AutoModelForSeq2SeqLM")
+
+
+def test_an_output_layer_that_was_untied_and_changed_is_told(tmp_path):
+    def change(model):
+        model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight)
+
+    folder = save_tiny_llama(tmp_path / "base", tie_word_embeddings=True)
+    (finding,) = findings_on(folder, tmp_path / "out", change=change)
+    assert (finding.code, finding.tensors) == ("base-differs", ("lm_head.weight",))
+
+
+@needs_newest
+@pytest.mark.parametrize("init", ["loftq", "orthogonal", "gaussian"])
+def test_initializations_that_loading_repeats(base, tmp_path, init):
+    config = {"init_lora_weights": init, "loftq_config": peft.LoftQConfig() if init == "loftq" else {}}
+    assert_silent(base, tmp_path, config=config)

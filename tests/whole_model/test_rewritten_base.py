@@ -6,6 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
+import transformers
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, repair, verify
 from support import oracle, ranks
@@ -143,3 +144,41 @@ def test_exact_pissa_does_not_hide_another_change_of_the_same_weights(base, tmp_
     outcome = fine_tune("single", base, tmp_path, adapt, max_steps=1)
     assert oracle.is_wrong(base, tmp_path / "final_adapter", outcome.value)
     assert outcome.logged("[base-differs]") == 1
+
+
+def test_it_is_converted_where_the_stored_base_cannot_be_found(base, tmp_path):
+    """As when the base was loaded with a `cache_dir` of its own."""
+
+    def from_elsewhere(seed):
+        def adapt(model):
+            model.name_or_path = "nobody/no-such-model"
+            return fast_pissa(seed)(model)
+
+        return adapt
+
+    outcome = fine_tune("single", base, tmp_path, from_elsewhere(0))
+    assert outcome.logged("[base-unknown]") == 1
+    assert off(base, tmp_path / "final_adapter", outcome) < 1e-5
+    resume = str(tmp_path / "checkpoint-2")
+    assert (
+        off(
+            base,
+            tmp_path / "final_adapter",
+            fine_tune("single", base, tmp_path, from_elsewhere(0), resume=resume),
+        )
+        < 1e-5
+    )
+    ranks.refused(
+        1,
+        lambda: train("single", base, tmp_path, [SafeAdapterSave()], adapt=from_elsewhere(1), resume=resume),
+        "model-changed",
+    )
+
+
+@needs_newest
+def test_transposed_weights_beside_an_adapted_embedding(tmp_path):
+    config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=4, vocab_size=96, tie_word_embeddings=False)
+    transformers.GPT2LMHeadModel(config).save_pretrained(base := tmp_path / "base")
+    adapt = fast_pissa(target_modules=["c_attn", "wte"], fan_in_fan_out=True)
+    outcome = fine_tune("single", base, tmp_path / "run", adapt, tokenizer=False)
+    assert off(base, tmp_path / "run/final_adapter", outcome) < 1e-5
