@@ -70,7 +70,7 @@ def combinations():
     for index, name in enumerate(REPLACEMENTS):
         for number, place in enumerate(PLACES):
             for wraps in (False, True):
-                in_ci = (number + wraps) % 3 == index and (name != "_save" or not wraps)
+                in_ci = (number + 2 * wraps + 2) % 3 == index and (name != "_save" or not wraps)
                 marks = [] if in_ci else [pytest.mark.exhaustive]
                 yield pytest.param(name, place, wraps, marks=marks)
 

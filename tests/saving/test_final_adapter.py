@@ -172,6 +172,22 @@ def test_a_rank_that_fails_while_its_peer_is_in_a_collective_raises(base, tmp_pa
     assert not (tmp_path / "final_adapter").exists()
 
 
+@exhaustive
+def test_a_save_model_for_rank_0_alone_does_not_hang_a_sharded_run(base, tmp_path):
+    class OnRankZero(Trainer):
+        def save_model(self, output_dir=None, _internal_call=False):
+            if self.args.should_save:
+                super().save_model(output_dir, _internal_call)
+
+    def job():
+        options = {"trainer_class": OnRankZero, "save_strategy": "no"}
+        return oracle.observe(train("zero3", base, tmp_path, [SafeAdapterSave(timeout=10)], **options))
+
+    first = ranks.run(2, job)[0]
+    oracle.assert_holds(base, tmp_path / "final_adapter", first.value)
+    assert first.logged("every rank must call") == 1
+
+
 @pytest.mark.parametrize("copies", [False, True])
 def test_a_save_model_that_merges_leaves_the_live_model_alone(base, tmp_path, copies):
     class Merges(Trainer):
@@ -207,7 +223,7 @@ def struck(base, folder, at, fault, exchanges):
     return oracle.live_parameters(trainer.model), operations.seen
 
 
-@pytest.mark.parametrize("exchanges", [True, False])
+@pytest.mark.parametrize("exchanges", [True, pytest.param(False, marks=exhaustive)])
 @pytest.mark.parametrize(
     ("fault", "stride"), [("kill", 11), *(pytest.param(f, 1, marks=exhaustive) for f in ("kill", "ENOSPC"))]
 )
