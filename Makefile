@@ -46,3 +46,4 @@ demo:
 bench:
 	@scripts/make-env new
 	.venvs/new/bin/python -m benchmarks
+	.venvs/new/bin/python -m benchmarks.coordination

@@ -1,11 +1,12 @@
 """Times how the ranks of one checkpoint agree, and nothing else, against a real TCPStore.
 
-Each simulated rank is a thread with its own connections, and the server has a process of its own. So the
-time is that of every rank's work in a row, which a cluster does at once. Only the server's share is serial.
+Each simulated rank is a thread with its own connections, in one of a process for each core. So the time is
+mostly that of the ranks' work in a row, which a cluster does at once. Only the server's share is serial.
 """
 
 import itertools
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -22,6 +23,7 @@ WORLDS = (8, 64, 512)
 ROUNDS, REPEATS = 6, 5
 # About as long as a rank's longest message in a checkpoint.
 MESSAGE = "x" * 500
+FORK = multiprocessing.get_context("fork")
 
 
 def checkpoint(link):
@@ -37,37 +39,57 @@ def serve(pipe):
         pipe.send((time.process_time(), store.num_keys()))
 
 
-def measure(world):
-    """For each checkpoint after the first: its seconds, the ranks' and the server's CPU seconds, the keys."""
-    fork = multiprocessing.get_context("fork")
-    pipe, servers_end = fork.Pipe()
-    server = fork.Process(target=serve, args=(servers_end,), daemon=True)
-    server.start()
-    port, marks = pipe.recv(), []
+def simulate(ranks, world, port, core, all_done):
+    # Threads that pass the interpreter's lock between cores, or wake to ask for it, would measure that.
+    os.sched_setaffinity(0, {core})
+    sys.setswitchinterval(1)
+    # torch warns of each connection whose name it cannot find. Python's own errors still show.
+    sys.stderr = os.fdopen(os.dup(2), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    links = [Link(dist.TCPStore("127.0.0.1", port, wait_for_workers=False), rank, world) for rank in ranks]
+    # Twice: the clock is read between the two.
+    done_here = threading.Barrier(len(links), action=lambda: (all_done.wait(), all_done.wait()), timeout=120)
 
-    def mark():
-        pipe.send(True)
-        marks.append((time.perf_counter(), time.process_time(), *pipe.recv()))
-
-    def simulate(link):
+    def be_rank(link):
+        link.connecting.join()
         for _ in range(REPEATS + 1):
             checkpoint(link)
-            all_done.wait(120)
+            done_here.wait()
 
-    all_done = threading.Barrier(world, action=mark)
-    links = [Link(dist.TCPStore("127.0.0.1", port, wait_for_workers=False), r, world) for r in range(world)]
-    with ThreadPoolExecutor(world) as ranks:
-        list(ranks.map(simulate, links))
+    with ThreadPoolExecutor(len(links)) as threads:
+        list(threads.map(be_rank, links))
+
+
+def measure(world):
+    """For each checkpoint after the first: its seconds, the server's CPU seconds, and the store's keys."""
+    cores = sorted(os.sched_getaffinity(0))[:world]
+    (pipe, servers_end), all_done = FORK.Pipe(), FORK.Barrier(len(cores) + 1, timeout=120)
+    processes = [FORK.Process(target=serve, args=(servers_end,), daemon=True)]
+    processes[0].start()
+    port, marks = pipe.recv(), []
+    for index, core in enumerate(cores):
+        arguments = (range(index, world, len(cores)), world, port, core, all_done)
+        processes.append(FORK.Process(target=simulate, args=arguments, daemon=True))
+        processes[-1].start()
+    for _ in range(REPEATS + 1):
+        all_done.wait()
+        pipe.send(True)
+        marks.append((time.perf_counter(), *pipe.recv()))
+        all_done.wait()
+    for process in processes[1:]:
+        process.join()
     pipe.send(False)
-    server.join()
-    return [(b[0] - a[0], b[1] - a[1], b[2] - a[2], b[3]) for a, b in itertools.pairwise(marks)]
+    processes[0].join()
+    return [(b[0] - a[0], b[1] - a[1], b[2]) for a, b in itertools.pairwise(marks)]
 
 
 def main(worlds=WORLDS):
+    # torch would ask the name server about each of a thousand local connections.
+    os.environ["RES_OPTIONS"] = "attempts:0"
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    print("\n| Ranks | A checkpoint | CPU, all ranks | CPU, server | Keys after the first | After the last |")
-    print("| --- " * 6 + "|")
+    print("\n| Ranks | A checkpoint | The server's CPU time | Keys after the first | After the last |")
+    print("| --- " * 5 + "|", flush=True)
     for world in worlds:
         *seconds, keys = zip(*measure(world), strict=True)
         times = [f"{statistics.median(values) * 1000:,.0f} ms" for values in seconds]

@@ -16,6 +16,9 @@ import torch.distributed as dist
 
 # Signs of life end a wait, not the store's clock. It counts milliseconds in 32 bits.
 _FOREVER = timedelta(days=20)
+_TO_CONNECT = timedelta(seconds=10)
+# The kinds of counter that every rank has.
+HEARTBEATS = ("alive", "working")
 _ABSENT = b"?"
 # Its type stubs leave out the stores.
 _c10d: Any = dist
@@ -35,8 +38,14 @@ class Link:
         while isinstance(store, _c10d.PrefixStore):
             store = store.underlying_store
         self.store: Any = _c10d.PrefixStore(prefix, store)
-        self._waiter = _Waiter(store, prefix) if isinstance(store, _c10d.TCPStore) else None
-        self._counters: set[str] = set()
+        self._waiter: _Waiter | None = None
+        # torch looks up the server's name for each connection, which can take seconds. No rank waits for it.
+        self.connecting = threading.Thread(target=self._connect, args=(store, prefix), daemon=False)
+        self.connecting.start()
+        if rank == 0:
+            # `multi_get` would wait for a counter that nobody has touched yet.
+            counters = [f"{kind}/{other}" for kind in HEARTBEATS for other in range(size)]
+            self.store.multi_set(counters, ["0"] * len(counters))
         # On rank 0, the purposes for which this process has called the roll.
         self.purposes: set[str] = set()
         # How many saves of a passed state dict this rank is past.
@@ -45,35 +54,41 @@ class Link:
         self.attempt: int | None = self.store.add("attempt", 1) if rank == 0 else None
 
     def peek(self, key: str) -> bytes | None:
-        """The key's value, in one request that never waits."""
+        """The key's value, in one request that never waits. Not for keys that ranks `read`: it wakes them."""
         value: bytes = self.store.compare_set(key, _ABSENT, _ABSENT)
         return None if value == _ABSENT else value
 
     def counts(self, kind: str, ranks: Sequence[int]) -> list[int]:
-        """The counters `kind/RANK`, in one request. Only rank 0 may ask for several."""
+        """The counters `kind/RANK`, in one request. Only rank 0 may ask for several, of HEARTBEATS."""
         if self.rank != 0:
             (rank,) = ranks
             return [self.store.add(f"{kind}/{rank}", 0)]
-        if kind not in self._counters:
-            # `multi_get` would wait for a counter that nobody has touched yet.
-            self._counters.add(kind)
-            others = range(1, self.size)
-            self.store.multi_set([f"{kind}/{rank}" for rank in others], ["0"] * len(others))
         return [int(count) for count in self.store.multi_get([f"{kind}/{rank}" for rank in ranks])]
 
     def read(self, key: str, interval: float, meanwhile: Callable[[], object]) -> bytes:
         """Waits for the key, and calls `meanwhile` every `interval` seconds. That gives up by setting it."""
         if self._waiter is not None:
-            return self._waiter.read(key, interval, meanwhile)
+            try:
+                return self._waiter.read(key, interval, meanwhile)
+            except BaseException:
+                # As after Ctrl-C. Its thread may still be waiting, and no later wait must queue behind that.
+                self._waiter = None
+                raise
         called = 0.0
         for waited in waiting_turns():
-            if (value := self.peek(key)) is not None:
+            if self.store.check([key]):
                 break
             if waited - called >= interval:
                 called = waited
                 meanwhile()
-        assert value is not None
+        value: bytes = self.store.get(key)
         return value
+
+    def _connect(self, store: Any, prefix: str) -> None:
+        """Until this is done, and for good if it fails or the store is of another kind, `read` polls."""
+        if isinstance(store, _c10d.TCPStore):
+            with contextlib.suppress(RuntimeError):
+                self._waiter = _Waiter(store, prefix)
 
 
 class _Waiter:
@@ -84,7 +99,7 @@ class _Waiter:
     """
 
     def __init__(self, shared: Any, prefix: str) -> None:
-        own = _c10d.TCPStore(shared.host, shared.port, timeout=shared.timeout, wait_for_workers=False)
+        own = _c10d.TCPStore(shared.host, shared.port, timeout=_TO_CONNECT, wait_for_workers=False)
         own.set_timeout(_FOREVER)
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         arguments = (_c10d.PrefixStore(prefix, own), self._requests)

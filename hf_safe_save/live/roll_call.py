@@ -64,7 +64,7 @@ class _Call:
                 outcome = self.close({"notes": self._link.notes})
                 self._round.forget_messages()
         except BaseException:
-            # As after Ctrl-C. The others must not count on this rank, nor its next wait queue behind this.
+            # As after Ctrl-C. The others must not count on this rank.
             with contextlib.suppress(RuntimeError):
                 self.close({"missing": [self._link.rank]})
             raise

@@ -7,6 +7,7 @@ import signal
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from hf_safe_save import SafeSaveError
@@ -24,6 +25,7 @@ def add_up(rounds=1, purpose="test", timeout=20):
 def count_requests():
     """Those on the connection that this rank shares with torch. Its own carries one wait a round."""
     link, requests = default_link(), collections.Counter()
+    link.connecting.join()
 
     class Counting:
         def __getattr__(self, name, store=link.store):
@@ -68,8 +70,21 @@ def test_the_store_does_not_grow_over_a_run():
         return sizes
 
     sizes = ranks.run(3, job)[0].value
-    # A rank that was slow once has two heartbeat counters.
-    assert sizes[-1] <= sizes[0] + 2 * 3
+    assert len(set(sizes)) == 1
+
+
+def test_a_rank_without_its_own_connection_polls_beside_those_that_wait():
+    def job():
+        dist.init_process_group("gloo")
+        if ranks.rank() == 1:
+            dist.TCPStore.__init__ = lambda *args, **options: torch.empty(-1)
+        default_link().connecting.join()
+        requests = count_requests()
+        with meet("test", 20, "") as meeting:
+            answer = meeting.from_leader(lambda: time.sleep(0.2) or "late")
+        return answer, requests["check"] > 10
+
+    assert [outcome.value for outcome in ranks.run(3, job)][1:] == [("late", True), ("late", False)]
 
 
 def test_a_store_on_the_file_system(tmp_path):

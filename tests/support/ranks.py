@@ -124,6 +124,8 @@ def _be_rank(index, world, per_node, port, body, folder):
     status = 1
     # DeepSpeed and accelerate collect garbage often, and would walk all that was imported.
     gc.freeze()
+    # torch asks the name server about each local connection, and waits 5 s whenever an answer is lost.
+    os.environ["RES_OPTIONS"] = "attempts:0"
     # torch rebuilds its thread pool on first use after a fork, and fails if two of gloo's threads do at once.
     torch.set_num_threads(1)
     try:
