@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from collections.abc import Callable, Iterable
@@ -20,6 +21,8 @@ WRONG_CONFIG = frozenset({Code.CONFIG_INVALID, Code.RANK_MISMATCH, Code.ALPHA_ZE
 # A model of transformers, or a wrapper around one.
 _FAMILIAR_PACKAGES = ("transformers.", "peft.", "trl.", "torch.nn.parallel.")
 _MAX_WORDS = 64
+_MAX_UNROLLED = 100_000
+_COUNTED_REPEAT = re.compile(r"(\)?)\{0*(\d{1,9})")
 _PLAIN = re.compile(r"[\w.]+")
 _LAYER = re.compile(r"\.(\d{1,9})(?=\.)")
 _TASKS = ("CAUSAL_LM", "FEATURE_EXTRACTION", "QUESTION_ANS", "SEQ_2_SEQ_LM", "SEQ_CLS", "TOKEN_CLS")
@@ -125,9 +128,13 @@ class AdapterConfig:
         # Unlike `re`, it can give up on a pattern that would take years.
         import regex  # type: ignore[import-untyped,unused-ignore]
 
+        if _unrolled_length(pattern) > _MAX_UNROLLED:
+            raise fail(
+                Code.OVER_LIMIT, "A regular expression in the config is too long or repeats too often."
+            )
         started = time.process_time()
         try:
-            if (left := MAX_PATTERN_SECONDS - self._seconds_matching) <= 0 or len(pattern) > 100_000:
+            if (left := MAX_PATTERN_SECONDS - self._seconds_matching) <= 0:
                 raise TimeoutError
             return regex.fullmatch(pattern, text, timeout=left) is not None
         except (TimeoutError, MemoryError):
@@ -139,6 +146,13 @@ class AdapterConfig:
             ) from None
         finally:
             self._seconds_matching += time.process_time() - started
+
+
+def _unrolled_length(pattern: str) -> int:
+    """An upper bound. Compiling writes out each counted repeat, and repeats of groups multiply."""
+    counts = [(bool(group), max(1, int(n))) for group, n in _COUNTED_REPEAT.findall(pattern[:_MAX_UNROLLED])]
+    of_groups = [n for is_group, n in counts if is_group and n > 1][:20]
+    return (len(pattern) + sum(n for is_group, n in counts if not is_group)) * math.prod(of_groups)
 
 
 def check_fields(config: AdapterConfig, file: object) -> list[Finding]:

@@ -16,7 +16,7 @@ from hf_safe_save.cli import render
 from hf_safe_save.cli.progress import progress_bar
 from hf_safe_save.cli.status import COULD_NOT_CHECK, DAMAGED, SOUND, exit_code
 from hf_safe_save.errors import SafeSaveError, fail
-from hf_safe_save.findings import Code, printable
+from hf_safe_save.findings import Code, errors_in, printable
 
 _INTERRUPTED = 130
 
@@ -43,6 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return COULD_NOT_CHECK
     except (SafeSaveError, OSError) as error:
         _complain(error)
+        return COULD_NOT_CHECK
+    except MemoryError:
+        _complain(MemoryError("There is not enough memory."))
         return COULD_NOT_CHECK
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -118,6 +121,8 @@ def _repair(arguments: argparse.Namespace) -> int:
     with progress_bar("Reading") as begin:
         report = repair_with_progress(arguments.path, arguments.output, arguments.config, begin)
     code = SOUND if report.ok else DAMAGED
+    if any(finding.code is Code.OVER_LIMIT for finding in errors_in(report.findings)):
+        code = COULD_NOT_CHECK
     if arguments.json:
         render.print_json("repair", [report], code)
     else:

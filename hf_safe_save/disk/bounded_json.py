@@ -14,21 +14,29 @@ MAX_BYTES = 16_000_000
 # For trainer_state.json, which has the log history of a long run.
 MAX_STATE_BYTES = 1_000_000_000
 MAX_DEPTH = 32
+# What JSON takes in memory goes by its values, up to 100 bytes each, and not by its length.
+MAX_VALUES = 4_000_000
+# A single character beyond ASCII can make Python keep all the text in four bytes a character.
+MAX_WIDE_BYTES = 25_000_000
 
 
-def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+def check_file(path: Path, limit: int) -> None:
     if path.exists() and not path.is_file():
         # Opening a pipe would wait for ever.
         raise OSError(f"{path} is not a regular file")
-    with open(path, "rb") as file:
-        data = file.read(min(limit, path.stat().st_size) + 1)
-    if len(data) > limit:
+    if path.stat().st_size > limit:
         raise fail(Code.OVER_LIMIT, f"The file is larger than the limit of {size_text(limit)}.", file=path)
-    return data
+
+
+def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+    check_file(path, limit)
+    with open(path, "rb") as file:
+        return file.read(min(limit, path.stat().st_size))
 
 
 def parse(data: bytes | str, file: object = None) -> Any:
-    """Raises ValueError for anything but JSON in UTF-8, and SafeSaveError past `MAX_DEPTH`."""
+    """Raises ValueError for anything but JSON in UTF-8, and SafeSaveError past a limit."""
+    _check_size(data, file)
     try:
         value = json.loads(data.decode("utf-8") if isinstance(data, bytes) else data)
     except RecursionError:
@@ -45,6 +53,19 @@ def parse(data: bytes | str, file: object = None) -> Any:
         if not level:
             return value
     raise _too_deep(file)
+
+
+def _check_size(data: bytes | str, file: object) -> None:
+    """A value follows a bracket, a comma or a colon. Those in strings count too: they may be JSON."""
+
+    def count(mark: str) -> int:
+        return data.count(mark.encode()) if isinstance(data, bytes) else data.count(mark)
+
+    if len(data) > MAX_WIDE_BYTES and (not data.isascii() or count("\\u")):
+        message = f"The JSON has characters beyond ASCII, for which the limit is {size_text(MAX_WIDE_BYTES)}."
+        raise fail(Code.OVER_LIMIT, message, file=file)
+    if len(data) > MAX_VALUES and sum(map(count, "[{,:")) > MAX_VALUES:
+        raise fail(Code.OVER_LIMIT, f"The JSON has more than the limit of {MAX_VALUES:,} values.", file=file)
 
 
 def _too_deep(file: object) -> SafeSaveError:

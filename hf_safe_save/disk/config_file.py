@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from hf_safe_save.disk import bounded_json, names
 from hf_safe_save.disk.tensor_files import placeholder_error
+from hf_safe_save.disk.trainer_state import load_trainer_state
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, error
 
@@ -24,6 +25,8 @@ _SLIPS = (
     ),
     ("has no-break spaces or an end-of-file mark", "[\xa0\x1a]", lambda _: " "),
 )
+# Matching takes a hundred bytes of memory for each character of a string.
+_MAX_MENDED = 2_000_000
 
 
 class ConfigFile(NamedTuple):
@@ -57,17 +60,22 @@ def read_config(path: Path) -> ConfigFile:
     return ConfigFile(fields, error(Code.CONFIG_UNREADABLE, message, file=path))
 
 
-def read_object(path: Path, limit: int = bounded_json.MAX_BYTES) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
     """A JSON file that only adds evidence: empty if it is missing or unreadable."""
     try:
-        value = json.loads(bounded_json.read_bytes(path, limit))
-    except (SafeSaveError, OSError, ValueError, RecursionError):
+        data = bounded_json.read_bytes(path)
+        value = bounded_json.parse(data.decode(json.detect_encoding(data)), path)
+    except (SafeSaveError, OSError, ValueError):
         return {}
     return value if isinstance(value, dict) else {}
 
 
 def read_trainer_state(folder: Path) -> dict[str, Any]:
-    return read_object(folder / names.TRAINER_STATE, bounded_json.MAX_STATE_BYTES)
+    """Empty if it is missing or unreadable."""
+    try:
+        return load_trainer_state(folder / names.TRAINER_STATE)
+    except (SafeSaveError, OSError, ValueError):
+        return {}
 
 
 def _parse(data: bytes, path: Path) -> tuple[dict[str, Any] | None, list[str]]:
@@ -82,7 +90,7 @@ def _parse(data: bytes, path: Path) -> tuple[dict[str, Any] | None, list[str]]:
         text = data.decode(encoding)
     except UnicodeDecodeError as failure:
         return None, [f"is not in UTF-8 (byte {failure.start:,} is not valid)"]
-    slips, complaint = iter(_SLIPS), None
+    slips, complaint = iter(_SLIPS if len(text) <= _MAX_MENDED else ()), None
     while True:
         try:
             value = bounded_json.parse(text, path)

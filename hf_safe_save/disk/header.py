@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from hf_safe_save.disk import bounded_json
-from hf_safe_save.disk.tensors import BITS, TensorInfo
+from hf_safe_save.disk.tensors import BITS, TensorInfo, check_names
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, size_text
 
@@ -64,6 +64,7 @@ def read_header(file: BinaryIO, path: Path, *, allow_cut_short: bool = False) ->
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise _invalid(path, "has metadata that is not text")
 
+    check_names(entries, path)
     placed = sorted(_parse_entry(name, entry, path) for name, entry in entries.items())
     offset = 0
     for start, end, _ in placed:

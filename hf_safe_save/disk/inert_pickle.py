@@ -14,8 +14,9 @@ from typing import Any, BinaryIO
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
 
-MAX_BYTES = 100_000_000
-MAX_OPERATIONS = 20_000_000
+# An operation can take 130 bytes of memory, and a byte of text four. A tensor takes about 30 operations.
+MAX_BYTES = 40_000_000
+MAX_OPERATIONS = 5_000_000
 MAX_DEPTH = 64
 
 _DICTS = frozenset({"collections.OrderedDict", "collections.defaultdict", "builtins.dict"})
@@ -36,7 +37,7 @@ _LITERALS = frozenset(
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Named:
     """A class or function, by name. With `arguments`, the object that calling it would have given."""
 
@@ -45,13 +46,18 @@ class Named:
     state: Any = None
 
 
-def load(stream: BinaryIO, file: object, stored: Callable[[Any], Any] | None = None) -> Any:
+def load(
+    stream: BinaryIO,
+    file: object,
+    stored: Callable[[Any], Any] | None = None,
+    max_operations: int | None = None,
+) -> Any:
     """The next pickle in `stream`, which is in memory. Raises ValueError if it is malformed.
 
     `stored` resolves the references to data outside the pickle.
     """
     try:
-        value = _Machine(file, stored).run(stream)
+        value = _Machine(file, stored).run(stream, max_operations or MAX_OPERATIONS)
     except (IndexError, KeyError, TypeError, AttributeError, OverflowError, DeprecationWarning) as error:
         raise ValueError("malformed pickle") from error
     _check_depth(value, file)
@@ -69,7 +75,7 @@ class _Machine:
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
 
-    def run(self, stream: BinaryIO) -> Any:
+    def run(self, stream: BinaryIO, max_operations: int) -> Any:
         stack, memo = self.stack, self.memo
         argument: Any
         for count, (operation, argument, _) in enumerate(pickletools.genops(stream)):
@@ -88,8 +94,8 @@ class _Machine:
                 stack.append(_CONSTANTS[name])
             elif name not in ("PROTO", "FRAME", "STOP"):
                 self._build(name, argument)
-            if count > MAX_OPERATIONS:
-                raise over_limit(f"{MAX_OPERATIONS:,} operations", self.file)
+            if count > max_operations:
+                raise over_limit(f"{max_operations:,} operations", self.file)
         return stack.pop()
 
     def _build(self, name: str, argument: Any) -> None:
@@ -161,7 +167,7 @@ def _check_depth(value: Any, file: object) -> None:
     for _ in range(MAX_DEPTH + 1):
         children: list[Any] = []
         for item in level:
-            if type(item) in (dict, list, tuple, Named) and id(item) not in seen:
+            if type(item) in (dict, list, tuple, Named) and item and id(item) not in seen:
                 seen.add(id(item))
                 if isinstance(item, Named):
                     children += (item.arguments, item.state)

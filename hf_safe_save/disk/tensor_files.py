@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from hf_safe_save.disk.header import read_header
 from hf_safe_save.disk.stored import StoredTensor
+from hf_safe_save.disk.tensors import check_names
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
 
@@ -103,6 +104,7 @@ def _open_pickled(path: Path) -> TensorFile:
     if not all(isinstance(name, str) for name in entries):
         message = "The file does not map names to tensors. Likely cause: another object was saved as it."
         raise fail(Code.WRONG_FORMAT, message, file=path)
+    check_names(entries, path)
     if sliced := [name for name, value in entries.items() if is_distributed(value)]:
         raise fail(
             Code.NOT_GATHERED,

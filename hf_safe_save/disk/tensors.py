@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import xxhash
+
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
 
 # safetensors' name for each type, with its width in bits.
 BITS = {
@@ -23,6 +26,22 @@ FROM_TORCH = {
     "float8_e5m2fnuz": "F8_E5M2FNUZ", "float8_e8m0fnu": "F8_E8M0",
     "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64", "complex64": "C64",
 }  # fmt: skip
+
+# Of one file. LoRA on every expert of a trillion-parameter model has 140,000 tensors.
+MAX_TENSORS = 200_000
+MAX_NAME = 500
+MAX_ALL_NAMES = 25_000_000
+
+
+def check_names(names: Collection[str], file: object) -> None:
+    """Each name is taken apart and copied several times, so these limits bound the memory of every check."""
+    lengths = [len(name) for name in names]
+    if len(lengths) > MAX_TENSORS or max(lengths, default=0) > MAX_NAME or sum(lengths) > MAX_ALL_NAMES:
+        message = (
+            f"The file is over the limit of {MAX_TENSORS:,} tensors, {MAX_NAME} characters in a name, or "
+            f"{MAX_ALL_NAMES:,} in all names."
+        )
+        raise fail(Code.OVER_LIMIT, message, file=file)
 
 
 class TensorInfo(NamedTuple):

@@ -15,6 +15,7 @@ from hf_safe_save.checks.patterns import lost_orders, same_arithmetic
 from hf_safe_save.disk import layout, names
 from hf_safe_save.disk.checkpoints import step_of
 from hf_safe_save.disk.history import read_history
+from hf_safe_save.disk.tensors import check_names
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, Finding, Severity, error, errors_in, warning
 from hf_safe_save.recovery import configs, files
@@ -145,6 +146,7 @@ class Search:
         return found
 
     def _try(self, source: Source, place: Place) -> Found:
+        check_names(source.pieces, source.path)
         if self.intruder and source.path == self.damaged.weights:
             raise unusable(
                 f"Its keys name the adapter {self.intruder}, so these are that one's weights. Under "

@@ -112,6 +112,8 @@ def reported(findings: list[Finding], path: Path) -> Iterator[None]:
         yield
     except SafeSaveError as refusal:
         findings += [replace(finding, file=finding.file or str(path)) for finding in refusal.findings]
+    except MemoryError:
+        findings.append(error(Code.OVER_LIMIT, "There is not enough memory to check it.", file=path))
     except OSError as refusal:
         message = f"It cannot be read: {refusal.strerror or refusal}."
         findings.append(error(Code.CANNOT_CHECK, message, file=refusal.filename or path))
