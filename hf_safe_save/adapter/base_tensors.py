@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hf_safe_save.live.ownership import is_pefts
-from hf_safe_save.live.tree import Slot, wrapped_name
+from hf_safe_save.live.tree import Slot, unwrap, wrapped_name
 from hf_safe_save.live.vocabulary import embedding_layers
 
 # The attributes in which PEFT's modules keep what they wrap.
@@ -45,10 +45,11 @@ def base_paths(modules: list[nn.Module]) -> list[str | None]:
     return paths
 
 
-def base_model_of(modules: list[nn.Module]) -> Any:
+def base_model_of(model: Any) -> Any:
     """The model that was given to PEFT, or None."""
-    tops = (module for module, path in zip(modules, base_paths(modules), strict=True) if path == "")
-    return next((top for top in tops if not is_pefts(type(top)) and not wrapped_name(top)), None)
+    while model is not None and is_pefts(type(model := unwrap(model))):
+        model = next((child for name, child in model._modules.items() if name in _WRAPPED), None)
+    return model
 
 
 def find_base_tensors(

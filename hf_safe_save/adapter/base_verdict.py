@@ -93,7 +93,7 @@ class Judge:
         rewriting = self._rewriting = next(
             filter(None, map(self._rewriting_by, self._snapshot.adapters)), None
         )
-        carried = self._carried(rewriting.has_trained if rewriting else self._has_learned())
+        carried = self._carried()
         differing = sorted(comparison.differing - comparison.misfits - carried)
         samples = self._as_loaded(carried)
         # What sets this base apart from the stored one is what a resume must find again.
@@ -170,7 +170,7 @@ class Judge:
         comparison.differing -= set(found.weights)
         return found
 
-    def _carried(self, was_loaded: bool) -> set[str]:
+    def _carried(self) -> set[str]:
         view, comparison, tensors = self._view, self.comparison, self._view.plan.base
         differing = comparison.differing - comparison.misfits
         carried = {
@@ -181,14 +181,17 @@ class Judge:
         carried |= comparison.drawn | heads_that_loading_needs(view, self.adapter, comparison.rebuilt)
         carried |= tensors.keys() & self._carried_before
         others = differing - carried
-        # PEFT keeps no record of what an adapter's file brought with it, so this is inferred.
-        may_have_come_along = view.history.base is None and self._resumed is None and was_loaded
-        if may_have_come_along and sum(view.plan.size_of(tensors[n].live) for n in others) <= _CARRIED_BYTES:
+        is_first_look = view.history.base is None and self._resumed is None
+        is_small = sum(view.plan.size_of(tensors[name].live) for name in others) <= _CARRIED_BYTES
+        # PEFT keeps no record of what an adapter's file brought with it, so that is inferred.
+        if others and is_first_look and is_small and self._has_trained():
             carried |= others
         return carried
 
-    def _has_learned(self) -> bool:
+    def _has_trained(self) -> bool:
         """A new layer changes nothing, so one of its tensors is all zeros or all ones."""
+        if self._rewriting:
+            return self._rewriting.has_trained
         view, is_new = self._view, dict[str, bool]()
         plan = view.plan.adapters[self.adapter]
         if False in (plan.config.get("init_lora_weights"), plan.config.get("init_weights")):

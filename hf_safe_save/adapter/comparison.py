@@ -35,10 +35,10 @@ class Comparison:
 
     def __init__(self, view: View, adapter: str, samples: dict[str, Sample]) -> None:
         self._view, self._tensors, self.live = view, view.plan.base, samples
-        base, fields = base_model_of(view.modules), view.plan.adapters[adapter].config
+        base, fields = base_model_of(view.model), view.plan.adapters[adapter].config
         self.location = locate(base, fields)
         folder = self.location.folder if self.location else None
-        self.rebuilt = rebuild(base, folder, fields, view.model.peft_config[adapter])
+        self.rebuilt = rebuild(view, adapter, folder)
         has_quantizer = getattr(getattr(base, "config", None), "quantization_config", None) is not None
         self.is_quantized = has_quantizer or any(tensor.is_quantized for tensor in self._tensors.values())
         # What loading gives, where that is known, and the tensors that it takes from the file as they are.

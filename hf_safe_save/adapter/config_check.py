@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from hf_safe_save.adapter.base_tensors import base_model_of
-from hf_safe_save.adapter.rebuilt import Rebuilt, rebuild
+from hf_safe_save.adapter.rebuilt import Rebuilt, Shapes, rebuild
 from hf_safe_save.adapter.source import locate
 from hf_safe_save.findings import Code, Finding, error, warning
-from hf_safe_save.live.peft_format import PEFT_PREFIX
+from hf_safe_save.live.peft_format import PEFT_PREFIX, key_prefix
 from hf_safe_save.live.view import View
 
 
@@ -20,54 +20,65 @@ def key_of(view: View, adapter: str) -> str:
     plan = view.plan.adapters[adapter]
     # AdaLoRA writes its pruning into `rank_pattern` as it goes.
     ignored = {"inference_mode", "init_lora_weights", *(["rank_pattern"] if plan.is_computed else [])}
-    return json.dumps({key: value for key, value in plan.config.items() if key not in ignored})
+    return json.dumps([adapter, {key: value for key, value in plan.config.items() if key not in ignored}])
 
 
 def heads_that_loading_needs(view: View, adapter: str, rebuilt: Rebuilt | None) -> set[str]:
     """Tensors of the base that PEFT will look for in the file, as it does for a classifier's head."""
-    lacking = rebuilt.keys.keys() - view.plan.adapters[adapter].expected.keys() if rebuilt else set()
-    return {
-        name for name, tensor in view.plan.base.items() if {PEFT_PREFIX + n for n in tensor.names} & lacking
-    }
+    lacking = rebuilt.parameters.keys() - _parameters(view, adapter).keys() if rebuilt else set()
+    keys = {_key_in_file(name, adapter).removeprefix(PEFT_PREFIX) for name in lacking}
+    return {name for name, tensor in view.plan.base.items() if not keys.isdisjoint(tensor.names)}
 
 
-def config_caveats(view: View, adapter: str) -> Iterator[Finding]:
-    known, plan = view.history.base, view.plan.adapters[adapter]
+def config_caveats(view: View, adapter: str) -> list[Finding]:
+    known, key = view.history.base, key_of(view, adapter)
     if known is None:
-        return
-    key = key_of(view, adapter)
+        return []
     if key not in known.rebuilt:
-        base = base_model_of(view.modules)
-        location = locate(base, plan.config)
-        folder = location.folder if location else None
-        known.rebuilt[key] = rebuild(base, folder, plan.config, view.model.peft_config[adapter])
-    rebuilt: Rebuilt | None = known.rebuilt[key]
-    if rebuilt is None:
-        return
+        location = locate(base_model_of(view.model), view.plan.adapters[adapter].config)
+        known.rebuilt[key] = rebuild(view, adapter, location.folder if location else None)
+    if (key, view.plan.digest) not in known.config_caveats:
+        known.config_caveats[key, view.plan.digest] = list(_compare(view, adapter, known.rebuilt[key]))
+    return known.config_caveats[key, view.plan.digest]
+
+
+def _compare(view: View, adapter: str, rebuilt: Rebuilt | None) -> Iterator[Finding]:
     advice = "Build the adapter once, on a new base model, and do not edit its config afterwards."
-    if rebuilt.refusal:
+    if rebuilt and rebuilt.refusal:
         message = f"PEFT cannot build the adapter {adapter!r} from its config ({rebuilt.refusal}). {advice}"
         yield error(Code.CONFIG_DIFFERS, message)
-    if not rebuilt.keys:
+    live, plan = _parameters(view, adapter), view.plan.adapters[adapter]
+    if not (rebuilt and rebuilt.parameters and live):
         return
-    own = [key for key, name in plan.sources.items() if name in view.plan.adapter_of]
-    dropped = [key for key in own if key not in rebuilt.keys]
-    unfilled = [key for key in rebuilt.keys if key not in plan.expected]
-    misshapen = [
-        key for key in own if rebuilt.keys.get(key, plan.expected[key].shape) != plan.expected[key].shape
+    built = rebuilt.parameters
+    dropped = [name for name in live if name not in built]
+    unfilled = [
+        name for name in built if name not in live and _key_in_file(name, adapter) not in plan.expected
     ]
+    # What PEFT computes for the file, such as AdaLoRA's slices, has other shapes than the live tensors.
+    misshapen = [name for name in live if built.get(name, live[name]) != live[name] and not plan.is_computed]
     counts = {
         "has no place for {} live tensors": dropped,
         "builds {} tensors that the live adapter lacks": unfilled,
         "gives {} tensors other shapes": misshapen,
     }
-    if causes := [text.format(len(keys)) for text, keys in counts.items() if keys]:
+    if causes := [text.format(len(names)) for text, names in counts.items() if names]:
         # Whoever loads a head of another size may build the base with one, as with `num_labels`.
-        is_refused = any(".modules_to_save." not in plan.sources[key] for key in misshapen)
+        is_refused = any(".modules_to_save." not in name for name in misshapen)
         outcome = "PEFT cannot load it" if is_refused else "on the stored base it is another model"
         message = f"The config of the adapter {adapter!r} {' and '.join(causes)}, so {outcome}. {advice}"
         tensors = (dropped + unfilled + misshapen)[:256]
         yield (error if is_refused else warning)(Code.CONFIG_DIFFERS, message, tensors=tensors)
+
+
+def _parameters(view: View, adapter: str) -> Shapes:
+    """The live adapter's, under the names that a PeftModel gives them."""
+    slots = (view.plan.slots[name] for name, owner in view.plan.adapter_of.items() if owner == adapter)
+    return {key_prefix(view.model) + s.name: view.plan.kinds[s.source][0] for s in slots if s.is_parameter}
+
+
+def _key_in_file(name: str, adapter: str) -> str:
+    return name.replace(f".modules_to_save.{adapter}.", ".")
 
 
 def scaling_caveats(view: View, adapter: str) -> Iterator[Finding]:
@@ -79,7 +90,9 @@ def scaling_caveats(view: View, adapter: str) -> Iterator[Finding]:
         live = scalings.get(adapter) if isinstance(scalings := layer.get("scaling"), dict) else None
         if isinstance(live, (int, float)):
             expected = (
-                rebuilt.scaling.get(path) if rebuilt and rebuilt.keys else _by_formula(config, layer, adapter)
+                rebuilt.scaling.get(path)
+                if rebuilt and rebuilt.parameters
+                else _by_formula(config, layer, adapter)
             )
             if expected is not None and not math.isclose(live, expected, rel_tol=1e-6):
                 differing[path] = live, expected

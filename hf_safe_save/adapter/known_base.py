@@ -27,7 +27,7 @@ class Watch:
 
 @dataclass
 class KnownBase:
-    """The same on every rank, but for `watch` and `rebuilt`. Tensors go by their names in the base."""
+    """The same on every rank, but for the last three fields. Tensors go by their names in the base."""
 
     record: BaseRecord
     # Tensors that loading the base does not give, and that go into the adapter's file.
@@ -42,3 +42,4 @@ class KnownBase:
     watch: Watch = field(default_factory=Watch)
     # What a new process builds from each config that was saved, which takes too long for every save.
     rebuilt: dict[str, Any] = field(default_factory=dict)
+    config_caveats: dict[tuple[str, str], list[Finding]] = field(default_factory=dict)

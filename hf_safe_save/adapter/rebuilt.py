@@ -19,9 +19,11 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations import deepspeed
 
-from hf_safe_save.adapter.base_tensors import base_paths
-from hf_safe_save.live.ownership import is_pefts
-from hf_safe_save.live.tree import modules_of
+from hf_safe_save.adapter.base_tensors import base_model_of, base_paths
+from hf_safe_save.live.backends import Holdings
+from hf_safe_save.live.ownership import find_owners, is_pefts
+from hf_safe_save.live.tree import modules_of, slots_of
+from hf_safe_save.live.view import View
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -37,8 +39,8 @@ class Rebuilt:
     parts: set[str]
     # For each tensor of the base afterwards, its names in `fresh`. PEFT can repeat and reorder layers.
     origins: dict[str, list[str]] = field(default_factory=dict)
-    # What the adapter's file must hold, and each layer's scaling. Empty if that needs real weights.
-    keys: Shapes = field(default_factory=dict)
+    # The adapter's parameters, and each layer's scaling by its path. Empty if building needs real weights.
+    parameters: Shapes = field(default_factory=dict)
     scaling: dict[str, float] = field(default_factory=dict)
     # What PEFT raised, if it cannot build the adapter.
     refusal: str | None = None
@@ -63,11 +65,12 @@ def undisturbed(seed: int = 0) -> Iterator[None]:
         deepspeed._hf_deepspeed_config_weak_ref = states[2]
 
 
-def rebuild(base: Any, folder: Path | None, fields: Mapping[str, Any], live_config: Any) -> Rebuilt | None:
-    """`base` is the live base model, `folder` has its config if any does, and `fields` are the adapter's.
+def rebuild(view: View, adapter: str, folder: Path | None) -> Rebuilt | None:
+    """`folder` has the base model's config, if any does.
 
-    None unless `base` is a transformers model that its config alone can build.
+    None unless the base is a transformers model that its config alone can build.
     """
+    base, live_config = base_model_of(view.model), view.model.peft_config[adapter]
     if not isinstance(base, PreTrainedModel):
         return None
     with undisturbed(), torch.device("meta"):
@@ -79,8 +82,8 @@ def rebuild(base: Any, folder: Path | None, fields: Mapping[str, Any], live_conf
         wholes = [(path, m) for path, m in model.named_modules() if isinstance(m, PreTrainedModel)]
         parts = {f"{path}.{name}".lstrip(".") for path, whole in wholes for name in whole._modules}
         rebuilt = Rebuilt(fresh, model.config.to_dict(), parts)
-        if fields["peft_type"] not in _NOT_REBUILT and not live_config.is_prompt_learning:
-            model = _add_adapter(model, fields, live_config, rebuilt)
+        if live_config.peft_type.value not in _NOT_REBUILT and not live_config.is_prompt_learning:
+            model = _add_adapter(model, view, adapter, rebuilt)
     names: dict[int, list[str]] = {}
     for name, tensor in fresh.items():
         names.setdefault(id(tensor), []).append(name)
@@ -121,34 +124,26 @@ def _sub_configs(new: Any, live: Any) -> Iterator[tuple[Any, Any]]:
             yield value, other
 
 
-def _add_adapter(
-    model: nn.Module, fields: Mapping[str, Any], live_config: Any, rebuilt: Rebuilt
-) -> nn.Module:
+def _add_adapter(model: nn.Module, view: View, adapter: str, rebuilt: Rebuilt) -> nn.Module:
+    fields = view.plan.adapters[adapter].config
+    # These initializations need values, and change no shape.
+    plain = {"init_lora_weights": True} if isinstance(fields.get("init_lora_weights"), str) else {}
     try:
-        # These initializations need values, and change no shape.
-        plain = {key: True for key in ("init_lora_weights",) if isinstance(fields.get(key), str)}
-        config = config_from({**fields, **plain})
-        config.base_model_name_or_path = None
-        if getattr(live_config, "_custom_modules", None):
-            config._custom_modules = live_config._custom_modules
-        adapted: nn.Module = peft.get_peft_model(model, config)
-        config.base_model_name_or_path = None
-        tensors = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        config = config_from({**fields, **plain, "base_model_name_or_path": None})
+        if custom := getattr(view.model.peft_config[adapter], "_custom_modules", None):
+            config._custom_modules = custom
+        adapted: nn.Module = peft.get_peft_model(model, config, adapter, autocast_adapter_dtype=False)
     except Exception as error:  # PEFT's methods raise all kinds.
         if not isinstance(error, (NotImplementedError, ImportError)) and "meta" not in str(error).lower():
-            rebuilt.refusal = f"{type(error).__name__}: {str(error)[:300]}"
+            rebuilt.refusal = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         return model
-    rebuilt.keys = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
-    rebuilt.scaling = _scaling_of(modules_of(adapted))
+    modules = modules_of(adapted)
+    slots = slots_of(modules, Holdings(modules))
+    owned = find_owners(adapted, slots, [adapter]).adapter_of
+    for slot in (slot for slot in slots if slot.is_parameter and slot.name in owned):
+        rebuilt.parameters[slot.name] = tuple(getattr(modules[slot.module], slot.attribute).shape)
+    for module, path in zip(modules, base_paths(modules), strict=True):
+        scaling = vars(module).get("scaling") if isinstance(module, BaseTunerLayer) else None
+        if path is not None and isinstance(scaling, dict) and isinstance(scaling.get(adapter), (int, float)):
+            rebuilt.scaling[path] = scaling[adapter]
     return adapted
-
-
-def _scaling_of(modules: list[nn.Module]) -> dict[str, float]:
-    """By the layer's path in the base model."""
-    return {
-        path: scaling
-        for module, path in zip(modules, base_paths(modules), strict=True)
-        if path is not None and isinstance(module, BaseTunerLayer)
-        if isinstance(scalings := vars(module).get("scaling"), dict)
-        if isinstance(scaling := scalings.get("default"), (int, float))
-    }

@@ -55,7 +55,7 @@ def mapped(tensor: StoredTensor) -> npt.NDArray[Any]:
     if not count:
         return np.empty(tensor.shape, kind)
     # Copy-on-write, because torch takes no read-only array.
-    data = np.memmap(tensor.path, kind, "c", tensor.start, count)
+    data = np.memmap(str(tensor.path), kind, "c", tensor.start, count)
     strides = tensor.strides and [step * kind.itemsize for step in tensor.strides]
     return np.ndarray(tensor.shape, kind, data, strides=strides)
 
