@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from hf_safe_save import cli, repair, verify
+from hf_safe_save import SafeSaveError, cli, repair, verify
 from support import damage, ranks
 from support.damage import CONFIG, WEIGHTS, codes, edit_config, told
 
@@ -65,10 +65,14 @@ def test_alone_it_is_named_and_beside_an_adapter_it_is_no_fault(base, adapter, t
     (folder := tmp_path / "other").mkdir()
     build(folder, base)
     assert_named(folder, words)
+    with pytest.raises(SafeSaveError, match="not-an-adapter"):
+        repair(folder, tmp_path / "out")
     for file in (*folder.glob("*.safetensors"), *folder.glob("*.gguf")):
         assert_named(file, "This is ")
     assert cli.main(["verify", "--strict", str(tmp_path)]) == 0
     assert [part.path for part in verify(tmp_path).parts] == [str(adapter)]
+    folder.rename(adapter / "other")
+    assert repair(adapter, tmp_path / "out").ok
 
 
 @pytest.mark.parametrize("has_lora", [False, True])
