@@ -32,10 +32,12 @@ def load_trainer_state(path: Path) -> dict[str, Any]:
     state: dict[str, Any] = {}
     with open(path, encoding="utf-8", newline="") as file:
         text, in_the_log = _Text(file, path), 0
+        if text.peek() == "\ufeff":
+            raise ValueError("it starts with a byte order mark (BOM)")
         for _ in text.items("{", "}"):
             key = text.value()
             if not isinstance(key, str) or not text.takes(":"):
-                raise ValueError("expected a field's name")
+                raise ValueError(f"expected a field's name at character {text.consumed:,}")
             if key == _LOG and text.peek() == "[":
                 start = text.consumed
                 state[key] = _read_log(text)
@@ -89,6 +91,9 @@ class _Text:
         self.peek()
         try:
             value, self._at = self._decode(self._window, self._at)
+        except json.JSONDecodeError as failure:
+            # Its own line and column are those in the window.
+            raise ValueError(f"{failure.msg} at character {self._dropped + failure.pos:,}") from None
         except RecursionError:
             raise self.over_limit("nesting") from None
         return value
@@ -96,14 +101,14 @@ class _Text:
     def items(self, opening: str, closing: str) -> Iterator[None]:
         """Stops before each item of an object or a list, for the caller to read it."""
         if not self.takes(opening):
-            raise ValueError(f"expected {opening}")
+            raise ValueError(f"expected {opening} at character {self.consumed:,}")
         if self.takes(closing):
             return
         yield
         while self.takes(","):
             yield
         if not self.takes(closing):
-            raise ValueError(f"expected {closing}")
+            raise ValueError(f"expected {closing} at character {self.consumed:,}")
 
     def over_limit(self, what: str) -> SafeSaveError:
         return fail(Code.OVER_LIMIT, f"The file is over the limit of {what}.", file=self._path)

@@ -14,7 +14,7 @@ from hf_safe_save.checks.subject import BaseHint
 from hf_safe_save.disk import names
 from hf_safe_save.disk.config_file import read_config
 from hf_safe_save.errors import fail
-from hf_safe_save.findings import Code, Finding, errors_in, note, warning
+from hf_safe_save.findings import Code, Finding, errors_in, note, sample, warning
 from hf_safe_save.recovery.pieces import Piece
 from hf_safe_save.verification.adapter import Examined
 
@@ -45,11 +45,16 @@ def own_config(damaged: Examined) -> ChosenConfig | None:
         message = "The fields that change the arithmetic were restored from the record in the weights file."
         if not fields:
             message += " It has no base_model_name_or_path, task_type or dropout: add what you need."
-        report = note if fields else warning
         # Version 1 sorted the patterns, so the folder's own order is the better one.
         own = {k for k, v in fields.items() if isinstance(v, dict) and v == record.config.get(k)}
         restored = {k: v for k, v in record.config.items() if record.version > 1 or k not in own}
-        return ChosenConfig(fields | restored, report(Code.RECOVERED, message, file=damaged.weights))
+        # The record lacks the fields that change no output, such as the dropout.
+        unusable = [k for k, v in fields.items() if k not in restored and _problems(restored | {k: v}, path)]
+        if unusable:
+            message += f" PEFT cannot use the config's {sample(unusable)}, which was left out."
+        kept = {key: value for key, value in fields.items() if key not in unusable}
+        report = note if fields and not unusable else warning
+        return ChosenConfig(kept | restored, report(Code.RECOVERED, message, file=damaged.weights))
     if is_wrong:
         return None
     mended = ", written again as plain JSON in UTF-8" if Code.CONFIG_UNREADABLE in errors else ""

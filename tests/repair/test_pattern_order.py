@@ -139,3 +139,12 @@ def test_any_reordering_is_judged_as_trying_each_pattern_in_turn_would():
         assert fields_whose_order_matters(one, keys) or not differs
         changed += differs
     assert 30 < changed < 270
+
+
+@pytest.mark.parametrize("dropout", [float("nan"), "0.1", None])
+def test_the_record_restores_a_config_whose_fault_it_has_no_field_for(base, tmp_path, dropout):
+    logits = save(base, tmp_path / "saved", alpha_pattern=ALPHAS)
+    damage.add_digests(tmp_path / "saved")
+    edit_config(tmp_path / "saved", lora_dropout=dropout)
+    assert "lora_dropout, which was left out" in told(repair(tmp_path / "saved", tmp_path / "out"))
+    assert oracle.distance(base, tmp_path / "out", logits) == 0
