@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hf_safe_save.checks import methods
+from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.checks.patterns import reordered_fields
 from hf_safe_save.disk import names
 from hf_safe_save.disk.config_file import read_object
@@ -65,20 +67,33 @@ def config_changes(view: View, adapter: str, folder: Path) -> Iterator[Finding]:
     if record is None:
         return
     old, new = record.config, arithmetic_fields(plan.config)
-    saved = {tensor.name for tensor in record.tensors}
-    own = {key for key, name in plan.sources.items() if name in view.plan.adapter_of}
-    has_same_layers = own <= saved <= {*plan.expected, *record.base_tensors}
+    prefix = AdapterConfig(new).prefix
+    saved = {
+        t.name: t.shape for t in record.tensors if t.name in plan.sources or methods.split(t.name, prefix)
+    }
+    own = {
+        key: plan.expected[key].shape for key, name in plan.sources.items() if name in view.plan.adapter_of
+    }
+    others = [key for key in own if saved.get(key) != own[key]] + [
+        key for key in saved if key not in plan.expected
+    ]
     reordered = reordered_fields(old, new, own)
     changes = [
         f"{key} was {old[key]!r:.200} and is now {new[key]!r:.200}"
         for key in new
         # A field that only one side has came or went with a release of PEFT.
-        if key in old and _computes(key, new) and not (key in _SELECTING and has_same_layers)
+        if key in old and _computes(key, new) and (others or key not in _SELECTING)
         if old[key] != new[key] or key in reordered
     ]
     if changes:
         message = f"The adapter {adapter!r} has another config than the checkpoint's: {'; '.join(changes)}."
         yield error(Code.MODEL_CHANGED, f"{message} {_ADVICE}", file=folder)
+    elif others and not plan.is_computed and new["peft_type"] != "ADALORA":
+        message = (
+            f"The base model {_old_and_new(folder, plan.config.get('base_model_name_or_path'))}, and the "
+            f"same config builds other layers on it than the checkpoint has. {_ADVICE}"
+        )
+        yield error(Code.MODEL_CHANGED, message, file=folder, tensors=others)
 
 
 def base_changes(
@@ -95,8 +110,7 @@ def base_changes(
         return
     old = resumed.base
     if changed := mismatches(old.fingerprint, samples):
-        was = read_object(resumed.folder / names.CONFIG).get("base_model_name_or_path")
-        which = f"was {was} and is now {name}" if was != name else f"is still called {name}"
+        which = _old_and_new(resumed.folder, name)
         message = (
             f"The base model {which}, and {len(changed)} of {len(old.fingerprint)} sampled tensors have "
             f"other values than when the checkpoint was saved. {_ADVICE}"
@@ -114,6 +128,11 @@ def base_changes(
             "goes on with other rounding."
         )
         yield warning(Code.RESUME_INEXACT, message, file=resumed.folder)
+
+
+def _old_and_new(folder: Path, name: object) -> str:
+    was = read_object(folder / names.CONFIG).get("base_model_name_or_path")
+    return f"was {was} and is now {name}" if was != name else f"is still called {name}"
 
 
 def _spelled(dtype: str | None) -> str | None:

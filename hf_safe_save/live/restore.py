@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_safe_save.disk.digests import read_record
-from hf_safe_save.disk.header import read_header
+from hf_safe_save.disk.tensor_files import open_tensors
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.live import broadcast
@@ -44,12 +44,14 @@ def find_differences(
     meeting: Meeting, host: Host, contents: Contents, saved: Mapping[str, SavedAdapter]
 ) -> Differences:
     """Every rank calls this. Only the leader's `saved` counts, and only it reads the files."""
-    adapters, base_keys = meeting.from_leader(lambda: [list(saved), _base_keys(saved)])
+    adapters, (base_keys, unlabelled) = meeting.from_leader(lambda: [list(saved), _base_keys(saved)])
 
     def look() -> View:
-        view = View(host, contents)
-        # What the run before trained stays part of the adapter's file, frozen now or not.
-        trained = {key.removeprefix(key_prefix(host.model)) for key in base_keys}
+        view, prefix = View(host, contents), key_prefix(host.model)
+        # What the run before saved of the base stays part of the adapter's file, frozen now or not.
+        trained = {key.removeprefix(prefix) for key in base_keys}
+        further = set(unlabelled).difference(*(adapter.expected for adapter in view.plan.adapters.values()))
+        trained |= {tensor.live for tensor in view.plan.base.values() if prefix + tensor.live in further}
         if trained <= view.history.trained:
             return view
         view.history.trained |= trained
@@ -87,14 +89,16 @@ def assign(held: Held, value: torch.Tensor, rank: int) -> None:
         held.forget()
 
 
-def _base_keys(saved: Mapping[str, SavedAdapter]) -> list[str]:
-    keys: list[str] = []
+def _base_keys(saved: Mapping[str, SavedAdapter]) -> tuple[list[str], list[str]]:
+    """The keys that are recorded as the base's, and all keys of pickles, which have no record."""
+    recorded: list[str] = []
+    unlabelled: list[str] = []
     for weights, _ in saved.values():
-        if weights.suffix == ".safetensors":
-            with open(weights, "rb") as file:
-                record = read_record(read_header(file, weights).metadata, weights)
-            keys += record.base_tensors if record else ()
-    return keys
+        tensors, metadata = open_tensors(weights)
+        record = read_record(metadata, weights)
+        recorded += record.base_tensors if record else ()
+        unlabelled += tensors if weights.suffix != ".safetensors" else ()
+    return recorded, unlabelled
 
 
 def _compare(

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from hf_safe_save import SafeAdapterSave, save_adapter, verify
 from support import oracle, ranks
-from support.backends import cases, needs_add_adapter, needs_newest, world_of
+from support.backends import TRANSFORMERS, cases, needs_add_adapter, needs_newest, world_of
 from support.models import VOCABULARY, save_tiny_llama, token_rows
 from support.training import lora, lora_config, on, train
 
@@ -84,6 +84,17 @@ def test_a_pooler_drawn_at_random_is_saved_and_comes_back_on_resume(deberta, tmp
     second = fine_tune(backend, deberta, tmp_path / "second", **options)
     assert torch.allclose(second.value["logits"], first.value["logits"], atol=1e-5)
     oracle.assert_holds(deberta, tmp_path / "second/final_adapter", second.value, auto=CLASSIFIER)
+
+
+@pytest.mark.core
+@pytest.mark.skipif(TRANSFORMERS.major > 4, reason="the Trainer no longer pickles weights")
+def test_a_pickled_checkpoint_brings_the_pooler_back_too(deberta, tmp_path):
+    fine_tune("single", deberta, tmp_path, **classifying(save_safetensors=False, max_steps=2))
+    outcome = fine_tune("single", deberta, tmp_path, **classifying(save_safetensors=False, resume=True))
+    assert not outcome.logged("[resume-inexact]")
+    assert (
+        oracle.distance(deberta, tmp_path / "final_adapter", outcome.value["logits"], auto=CLASSIFIER) < 1e-5
+    )
 
 
 def test_what_is_left_out_on_request_is_named(deberta, tmp_path):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from hf_safe_save import SafeAdapterSave, SafeSaveError, verify
 from support import ranks
 from support.backends import cases, needs_newest, world_of
+from support.models import save_tiny_llama
 from support.training import checkpoints, lora, train
 
 PATTERN = {"q_proj": 8, "layers.0.self_attn.q_proj": 64}
@@ -88,6 +89,13 @@ def test_a_config_that_computes_something_else(base, run, config, told):
     (outcome,) = ranks.refused(1, fine_tune(base, run, resume=True, config=config), "model-changed")
     assert told in outcome.error
     assert checkpoints(run) == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize("sizes", [{"num_hidden_layers": 1}, {"hidden_size": 16}])
+def test_a_base_of_another_size_is_named_before_anything_is_loaded(base, run, tmp_path, sizes):
+    other = save_tiny_llama(tmp_path / "other", **sizes)
+    (outcome,) = ranks.refused(1, fine_tune(other, run, resume=True), "model-changed")
+    assert f"was {base} and is now {other}" in outcome.error
 
 
 @pytest.mark.core
