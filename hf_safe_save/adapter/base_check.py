@@ -49,11 +49,20 @@ def check_base(
     initial = dict(resumed.initial if resumed else earlier.initial if earlier else {})
     judges: list[Judge] = []
 
+    own: dict[str, str] = {}
+
+    def sample() -> dict[str, str]:
+        own.update(_own_samples(view, meeting, watch))
+        # A whole replica's may be more than the store takes in one message.
+        return {} if meeting.leads else own
+
     def compare(parts: list[dict[str, str]]) -> dict[str, Any]:
-        judges.append(Judge(snapshot, parts, resumed, initial, is_before_training and earlier is None))
+        judges.append(
+            Judge(snapshot, [own, *parts], resumed, initial, is_before_training and earlier is None)
+        )
         return judges[0].embeddings()
 
-    embeddings = meeting.decide(lambda: _own_samples(view, meeting, watch), compare)
+    embeddings = meeting.decide(sample, compare)
     verdict = meeting.decide(
         lambda: [name for name, where in embeddings.items() if _was_edited(view, meeting, name, where)],
         lambda edited: judges[0].verdict({name for names in edited for name in names}),

@@ -238,12 +238,12 @@ class Judge:
         self, record: BaseRecord, samples: dict[str, Sample], carried: set[str]
     ) -> Iterator[Finding]:
         view = self._view
-        if not self.comparison.is_compared and view.history.base is None:
-            yield note(
-                Code.BASE_UNKNOWN,
-                "The base model that the adapter names is not in a folder or the Hub's cache in a form that "
-                "can be compared, so nothing shows that loading it gives the live one.",
+        if self.comparison.obstacle and view.history.base is None:
+            message = (
+                "The live base model was not compared with the one that the adapter names, as "
+                f"{self.comparison.obstacle}."
             )
+            yield note(Code.BASE_UNKNOWN, message)
         if self._resumed is not None:
             aliases = {alias: samples[name] for name in samples for alias in view.plan.base[name].names}
             lost = [

@@ -52,9 +52,21 @@ class Comparison:
         self.settings: list[str] = []
         # Tensors that are their own here, and that loading ties to another.
         self.untied: set[str] = set()
-        self.is_compared = False
-        if self.location and self.rebuilt:
-            self._compare(Source(self.location.tensors, base, self.rebuilt.fresh), self.rebuilt, base)
+        # Why nothing was compared, if that is so.
+        self.obstacle: str | None = None
+        if self.location is None:
+            self.obstacle = "its weights are neither in a folder nor in the Hub's cache"
+        elif self.rebuilt is None:
+            self.obstacle = "it cannot be built from its config"
+        else:
+            try:
+                self._compare(Source(self.location.tensors, base, self.rebuilt.fresh), self.rebuilt, base)
+            except Exception as error:  # It runs transformers' own renaming. No run must end over this.
+                self.obstacle = f"its files cannot be read as transformers reads them ({error!r:.200})"
+        if len(self.drawn) > len(self._tensors) / 2:
+            self.obstacle = "most of its tensors have other names in its files"
+        if self.obstacle:
+            self.drawn, self.differing, self.misfits, self.stored, self.files = set(), set(), set(), {}, {}
 
     def dtype(self) -> str | None:
         """Of most of the base's weights."""
@@ -103,10 +115,6 @@ class Comparison:
             # Quantizers add, fuse and drop tensors as they like.
             self.misfits.clear()
         self.settings = list(_changed_settings(rebuilt.config, base.config.to_dict()))
-        # With so little in common, the names were not understood.
-        self.is_compared = len(self.drawn) <= len(self._tensors) / 2
-        if not self.is_compared:
-            self.drawn, self.differing, self.misfits, self.stored, self.files = set(), set(), set(), {}, {}
 
     def _is_drawn(self, name: str, source: Source, base: Any) -> bool:
         """For a tensor whose name the file lacks. Loading may compute it, or know it by an older name."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def base_vocabulary(config: Any, locations: list[str]) -> int | None:
 def config_file(location: str, revision: str | None) -> Path | None:
     """The config.json of a model in a folder or in the Hub's cache."""
     local = Path(location, names.MODEL_CONFIG)
-    if local.is_file():
+    if os.path.isfile(local):
         return local
     try:
         cached = try_to_load_from_cache(location, names.MODEL_CONFIG, revision=revision)
