@@ -24,7 +24,7 @@ def live_logits(trainer, inputs=PROBE):
 
 def live_parameters(model):
     """Every parameter, whole, through the backend's own public means. Call it on every rank."""
-    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+    from torch.distributed.fsdp import FullyShardedDataParallel
 
     gathered = contextlib.nullcontext()
     if isinstance(model, FullyShardedDataParallel):
@@ -37,7 +37,8 @@ def live_parameters(model):
         for parameter in model.parameters():
             gathered.enter_context(deepspeed.zero.GatheredParameters([parameter]))
     for module in model.modules():
-        if isinstance(module, FSDPModule):
+        # FSDP2, whose class is in another module in torch 2.4.
+        if hasattr(module, "reshard"):
             module.reshard()
     with gathered:
         return {
