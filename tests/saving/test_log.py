@@ -9,7 +9,7 @@ from hf_safe_save import SafeAdapterSave
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.log import SeenWarnings
 from support import ranks
-from support.training import p_tuning, train
+from support.training import lora, p_tuning, train
 
 
 @pytest.mark.parametrize("own_logging", [False, True])
@@ -39,6 +39,17 @@ def test_each_adapter_that_resumes_inexactly_is_named(base, tmp_path):
     ranks.run(1, job)
     (resumed,) = ranks.run(1, lambda: job(resume=tmp_path / "checkpoint-2"))
     assert resumed.logged("'default' cannot resume") == resumed.logged("'second' cannot resume") == 1
+
+
+def test_an_error_of_several_lines_is_quoted_without_escapes(base, tmp_path):
+    def job(rank, **options):
+        callback = SafeAdapterSave(on_changed_model="warn")
+        train("single", base, tmp_path, [callback], adapt=lambda model: lora(model, r=rank), **options)
+
+    ranks.run(1, lambda: job(4, max_steps=2))
+    (outcome,) = ranks.refused(1, lambda: job(8, resume=True), "restored-wrongly")
+    assert "size mismatch" in outcome.error
+    assert "\\n" not in outcome.error
 
 
 def test_a_warning_is_new_for_another_subject_and_not_for_another_save():
