@@ -44,7 +44,7 @@ def find_differences(
     meeting: Meeting, host: Host, contents: Contents, saved: Mapping[str, SavedAdapter]
 ) -> Differences:
     """Every rank calls this. Only the leader's `saved` counts, and only it reads the files."""
-    adapters, (base_keys, unlabelled) = meeting.from_leader(lambda: [list(saved), _base_keys(saved)])
+    adapters, base_keys, unlabelled = meeting.from_leader(lambda: (list(saved), *_base_keys(saved)))
 
     def look() -> View:
         view, prefix = View(host, contents), key_prefix(host.model)
