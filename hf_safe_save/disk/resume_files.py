@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
 import re
 import zipfile
@@ -13,9 +12,9 @@ from typing import NamedTuple
 
 from hf_safe_save.disk import bounded_json, names
 from hf_safe_save.disk.atomic import file_digest
-from hf_safe_save.disk.bounded_json import MAX_STATE_BYTES
 from hf_safe_save.disk.seal import OF_A_RUN, Seal, files_in
 from hf_safe_save.disk.torch_file import fails_checksums
+from hf_safe_save.disk.trainer_state import load_trainer_state
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import sample
 
@@ -28,6 +27,7 @@ _FOR_RESUMING = re.compile(
 _ZERO_SHARD = re.compile(r"zero_pp_rank_(\d+)_mp_rank_\d+_(optim|model)_states\.pt")
 _RANDOM_STATE = re.compile(r"rng_state(?:_(\d+))?\.pth")
 _ARCHIVES = (".pt", ".pth", ".bin")
+_MAX_METADATA_BYTES = 200_000_000
 
 
 class Origin(NamedTuple):
@@ -178,12 +178,11 @@ def _state_obstacles(files: SavedFiles) -> list[str]:
     if not path.is_file():
         return [f"it has no {names.TRAINER_STATE}"]
     try:
-        state = json.loads(bounded_json.read_bytes(path, MAX_STATE_BYTES).decode())
-        step = state["global_step"]
-    except (SafeSaveError, OSError, ValueError, TypeError, KeyError, RecursionError):
-        step = None
-    if type(step) is not int:
-        return [f"its {names.TRAINER_STATE} is unreadable"]
+        state = load_trainer_state(path)
+    except (SafeSaveError, OSError, ValueError) as error:
+        return [f"its {names.TRAINER_STATE} is unreadable ({error})"]
+    if type(step := state.get("global_step")) is not int:
+        return [f"its {names.TRAINER_STATE} has no whole number for global_step"]
     if seal and not files.is_of_a_run and step != seal.step:
         return [f"its {names.TRAINER_STATE} has global_step {step}, and it was sealed at step {seal.step}"]
     # Trainer.train records the batch size. The PPO of LLaMA-Factory and that of TRL have loops of their own.
@@ -218,8 +217,8 @@ def _shard_obstacles(folder: Path) -> list[str]:
     if not (folder / ".metadata").is_file():
         return [f"{folder.name} has no .metadata"]
     # It is a pickle, in which the shards' names stand as plain text.
-    index = bounded_json.read_bytes(folder / ".metadata", MAX_STATE_BYTES)
-    shards = sorted(name.decode() for name in set(re.findall(rb"__\d{1,9}_\d{1,9}\.distcp", index)))
+    index = bounded_json.read_bytes(folder / ".metadata", _MAX_METADATA_BYTES)
+    shards = sorted({match[0].decode() for match in re.finditer(rb"__\d{1,9}_\d{1,9}\.distcp", index)})
     missing = [name for name in shards if not (folder / name).is_file()]
     return [f"{folder.name} has lost {sample(missing)}"] if missing else []
 

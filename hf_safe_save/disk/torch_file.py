@@ -16,7 +16,7 @@ from hf_safe_save.disk.header import MAX_DIMENSIONS
 from hf_safe_save.disk.inert_pickle import Named
 from hf_safe_save.disk.stored import Member, StoredTensor, span
 from hf_safe_save.disk.tensors import BITS, FROM_TORCH
-from hf_safe_save.errors import fail
+from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, size_text
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -132,7 +132,10 @@ class TorchFile:
                 "The file is a plain pickle, which torch.load refuses. Likely cause: pickle.dump wrote it."
             )
             raise fail(Code.WRONG_FORMAT, message, file=self.path)
-        _, _, root, keys = (inert_pickle.load(stream, self.path, remember) for _ in range(4))
+        for _ in range(2):  # The protocol's version, and the system's sizes.
+            inert_pickle.load(stream, self.path)
+        root = inert_pickle.load(stream, self.path, remember)
+        keys = inert_pickle.load(stream, self.path, max_operations=inert_pickle.MAX_OPERATIONS // 10)
         at = stream.tell()
         for key in keys:
             window.seek(at)
@@ -153,7 +156,7 @@ def fails_checksums(path: Path) -> bool:
         try:
             while end:
                 end = _check_last_archive(_Window(file, 0, end))
-        except MALFORMED:
+        except (*MALFORMED, SafeSaveError):
             return True
     return False
 
@@ -237,7 +240,11 @@ class _Window(io.RawIOBase):
         left = self.size - self.position
         if left <= 0:
             return b""
+        size = left if size < 0 else min(size, left)
+        # zipfile reads an archive's directory at once, and makes an object of each entry.
+        if size > inert_pickle.MAX_BYTES:
+            raise inert_pickle.over_limit(size_text(inert_pickle.MAX_BYTES), self.file.name)
         self.file.seek(self.start + self.position)
-        data = self.file.read(left if size < 0 else min(size, left))
+        data = self.file.read(size)
         self.position += len(data)
         return data
