@@ -108,7 +108,7 @@ WITHIN_THE_LIMITS = {
     "pickle of memos": archive(lambda: long_text(34_000_000) + b"\x94" * OPERATIONS),
     "archive of many members": archive(lambda: b"}", members=700_000),
     "state of a long run": state(lambda: listed(ENTRY, 3_000_000)),
-    "state of empty lists": state(lambda: listed("[]", 30_000_000)),
+    "state of empty lists": state(lambda: listed("[]", trainer_state.MAX_ENTRIES)),
     "state of nested objects": state(lambda: listed(listed(NESTED, trainer_state.MAX_PIECE // 125), 3)),
 }
 CASES = [
