@@ -6,9 +6,11 @@ allocate gigabytes or overflow the C stack, and the classes in a shard need Deep
 
 from __future__ import annotations
 
+import os
 import pickletools
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, BinaryIO
 
 from hf_safe_save.errors import SafeSaveError, fail
@@ -57,7 +59,8 @@ def load(
     `stored` resolves the references to data outside the pickle.
     """
     try:
-        value = _Machine(file, stored).run(stream, max_operations or MAX_OPERATIONS)
+        _check_length(stream, max_operations or MAX_OPERATIONS, file)
+        value = _Machine(file, stored).run(stream)
     except (IndexError, KeyError, TypeError, AttributeError, OverflowError, DeprecationWarning) as error:
         raise ValueError("malformed pickle") from error
     _check_depth(value, file)
@@ -75,10 +78,10 @@ class _Machine:
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
 
-    def run(self, stream: BinaryIO, max_operations: int) -> Any:
+    def run(self, stream: BinaryIO) -> Any:
         stack, memo = self.stack, self.memo
         argument: Any
-        for count, (operation, argument, _) in enumerate(pickletools.genops(stream)):
+        for operation, argument, _ in pickletools.genops(stream):
             name = operation.name
             if name in ("BINPUT", "LONG_BINPUT", "PUT"):
                 memo[argument] = stack[-1]
@@ -94,8 +97,6 @@ class _Machine:
                 stack.append(_CONSTANTS[name])
             elif name not in ("PROTO", "FRAME", "STOP"):
                 self._build(name, argument)
-            if count > max_operations:
-                raise over_limit(f"{max_operations:,} operations", self.file)
         return stack.pop()
 
     def _build(self, name: str, argument: Any) -> None:
@@ -160,6 +161,16 @@ def _pairs(items: list[Any]) -> dict[Any, Any]:
     # Hashing nested tuples takes exponential time and unbounded stack.
     keys = (Named("builtins.tuple", key) if type(key) is tuple else key for key in items[::2])
     return dict(zip(keys, items[1::2], strict=True))
+
+
+def _check_length(stream: BinaryIO, limit: int, file: object) -> None:
+    """Counting builds nothing, so it refuses sooner than running would. An operation takes a byte or more."""
+    start = stream.tell()
+    size = stream.seek(0, os.SEEK_END) - start
+    stream.seek(start)
+    if size > limit and any(islice(pickletools.genops(stream), limit, limit + 1)):
+        raise over_limit(f"{limit:,} operations", file)
+    stream.seek(start)
 
 
 def _check_depth(value: Any, file: object) -> None:
