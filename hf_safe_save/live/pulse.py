@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 
 import torch.distributed as dist
 
 from hf_safe_save.distributed.link import Link, default_link
+
+_LONGEST_INTERVAL = 0.5
 
 
 def is_distributed() -> bool:
@@ -21,7 +24,7 @@ def global_rank() -> int:
 
 
 def beat_interval(timeout: float) -> float:
-    return min(timeout / 5, 0.5)
+    return min(timeout / 5, _LONGEST_INTERVAL)
 
 
 _steps_running: list[None] = []
@@ -44,23 +47,50 @@ def beating(timeout: float, link: Link | None = None) -> Iterator[None]:
         yield
         return
     link = link or default_link()
-    store, rank, done = link.store, link.rank, threading.Event()
-
-    def beat() -> None:
-        # If the store is gone, the main thread learns of it by itself.
-        with contextlib.suppress(RuntimeError):
-            while not done.wait(beat_interval(timeout)):
-                store.add(f"alive/{rank}", 1)
-                if _steps_running:
-                    store.add(f"working/{rank}", 1)
-
-    thread = threading.Thread(target=beat, name="hf_safe_save pulse", daemon=True)
-    thread.start()
-    try:
+    if link not in _HEARTS:
+        _HEARTS[link] = _Heart(link)
+    with _HEARTS[link].beating(beat_interval(timeout)):
         yield
-    finally:
-        done.set()
-        thread.join()
+
+
+class _Heart:
+    """A thread that lasts as long as the link, and touches the store only during a save."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = weakref.ref(link)
+        # One for each save that is going on.
+        self._intervals: list[float] = []
+        self._lock, self._hurry = threading.Lock(), threading.Event()
+        threading.Thread(target=self._run, name="hf_safe_save pulse", daemon=True).start()
+
+    @contextlib.contextmanager
+    def beating(self, interval: float) -> Iterator[None]:
+        self._intervals.append(interval)
+        if interval < _LONGEST_INTERVAL:
+            self._hurry.set()
+        try:
+            yield
+        finally:
+            # No request may be under way once the save is over: the process may be about to end.
+            with self._lock:
+                self._intervals.remove(interval)
+
+    def _run(self) -> None:
+        while self._link() is not None:
+            self._hurry.wait(min(self._intervals, default=_LONGEST_INTERVAL))
+            self._hurry.clear()
+            # If the store is gone, the main thread learns of it by itself.
+            with self._lock, contextlib.suppress(RuntimeError):
+                self._beat()
+
+    def _beat(self) -> None:
+        if self._intervals and (link := self._link()):
+            link.store.add(f"alive/{link.rank}", 1)
+            if _steps_running:
+                link.store.add(f"working/{link.rank}", 1)
+
+
+_HEARTS: weakref.WeakKeyDictionary[Link, _Heart] = weakref.WeakKeyDictionary()
 
 
 class Listener:

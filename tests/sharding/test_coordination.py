@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from hf_safe_save import SafeSaveError
-from hf_safe_save.distributed.link import default_link
+from hf_safe_save.distributed.link import default_link, waiting_turns
 from hf_safe_save.live import gathered_elsewhere
 from hf_safe_save.live.meeting import meet
 from support import ranks
@@ -85,6 +86,23 @@ def test_a_rank_without_its_own_connection_polls_beside_those_that_wait():
         return answer, requests["check"] > 10
 
     assert [outcome.value for outcome in ranks.run(3, job)][1:] == [("late", True), ("late", False)]
+
+
+def test_the_threads_are_quiet_between_saves_and_end_with_the_process_group():
+    def job():
+        dist.init_process_group("gloo")
+        add_up(timeout=1)
+        requests = count_requests()
+        time.sleep(0.6)
+        assert not requests
+        dist.barrier()
+        dist.destroy_process_group()
+        for waited in waiting_turns():
+            if not [thread for thread in threading.enumerate() if "hf_safe_save" in thread.name]:
+                break
+            assert waited < 10
+
+    ranks.run(2, job)
 
 
 def test_a_store_on_the_file_system(tmp_path):
