@@ -97,7 +97,7 @@ def read_record(metadata: Mapping[str, str], file: object) -> DigestRecord | Non
                 file=file,
             )
         tensors = tuple(
-            TensorInfo(name, dtype, tuple(int(n) for n in shape), str(digest))
+            TensorInfo(name, dtype, tuple(map(int, _listed(shape))), str(digest))
             for name, (dtype, shape, digest) in fields["tensors"].items()
         )
         if any(tensor.dtype not in BITS for tensor in tensors):
@@ -107,8 +107,8 @@ def read_record(metadata: Mapping[str, str], file: object) -> DigestRecord | Non
             dict(fields["config"]),
             fields["base"]["revision"],
             None if fields["base"]["vocab_size"] is None else int(fields["base"]["vocab_size"]),
-            tuple(map(str, fields["base_tensors"])),
-            tuple(map(str, fields["may_be_infinite"])),
+            _names(fields["base_tensors"]),
+            _names(fields["may_be_infinite"]),
             version=1,
         )
         return record if fields["version"] < 2 else _with_version_2(record, fields, file)
@@ -120,12 +120,23 @@ def read_record(metadata: Mapping[str, str], file: object) -> DigestRecord | Non
         ) from None
 
 
+def _listed(value: Any) -> list[Any]:
+    """Text would pass for a list of its characters, at many times its size."""
+    if not isinstance(value, list):
+        raise TypeError("not a list")
+    return value
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    return tuple(map(str, _listed(value)))
+
+
 def _with_version_2(record: DigestRecord, fields: dict[str, Any], file: object) -> DigestRecord:
     base = fields["base"]
     texts = (base[key] for key in ("dtype", "repeated_init", "initial_adapter"))
     known = BaseRecord(checked_fingerprint(base["fingerprint"]), *(t if t is None else str(t) for t in texts))
     caveats = tuple(
-        Finding(Code(code), Severity(severity), str(message), str(file), tuple(map(str, tensors)))
+        Finding(Code(code), Severity(severity), str(message), str(file), _names(tensors))
         for code, severity, message, tensors in fields["caveats"]
     )
     return replace(record, base=known, caveats=caveats, version=2)

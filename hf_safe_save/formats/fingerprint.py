@@ -100,6 +100,8 @@ def from_text(text: str) -> Sample:
 def checked_fingerprint(fields: Any) -> dict[str, str]:
     """Raises ValueError, TypeError or AttributeError unless `fields` is a fingerprint."""
     for text in fields.values():
+        if len(text) > 1000:
+            raise ValueError("not a fingerprint")
         shape, values = from_text(text)
         if len(values) != min(math.prod(shape), _VALUES):
             raise ValueError("not a fingerprint")

@@ -14,13 +14,13 @@ from hf_safe_save.disk.tensors import FROM_TORCH
 from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
+from hf_safe_save.formats.model_weights import tensors_of_state
 from hf_safe_save.live.backends.held import Held
 from hf_safe_save.live.pulse import global_rank
 from hf_safe_save.live.restore import assign
 from hf_safe_save.live.tree import find_hosts
 from hf_safe_save.portable.index import MASTER, WEIGHT, Index, key_of
 from hf_safe_save.portable.stepped import Parameters
-from hf_safe_save.recovery.files import tensors_of_state
 
 _DTYPES = {stored: name for name, stored in FROM_TORCH.items()}
 

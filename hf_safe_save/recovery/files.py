@@ -7,12 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from hf_safe_save.disk import layout, names
-from hf_safe_save.disk.config_file import read_object
 from hf_safe_save.disk.digests import read_record
-from hf_safe_save.disk.stored import StoredTensor
 from hf_safe_save.disk.tensor_files import open_tensors
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code
+from hf_safe_save.formats.model_weights import tensors_of_state
 from hf_safe_save.recovery.pieces import Piece, Source, unusable
 
 Opener = Callable[[], Source]
@@ -49,22 +48,5 @@ def open_adapter_file(path: Path) -> Source:
     return Source(path, path.name, pieces, is_adapter_file=True, record=record)
 
 
-def tensors_of_state(path: Path) -> dict[str, StoredTensor]:
-    """`path` is a model's only file, or its index."""
-    files = [path]
-    if path.suffix == ".json":
-        placed = read_object(path).get("weight_map")
-        if not isinstance(placed, dict) or not all(is_plain_name(name) for name in placed.values()):
-            raise unusable("The index is unreadable, or names files outside its folder.", path)
-        files = [path.parent / name for name in sorted(set(placed.values()))]
-    return {
-        name: t for file in files for name, t in open_tensors(file, whatever_its_name=True).tensors.items()
-    }
-
-
 def _open_state(path: Path, description: str) -> Source:
     return Source(path, description, {name: Piece.of(t) for name, t in tensors_of_state(path).items()})
-
-
-def is_plain_name(name: object) -> bool:
-    return isinstance(name, str) and name.isprintable() and not {"/", "\\"} & set(name)

@@ -12,8 +12,8 @@ from hf_safe_save.disk.checkpoints import list_checkpoints
 from hf_safe_save.disk.digests import arithmetic_fields, read_record
 from hf_safe_save.disk.tensor_files import open_tensors
 from hf_safe_save.disk.tensors import adapter_digest
-from hf_safe_save.errors import SafeSaveError, fail
-from hf_safe_save.findings import Code, Finding, Report, error, note
+from hf_safe_save.errors import SafeSaveError, fail, failure
+from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note
 from hf_safe_save.recovery.assembly import Rebuilt
 from hf_safe_save.recovery.configs import given_config
 from hf_safe_save.recovery.conversion import converted, converted_record, described, read_initial
@@ -23,6 +23,7 @@ from hf_safe_save.recovery.search import Begin, Found, Search
 from hf_safe_save.verification.adapter import examine
 from hf_safe_save.verification.foreign import not_an_adapter, refuse_foreign
 from hf_safe_save.verification.nearby import run_of
+from hf_safe_save.verification.recorded_base import standing_caveats
 from hf_safe_save.verification.surroundings import check_surroundings
 from hf_safe_save.verification.tree import PathLike, as_path, verify
 
@@ -52,7 +53,12 @@ def repair_with_progress(path: PathLike, output: PathLike, config: PathLike | No
                 # A config that was given is that of the only adapter, or of the one at the top.
                 applies = inside == "." or len(wanted) == 1
                 search = Search(examine(folder, weights), given if applies else None, begin)
-                found[inside] = _on_original_base(search.run())
+                adapter = _on_original_base(search.run())
+                caveats = standing_caveats(adapter.rebuilt.record, adapter.config.fields)
+                if errors_in(caveats):
+                    raise failure(*caveats)
+                adapter.rebuilt.findings += caveats
+                found[inside] = adapter
             except SafeSaveError as refusal:
                 findings += refusal.findings
         if len(found) < len(wanted):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+from hf_safe_save.checks.patterns import same_arithmetic
 from hf_safe_save.disk import names
-from hf_safe_save.disk.digests import BaseRecord
+from hf_safe_save.disk.digests import BaseRecord, DigestRecord
 from hf_safe_save.disk.tensors import adapter_digest
 from hf_safe_save.disk.weights import read_digests
 from hf_safe_save.errors import SafeSaveError
@@ -14,6 +16,14 @@ from hf_safe_save.findings import Code, Finding, error, note
 from hf_safe_save.formats.fingerprint import mismatches
 from hf_safe_save.formats.model_weights import FLOATS, model_weights_in, stored_sample
 from hf_safe_save.verification.base_hint import local_base
+
+
+def standing_caveats(record: DigestRecord, config: Mapping[str, Any]) -> list[Finding]:
+    """What the save recorded, less what it said of a config that has been edited since."""
+    keys = [tensor.name for tensor in record.tensors]
+    is_edited = record.caveats and not same_arithmetic(record.config, config, keys)
+    outdated = (Code.CONFIG_DIFFERS, Code.SCALING_DIFFERS) if is_edited else ()
+    return [caveat for caveat in record.caveats if caveat.code not in outdated]
 
 
 def check_recorded_base(recorded: BaseRecord, folder: Path, base: str | None) -> Iterator[Finding]:

@@ -20,6 +20,7 @@ from hf_safe_save.verification.adapter import Advance, Examined, examine, report
 from hf_safe_save.verification.advice import advise
 from hf_safe_save.verification.checkpoint import Judged, check_successive, judge_unit
 from hf_safe_save.verification.foreign import not_an_adapter
+from hf_safe_save.verification.recorded_base import check_recorded_base, standing_caveats
 from hf_safe_save.verification.surroundings import check_surroundings, tokenizer_size
 from hf_safe_save.verification.walk import find_units
 
@@ -121,7 +122,9 @@ def _further_checks(adapter: Examined, base: Base | None, server: str | None) ->
     if subject is None or not subject.tensors:
         return
     # Here and not in `examine`: the file is what was saved, so resuming and repair can use it.
-    yield from adapter.record.caveats if adapter.record else ()
+    if adapter.record:
+        yield from standing_caveats(adapter.record, adapter.config.fields)
+        yield from check_recorded_base(adapter.record.base, adapter.folder, base.name if base else None)
     yield from check_surroundings(adapter.folder, subject, base.name if base else None)
     if server and subject.config.method:
         yield from SERVERS[server](replace(subject, hint=base.hint) if base else subject)

@@ -138,10 +138,13 @@ CASES = [
 def test_what_reloads_exactly_has_no_finding(tmp_path, family, task, option):
     case = Case(family, task, option, tmp_path)
     case.model.save_pretrained(tmp_path / "stock")
-    save_adapter(case.model, tmp_path / "ours")
+    saved = save_adapter(case.model, tmp_path / "ours")
     exact = [tmp_path / name for name in ("stock", "ours") if case.reloads_exactly(tmp_path / name)]
     if option.endswith("lora_only") and tmp_path / "stock" not in exact:
         assert not verify(tmp_path / "stock", base=case.base).ok
+    if tmp_path / "ours" not in exact:
+        assert saved.findings
+        assert verify(tmp_path / "ours").findings
     if not exact:
         pytest.skip("PEFT does not reload it exactly")
     for folder in exact:

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, repair, verify
 from support import oracle, ranks
 from support.models import VOCABULARY, token_rows
 from support.training import lora, on, train
@@ -46,6 +46,9 @@ def test_a_config_that_builds_other_layers_is_told_before_training(base, tmp_pat
     assert f"[{code}]" in outcome.log.partition("first step")[0]
     assert not outcome.logged("Saved and verified")
     assert (code, severity) in {(f.code, f.severity) for f in verify(tmp_path / "final_adapter").findings}
+    repaired = repair(tmp_path / "final_adapter", tmp_path / "repaired")
+    assert code in {finding.code for finding in repaired.findings} or not repaired.ok
+    assert repaired.ok == (severity == "warning")
     assert str(latest_checkpoint(tmp_path)) == str(tmp_path / "checkpoint-4")
 
 
