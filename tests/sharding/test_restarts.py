@@ -95,6 +95,10 @@ def work(scenario, node, folder):
             os._exit(1) if scenario == "dies" else time.sleep(300)
         return "after" if is_restarted else "before"
 
+    if scenario == "grows":
+        # Only the first node answers the roll call. After the restart, it is the last to come.
+        time.sleep(3 * (is_restarted == (node == "0")))
+        step()
     with meet("checkpoint", 60, "") as meeting:
         answers = meeting.decide(step, list)
     result = {"restarts": os.environ["TORCHELASTIC_RESTART_COUNT"], "answers": answers}
