@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import peft
+
 from hf_safe_save.adapter.base_tensors import base_model_of
 from hf_safe_save.adapter.rebuilt import Rebuilt, Shapes, rebuild
 from hf_safe_save.adapter.source import locate
@@ -38,7 +40,8 @@ def config_caveats(view: View, adapter: str) -> list[Finding]:
         location = locate(base_model_of(view.model), view.plan.adapters[adapter].config)
         known.rebuilt[key] = rebuild(view, adapter, location.folder if location else None)
     if (key, view.plan.digest) not in known.config_caveats:
-        known.config_caveats[key, view.plan.digest] = list(_compare(view, adapter, known.rebuilt[key]))
+        checks = (check(view, adapter, known.rebuilt[key]) for check in (_compare, _passed_over))
+        known.config_caveats[key, view.plan.digest] = [finding for check in checks for finding in check]
     return known.config_caveats[key, view.plan.digest]
 
 
@@ -69,6 +72,32 @@ def _compare(view: View, adapter: str, rebuilt: Rebuilt | None) -> Iterator[Find
         message = f"The config of the adapter {adapter!r} {' and '.join(causes)}, so {outcome}. {advice}"
         tensors = (dropped + unfilled + misshapen)[:256]
         yield (error if is_refused else warning)(Code.CONFIG_DIFFERS, message, tensors=tensors)
+
+
+def _passed_over(view: View, adapter: str, rebuilt: Rebuilt | None) -> Iterator[Finding]:
+    """PEFT renames keys as it loads, and another adapter's wrappers may be in the live names."""
+    plan, carried = view.plan.adapters[adapter], view.history.base.carried if view.history.base else ()
+    saved = set(plan.sources.values())
+    needed = {
+        name: tensor.names
+        for name, tensor in view.plan.base.items()
+        if tensor.live in saved and not tensor.is_replaced
+        if tensor.live in view.history.trained or name in carried
+    }
+    if not (needed and rebuilt and rebuilt.model):
+        return
+    loaded = rebuilt.loaded_by({key: tensor.shape for key, tensor in plan.expected.items()}, adapter)
+    if loaded is None:
+        return
+    copies = {_key_in_file(name, adapter).removeprefix(PEFT_PREFIX) for name in rebuilt.parameters}
+    known = rebuilt.origins.keys() - copies
+    if lost := [name for name, names in needed.items() if name in known and loaded.isdisjoint(names)]:
+        message = (
+            f"The file of the adapter {adapter!r} has {len(lost)} tensors of the base that PEFT "
+            f"{peft.__version__} would not load from it, so it loads as another model. List their modules "
+            "in modules_to_save."
+        )
+        yield warning(Code.CONFIG_DIFFERS, message, tensors=lost[:256])
 
 
 def _parameters(view: View, adapter: str) -> Shapes:

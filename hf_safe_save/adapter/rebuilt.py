@@ -44,6 +44,20 @@ class Rebuilt:
     scaling: dict[str, float] = field(default_factory=dict)
     # What PEFT raised, if it cannot build the adapter.
     refusal: str | None = None
+    model: Any = None
+
+    def loaded_by(self, file: Mapping[str, tuple[int, ...]], adapter: str) -> set[str] | None:
+        """The base's tensors that PEFT fills from a file with these shapes. None if that cannot be tried."""
+        tensors = {key: torch.empty(shape, device="meta") for key, shape in file.items()}
+        try:
+            with undisturbed():
+                missing = set(peft.set_peft_model_state_dict(self.model, tensors, adapter).missing_keys)
+        except Exception:  # It may need values, and a wrong shape has a finding of its own.
+            return None
+        modules = modules_of(self.model)
+        paths = base_paths(modules)
+        filled = (slot for slot in slots_of(modules, Holdings(modules)) if slot.name not in missing)
+        return {f"{paths[slot.module]}.{slot.attribute}".lstrip(".") for slot in filled}
 
 
 @contextlib.contextmanager
@@ -137,7 +151,7 @@ def _add_adapter(model: nn.Module, view: View, adapter: str, rebuilt: Rebuilt) -
         if not isinstance(error, (NotImplementedError, ImportError)) and "meta" not in str(error).lower():
             rebuilt.refusal = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         return model
-    modules = modules_of(adapted)
+    rebuilt.model, modules = adapted, modules_of(adapted)
     slots = slots_of(modules, Holdings(modules))
     owned = find_owners(adapted, slots, [adapter]).adapter_of
     for slot in (slot for slot in slots if slot.is_parameter and slot.name in owned):

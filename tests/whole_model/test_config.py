@@ -5,10 +5,10 @@ import pytest
 import torch
 import transformers
 
-from hf_safe_save import SafeAdapterSave, latest_checkpoint, repair, verify
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, repair, save_adapter, verify
 from support import oracle, ranks
 from support.models import VOCABULARY, token_rows
-from support.training import lora, on, train
+from support.training import lora, lora_config, on, train
 
 
 def twice(model):
@@ -89,3 +89,20 @@ def test_a_file_is_called_verified_exactly_when_peft_loads_it(tmp_path):
     assert is_right == (peft.__version__ >= "0.15")
     assert bool(outcome.logged("Saved and verified")) == is_right
     assert verify(tmp_path / "run/final_adapter").ok == is_right
+
+
+@pytest.mark.core
+def test_a_trained_base_weight_under_another_adapters_wrapper_is_told(base, tmp_path):
+    def body():
+        model = lora(transformers.AutoModelForCausalLM.from_pretrained(base))
+        model.add_adapter("other", lora_config(target_modules=["o_proj"]))
+        weight = model.base_model.model.model.layers[0].self_attn.o_proj.base_layer.weight
+        weight.requires_grad_(True).data *= 3
+        findings = save_adapter(model, tmp_path).findings
+        return {"logits": model(**oracle.PROBE).logits.detach()}, findings
+
+    live, findings = ranks.run(1, body)[0].value
+    assert oracle.is_wrong(base, tmp_path, live)
+    (finding,) = [finding for finding in findings if finding.code == "config-differs"]
+    assert "'default'" in finding.message
+    assert finding.tensors == ("model.layers.0.self_attn.o_proj.weight",)
