@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hf_safe_save.trainer.callback import SafeAdapterSave
     from hf_safe_save.verification import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Finding",
     "Report",
