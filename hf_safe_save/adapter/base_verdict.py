@@ -211,13 +211,14 @@ class Judge:
             # Without the stored weight it cannot be rewritten again, so a resume must find the same one.
             rewritten &= comparison.stored.keys()
         saved = {name for adapter in view.plan.adapters.values() for name in adapter.sources.values()}
-        samples = {}
+        samples, origins = {}, comparison.rebuilt.origins if comparison.rebuilt else {}
         for name, tensor in view.plan.base.items():
             source = comparison.stored if tensor.is_quantized or name in rewritten else comparison.live
             is_own = tensor.live in saved or name in carried or not comparison.is_frozen(name)
-            # `verify` could not find in the file what transformers converts.
+            # `verify` could not find in the file what transformers converts, or PEFT moves to another layer.
             is_converted = name in comparison.stored and name not in comparison.files
-            if name in source and view.plan.slots[tensor.live].is_parameter and not (is_own or is_converted):
+            is_elsewhere = is_converted or name not in origins.get(name, [name])
+            if name in source and view.plan.slots[tensor.live].is_parameter and not (is_own or is_elsewhere):
                 samples[name] = source[name]
         return samples
 
