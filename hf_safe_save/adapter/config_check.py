@@ -12,6 +12,7 @@ import peft
 from hf_safe_save.adapter.base_tensors import base_model_of
 from hf_safe_save.adapter.rebuilt import Rebuilt, Shapes, rebuild
 from hf_safe_save.adapter.source import locate
+from hf_safe_save.checks.keys import check_wrapped_twice
 from hf_safe_save.findings import Code, Finding, error, warning
 from hf_safe_save.live.peft_format import PEFT_PREFIX, key_prefix
 from hf_safe_save.live.view import View
@@ -35,7 +36,7 @@ def heads_that_loading_needs(view: View, adapter: str, rebuilt: Rebuilt | None) 
 def config_caveats(view: View, adapter: str) -> list[Finding]:
     known, key = view.history.base, key_of(view, adapter)
     if known is None:
-        return []
+        return list(check_wrapped_twice(view.plan.adapters[adapter].expected, None))
     if key not in known.rebuilt:
         location = locate(base_model_of(view.model), view.plan.adapters[adapter].config)
         known.rebuilt[key] = rebuild(view, adapter, location.folder if location else None)
@@ -51,7 +52,9 @@ def _compare(view: View, adapter: str, rebuilt: Rebuilt | None) -> Iterator[Find
         message = f"PEFT cannot build the adapter {adapter!r} from its config ({rebuilt.refusal}). {advice}"
         yield error(Code.CONFIG_DIFFERS, message)
     live, plan = _parameters(view, adapter), view.plan.adapters[adapter]
-    if not (rebuilt and rebuilt.parameters and live):
+    twice = list(check_wrapped_twice(plan.expected, None))
+    if twice or not (rebuilt and rebuilt.parameters and live):
+        yield from twice
         return
     built = rebuilt.parameters
     dropped = [name for name in live if name not in built]

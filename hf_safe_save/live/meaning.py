@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hf_safe_save.adapter.caveats import caveats_of
-from hf_safe_save.checks.keys import check_wrapped_twice
 from hf_safe_save.findings import Code, Finding, size_text, warning
 from hf_safe_save.live.peft_format import key_prefix
 from hf_safe_save.live.view import View
@@ -14,7 +13,7 @@ from hf_safe_save.live.view import View
 
 def meaning_warnings(view: View, adapters: Iterable[str], buffers: list[str]) -> list[Finding]:
     """`buffers` are those of the base model that are saved, or are expected to be."""
-    findings = [*_in_doubt(view), *_base_tensors(view, buffers), *_wrapped_twice(view)]
+    findings = [*_in_doubt(view), *_base_tensors(view, buffers)]
     caveats = (caveat for adapter in adapters for caveat in caveats_of(view, adapter, buffers))
     return [*findings, *_merged(view), *dict.fromkeys(caveats)]
 
@@ -60,11 +59,6 @@ def _base_tensors(view: View, buffers: Iterable[str]) -> Iterator[Finding]:
             "adapter's file, but PEFT loads them only if these modules are attached before load_adapter().",
             tensors=beside,
         )
-
-
-def _wrapped_twice(view: View) -> Iterator[Finding]:
-    keys = (key for adapter in view.plan.adapters.values() for key in adapter.expected)
-    yield from check_wrapped_twice(keys, None)
 
 
 def _merged(view: View) -> Iterator[Finding]:

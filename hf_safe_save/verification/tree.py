@@ -123,7 +123,8 @@ def _further_checks(adapter: Examined, base: Base | None, server: str | None) ->
         return
     # Here and not in `examine`: the file is what was saved, so resuming and repair can use it.
     if adapter.record:
-        yield from standing_caveats(adapter.record, adapter.config.fields)
+        found = {finding.code for finding in adapter.findings}
+        yield from (c for c in standing_caveats(adapter.record, adapter.config.fields) if c.code not in found)
         yield from check_recorded_base(adapter.record.base, adapter.folder, base.name if base else None)
     yield from check_surroundings(adapter.folder, subject, base.name if base else None)
     if server and subject.config.method:

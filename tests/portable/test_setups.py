@@ -163,7 +163,9 @@ def test_the_masters_are_deepspeeds_and_become_the_weights_of_an_fp32_run(base, 
     checkpoint = in_bf16[0] / HALFWAY
     (outcome,) = ranks.run(1, job)
     weights, masters = outcome.value
-    assert outcome.logged("hf_safe_save WARNING") == 1
+    assert outcome.logged("[backend-changed]") == outcome.logged("dtype was bfloat16 and is now float32") == 1
+    assert outcome.logged("learning_rate=0.01 has no effect") == 1
+    assert outcome.logged("hf_safe_save WARNING") == 3
     for name in index_of(checkpoint)["parameters"]:
         assert torch.equal(weights[name], masters[name])
         assert not torch.equal(weights[name], weights[name].bfloat16().float())

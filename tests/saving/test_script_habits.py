@@ -104,7 +104,8 @@ def test_a_fuller_file_that_the_script_asked_for_is_kept(base, tmp_path, by):
     kind = SavesEmbeddings if by == "subclass" else Trainer
     outcome = run(base, tmp_path, on("on_save", save), adapt=with_rows_set_by_hand, trainer_class=kind)
     oracle.assert_holds(base, tmp_path / "checkpoint-4", outcome.value)
-    assert outcome.logged("[adapter-replaced]") == outcome.logged("hf_safe_save WARNING") == 1
+    assert outcome.logged("[adapter-replaced]") == outcome.logged("[base-tensors-saved]") == 1
+    assert outcome.logged("hf_safe_save WARNING") == 2
 
 
 def test_a_subclass_that_averages_checkpoints_in_place_of_the_best(base, tmp_path):
