@@ -94,20 +94,30 @@ def scaling():
 
 
 def base_check():
-    def row(label):
-        r = base.measure(base.BASES[label])
-        at_start = [
-            ms(r["loading"]),
-            ms(r["start"]),
-            times(r["start"] / r["loading"]),
-            f"{r['peak'] / 1e6:.0f} MB",
-        ]
-        at_a_save = [ms(r["save"]), f"{r['watch'] * 1000:.1f} ms", f"{r['watch'] / r['save']:.1%}"]
-        return [label, f"{r['size'] / 1e6:,.0f} MB", *at_start, *at_a_save]
-
+    results = {label: base.measure(sizes) for label, sizes in base.BASES.items()}
     table(
-        ["Base", "On disk", "Loading", "At the start", "Ratio", "Memory", "A save", "Its check", "Share"],
-        map(row, base.BASES),
+        [
+            "At the start",
+            "On disk",
+            "Loading",
+            "The base's check",
+            "To loading",
+            "With the config's",
+            "Memory",
+        ],
+        (
+            [label, f"{r['size'] / 1e6:,.0f} MB", ms(r["loading"]), ms(r["start"])]
+            + [times(seconds / r["loading"]) for seconds in (r["start"], r["start"] + r["config"])]
+            + [f"{r['peak'] / 1e6:.0f} MB"]
+            for label, r in results.items()
+        ),
+    )
+    table(
+        ["At each save", "`save_adapter`", "Of that, the checks", "Share"],
+        (
+            [label, ms(r["save"]), f"{r['watch'] * 1000:.1f} ms", f"{r['watch'] / r['save']:.1%}"]
+            for label, r in results.items()
+        ),
     )
 
 

@@ -78,6 +78,15 @@ def _trial(folder):
         return View(only_host(model), Contents())
 
     snapshot = take_snapshot(Meeting(), view(), ["default"], True)
+    # This process ends with the trial, so PEFT stays wrapped.
+    in_peft, build = [], peft.get_peft_model
+
+    def timed_build(*args, **kwargs):
+        seconds, built = _timed(lambda: build(*args, **kwargs))
+        in_peft.append(seconds)
+        return built
+
+    peft.get_peft_model = timed_build
     start, notices = _timed(lambda: check_base(Meeting(), snapshot))
     assert not notices and not snapshot.view.history.base.differences
     peak = peak_memory(lambda: check_base(Meeting(), snapshot))
@@ -90,7 +99,8 @@ def _trial(folder):
     return {
         "size": sum(path.stat().st_size for path in (folder / "base").glob("*.safetensors")),
         "loading": loading,
-        "start": start,
+        "start": start - in_peft[0],
+        "config": in_peft[0],
         "peak": peak,
         "save": statistics.median(
             _timed(functools.partial(save_adapter, model, folder / f"save{i}"))[0] for i in range(5)

@@ -7,6 +7,7 @@ compares its own part of the embeddings in full. All ranks keep the outcome as a
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from hf_safe_save.disk.tensors import adapter_digest
 from hf_safe_save.findings import Finding
 from hf_safe_save.formats.fingerprint import in_fixed_shuffle
 from hf_safe_save.live.buffers import differs_beyond_casts
+from hf_safe_save.live.history import History
 from hf_safe_save.live.image import piece_of
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.live.restore import put_right
@@ -37,8 +39,20 @@ _SAMPLED = 4096
 _BLOCK_ELEMENTS = 1 << 22
 
 
+def forget_unless_shared(meeting: Meeting, history: History) -> None:
+    """Every rank calls this before its View. One that saved alone may know what the others do not."""
+    if not meeting.decide(lambda: history.base is not None, all) and history.base is not None:
+        history.base = None
+        history.plans.clear()
+
+
 def check_base(
-    meeting: Meeting, snapshot: Snapshot, resumed: Resumed | None = None, *, is_before_training: bool = False
+    meeting: Meeting,
+    snapshot: Snapshot,
+    resumed: Resumed | None = None,
+    *,
+    is_before_training: bool = False,
+    first_factors: Mapping[str, Piece] | None = None,
 ) -> list[Finding]:
     """Every rank of the meeting calls this, and makes a new View afterwards. The leader must be a writer.
 
@@ -46,7 +60,7 @@ def check_base(
     """
     view, watch = snapshot.view, Watch()
     earlier = view.history.base
-    initial = dict(resumed.initial if resumed else earlier.initial if earlier else {})
+    initial = dict(resumed.initial if resumed else earlier.initial if earlier else first_factors or {})
     judges: list[Judge] = []
 
     own: dict[str, str] = {}

@@ -99,7 +99,9 @@ class Judge:
         # What sets this base apart from the stored one is what a resume must find again.
         telling = fingerprint_of({name: samples[name] for name in differing[:16] if name in samples})
         init = rewriting.repeated_init if rewriting else None
-        record = BaseRecord(fingerprint_of(samples) | telling, comparison.dtype(), init)
+        record = BaseRecord(
+            fingerprint_of(samples) | telling, comparison.dtype(), init, settings=comparison.live_settings
+        )
         notices = list(self._notices(record, samples, carried))
         # Another base is left as it is.
         is_same_base = all(notice.code is not Code.MODEL_CHANGED for notice in notices)
@@ -155,7 +157,9 @@ class Judge:
             # A resumed script has run the initialization anew, perhaps with other random numbers.
             known = {name for name, layer in layers.items() if layer.a in self._initial}
             outdated = (known - moved) & comparison.files.keys() if self._resumed else set()
-            if loading is Loading.KEEPS and not moved & comparison.differing and not outdated:
+            # A small change passes for a move of nothing, and a plain LoRA starts at nothing.
+            is_shown = any(factors[layers[name].b].any() for name in moved & comparison.differing)
+            if loading is Loading.KEEPS and not is_shown and not outdated:
                 return None
             # Where nothing can be compared, a new adapter is trusted to add up, as each is made to.
             if known or moved or (self._is_before_training and self._resumed is None):

@@ -11,6 +11,11 @@ from hf_safe_save.disk.digests import BaseRecord
 from hf_safe_save.findings import Code, Finding, warning
 from hf_safe_save.live.view import View
 
+CHANGED_IN_TRAINING = (
+    "Frozen tensors of the base model changed during training, as when an adapter is merged into it. On the "
+    "original base this adapter is another model. Save the merged model too."
+)
+
 
 def base_record(view: View, adapter: str) -> BaseRecord:
     known = view.history.base
@@ -54,12 +59,7 @@ def _of_the_base(view: View, adapter: str, buffers: Iterable[str]) -> Iterator[F
         )
         yield warning(Code.BASE_DIFFERS, message, tensors=lost[:256])
     if known.watch.changed:
-        message = (
-            "Frozen tensors of the base model changed during training, as when an adapter is merged into it. "
-            "On the original base this adapter is another model. Save the whole model too: "
-            "merge_and_unload().save_pretrained()."
-        )
-        yield warning(Code.BASE_DIFFERS, message, tensors=known.watch.changed)
+        yield warning(Code.BASE_DIFFERS, CHANGED_IN_TRAINING, tensors=known.watch.changed)
     if known.rewritten_by not in (None, adapter):
         message = (
             f"The initialization of the adapter {known.rewritten_by!r} rewrote the base model, so "

@@ -25,7 +25,8 @@ from hf_safe_save.live.view import View
 
 # The fields of a model's config that change what it computes and none of its tensors.
 _ARITHMETIC = re.compile(
-    r"(?!.*dropout)(.*(rope|rotary|_eps|softcap|scal(e|ing|ar)|multiplier|sliding_window|per_tok|activation).*"
+    r"(?!.*(dropout|loss|checkpoint|init))"
+    r"(.*(rope|rotary|_eps|softcap|scal(e|ing|ar)|multiplier|sliding_window|per_tok|activation).*"
     r"|hidden_act)"
 )
 
@@ -41,6 +42,7 @@ class Comparison:
         self.rebuilt = rebuild(view, adapter, folder)
         has_quantizer = getattr(getattr(base, "config", None), "quantization_config", None) is not None
         self.is_quantized = has_quantizer or any(tensor.is_quantized for tensor in self._tensors.values())
+        self.live_settings = dict(_settings_in(base.config.to_dict())) if self.rebuilt else {}
         # What loading gives, where that is known, and the tensors that it takes from the file as they are.
         self.stored: dict[str, Sample] = {}
         self.files: dict[str, StoredTensor] = {}
@@ -114,7 +116,12 @@ class Comparison:
         if self.is_quantized:
             # Quantizers add, fuse and drop tensors as they like.
             self.misfits.clear()
-        self.settings = list(_changed_settings(rebuilt.config, base.config.to_dict()))
+        stored, live = dict(_settings_in(rebuilt.config)), self.live_settings
+        # A field that the script added counts only inside one that the stored config has, such as rope's.
+        keys = [key for key in live if key in stored or key.rpartition(".")[0] in stored]
+        self.settings = [
+            f"{k} is {live[k]} and not {stored.get(k)}" for k in keys if live[k] != stored.get(k)
+        ]
 
     def _is_drawn(self, name: str, source: Source, base: Any) -> bool:
         """For a tensor whose name the file lacks. Loading may compute it, or know it by an older name."""
@@ -151,10 +158,13 @@ def _holds(base: Any, path: str) -> bool:
         return False
 
 
-def _changed_settings(stored: Mapping[str, Any], live: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key in sorted(stored.keys() & live.keys(), key=str):
-        if _ARITHMETIC.fullmatch(str(key)):
-            if stored[key] != live[key]:
-                yield f"{prefix}{key} is {live[key]!r} and not {stored[key]!r}"
-        elif isinstance(stored[key], dict) and isinstance(live[key], dict) and key != "quantization_config":
-            yield from _changed_settings(stored[key], live[key], f"{prefix}{key}.")
+def _settings_in(
+    config: Mapping[str, Any], prefix: str = "", counts: bool = False
+) -> Iterator[tuple[str, str]]:
+    """The fields of a model's config that change its arithmetic, as text, by their paths."""
+    for key, value in config.items():
+        is_arithmetic = counts or bool(_ARITHMETIC.fullmatch(str(key)))
+        if isinstance(value, dict) and key != "quantization_config":
+            yield from _settings_in(value, f"{prefix}{key}.", is_arithmetic)
+        elif is_arithmetic and isinstance(value, (str, int, float, list, type(None))):
+            yield f"{prefix}{key}", repr(float(value) if type(value) is int else value)[:100]

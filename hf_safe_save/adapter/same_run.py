@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hf_safe_save.adapter.caveats import CHANGED_IN_TRAINING
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.checks.patterns import reordered_fields
@@ -43,6 +44,8 @@ class Resumed(NamedTuple):
     base: BaseRecord | None = None
     # The adapter's first factors, if its initialization rewrote the base in a way that loading does not.
     initial: Mapping[str, Piece] = {}
+    # Frozen tensors that had changed in training.
+    changed: tuple[str, ...] = ()
 
 
 def record_in(folder: Path) -> DigestRecord | None:
@@ -54,11 +57,13 @@ def record_in(folder: Path) -> DigestRecord | None:
 
 def resumed_in(folders: list[Path]) -> Resumed:
     """`folders` are those of one model's adapters in a checkpoint."""
-    found = [(folder, record.base) for folder in folders if (record := record_in(folder))]
+    found = [(folder, record) for folder in folders if (record := record_in(folder))]
     if not found:
         return Resumed()
-    folder, base = max(found, key=lambda entry: bool(entry[1].initial_adapter or entry[1].repeated_init))
-    return Resumed(folder, base, read_initial(folder, base.initial_adapter) if base.initial_adapter else {})
+    folder, record = max(found, key=lambda entry: entry[1].base.initial_adapter is not None)
+    initial = read_initial(folder, record.base.initial_adapter) if record.base.initial_adapter else {}
+    changed = (caveat.tensors for caveat in record.caveats if caveat.message == CHANGED_IN_TRAINING)
+    return Resumed(folder, record.base, initial, next(changed, ()))
 
 
 def config_changes(view: View, adapter: str, folder: Path) -> Iterator[Finding]:
@@ -77,12 +82,13 @@ def config_changes(view: View, adapter: str, folder: Path) -> Iterator[Finding]:
     others = [key for key in own if saved.get(key) != own[key]] + [
         key for key in saved if key not in plan.expected
     ]
+    dropped = {t.name for t in record.tensors}.difference(plan.expected, record.base_tensors)
     reordered = reordered_fields(old, new, own)
     changes = [
         f"{key} was {old[key]!r:.200} and is now {new[key]!r:.200}"
         for key in new
         # A field that only one side has came or went with a release of PEFT.
-        if key in old and _computes(key, new) and (others or key not in _SELECTING)
+        if key in old and _computes(key, new) and (others or dropped or key not in _SELECTING)
         if old[key] != new[key] or key in reordered
     ]
     if changes:
@@ -116,6 +122,15 @@ def base_changes(
             f"other values than when the checkpoint was saved. {_ADVICE}"
         )
         yield error(Code.MODEL_CHANGED, message, file=resumed.folder, tensors=changed)
+    elif resumed.changed:
+        message = "The base had changed in training, and unless the script restores that, the change is lost."
+        yield warning(Code.RESUME_INEXACT, message, file=resumed.folder, tensors=resumed.changed)
+    if others := [key for key, value in now.settings.items() if old.settings.get(key, value) != value]:
+        told = "; ".join(f"{key} was {old.settings[key]} and is now {now.settings[key]}" for key in others)
+        message = (
+            f"The base model {_old_and_new(resumed.folder, name)}, with another config: {told}. {_ADVICE}"
+        )
+        yield error(Code.MODEL_CHANGED, message, file=resumed.folder)
     if old.dtype and old.repeated_init != now.repeated_init:
         message = (
             f"The init_lora_weights that rewrites the base was {old.repeated_init!r} and is now "

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from hf_safe_save.adapter.known_base import Watch
 from hf_safe_save.adapter.sampling import encode, joined, read_shares
-from hf_safe_save.formats.fingerprint import agree, thinned, to_text
+from hf_safe_save.formats.fingerprint import agree, roundings_apart, thinned, to_text
 from hf_safe_save.live.view import View
 
 Report = dict[str, str | None]
@@ -19,6 +19,8 @@ Report = dict[str, str | None]
 _WINDOW = 320
 # Of the tensors that changed: how many are named, and how many of those enter the fingerprint.
 _NAMED, _FINGERPRINTED = 256, 16
+# A change of fewer rounding steps is told, and does not stop a resume onto the first base.
+_SURELY_OTHER = 8
 
 
 def look_at_base(view: View) -> Report:
@@ -40,7 +42,8 @@ def join_reports(view: View, reports: list[Report]) -> Report:
     """Each changed tensor, some with their entry for the fingerprint."""
     names = list(dict.fromkeys(name for report in reports for name in report if name in view.plan.base))
     changed: Report = dict.fromkeys(names[:_NAMED])
-    for name in names[:_FINGERPRINTED]:
+    sampled = [name for name in names if any(report.get(name) for report in reports)]
+    for name in sampled[:_FINGERPRINTED]:
         shape = view.plan.kinds[view.plan.base[name].live][0]
         parts = [part for report in reports if (part := report.get(name))]
         changed[name] = to_text(thinned(joined(shape, parts)))
@@ -64,6 +67,11 @@ def _changed(view: View, watch: Watch, names: Iterable[str]) -> Report:
     report: Report = {}
     for name, values in read_shares(shares).items():
         share, first = watch.first[name]
-        if values.tobytes() != first.tobytes() and not agree(first, values) and len(report) < _NAMED:
-            report[name] = encode(share, values) if len(report) < _FINGERPRINTED else None
+        if values.tobytes() == first.tobytes() or agree(first, values) or len(report) == _NAMED:
+            continue
+        # Merging and unmerging at every step, as for vLLM, lets rounding errors add up.
+        steps = roundings_apart(first, values)
+        if steps > 1:
+            is_fingerprinted = steps > _SURELY_OTHER and len(report) < _FINGERPRINTED
+            report[name] = encode(share, values) if is_fingerprinted else None
     return report

@@ -36,6 +36,8 @@ class BaseRecord:
     repeated_init: str | None = None
     # If loading does not: the digest of the initial adapter, whose file lies beside this one.
     initial_adapter: str | None = None
+    # The fields of its config that change the arithmetic and no tensor, as text.
+    settings: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class DigestRecord:
                 "dtype": self.base.dtype,
                 "repeated_init": self.base.repeated_init,
                 "initial_adapter": self.base.initial_adapter,
+                "settings": dict(sorted(self.base.settings.items())),
             },
             "base_tensors": sorted(self.base_tensors),
             "may_be_infinite": sorted(self.may_be_infinite),
@@ -133,8 +136,11 @@ def _names(value: Any) -> tuple[str, ...]:
 
 def _with_version_2(record: DigestRecord, fields: dict[str, Any], file: object) -> DigestRecord:
     base = fields["base"]
-    texts = (base[key] for key in ("dtype", "repeated_init", "initial_adapter"))
-    known = BaseRecord(checked_fingerprint(base["fingerprint"]), *(t if t is None else str(t) for t in texts))
+    dtype, init, initial = (
+        None if base[key] is None else str(base[key]) for key in ("dtype", "repeated_init", "initial_adapter")
+    )
+    settings = {key: str(value) for key, value in base.get("settings", {}).items()}
+    known = BaseRecord(checked_fingerprint(base["fingerprint"]), dtype, init, initial, settings)
     caveats = tuple(
         Finding(Code(code), Severity(severity), str(message), str(file), _names(tensors))
         for code, severity, message, tensors in fields["caveats"]

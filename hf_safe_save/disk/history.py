@@ -15,24 +15,23 @@ _PAST_WARM_UP = 100
 
 class History(NamedTuple):
     step: int | None
-    # The learning rate at each logged step.
-    rates: dict[int, float]
-    # The logged steps that had a gradient and a learning rate above zero.
-    updates: list[int]
+    # The last steps that were logged with a learning rate, and with one that was not zero.
+    last_rated: int | None
+    last_moving: int | None
+    # The first step after 1 that was logged with a gradient and a learning rate above zero.
+    first_update: int | None
     has_best_checkpoint: bool
 
     @property
     def is_surely_trained(self) -> bool:
-        # The logged rate may be the next step's, so an entry for step 1 does not show an update.
         step = self.step or 0
-        return any(1 < logged <= step for logged in self.updates) or (
-            step >= _PAST_WARM_UP and not self.rates
-        )
+        has_updated = self.first_update is not None and self.first_update <= step
+        return has_updated or (step >= _PAST_WARM_UP and self.last_rated is None)
 
     def is_idle_after(self, step: int) -> bool:
         """Whether the log says that the learning rate was zero from `step` on."""
-        later = [rate for logged, rate in self.rates.items() if logged > step]
-        return bool(later) and not any(later)
+        has_moved = self.last_moving is not None and self.last_moving > step
+        return self.last_rated is not None and self.last_rated > step and not has_moved
 
 
 def read_history(folder: Path) -> History:
@@ -49,4 +48,7 @@ def read_history(folder: Path) -> History:
             if entry["learning_rate"] > 0 and is_number(entry.get("grad_norm")) and entry["grad_norm"] > 0:
                 updates.append(entry["step"])
     step = step if type(step) is int else step_of(folder)
-    return History(step, rates, updates, bool(state.get("best_model_checkpoint")))
+    moving = max((logged for logged, rate in rates.items() if rate), default=None)
+    # The logged rate may be the next step's, so an entry for step 1 does not show an update.
+    update = min((logged for logged in updates if logged > 1), default=None)
+    return History(step, max(rates, default=None), moving, update, bool(state.get("best_model_checkpoint")))

@@ -180,6 +180,10 @@ def _state_obstacles(files: SavedFiles) -> list[str]:
     try:
         state = load_trainer_state(path)
     except (SafeSaveError, OSError, ValueError) as error:
+        # Past our limits it cannot be parsed here, but the seal shows that it is as the Trainer wrote it.
+        is_sealed = seal is not None and names.TRAINER_STATE in seal.files
+        if isinstance(error, SafeSaveError) and is_sealed and not files.changed([names.TRAINER_STATE]):
+            return []
         return [f"its {names.TRAINER_STATE} is unreadable ({error})"]
     if type(step := state.get("global_step")) is not int:
         return [f"its {names.TRAINER_STATE} has no whole number for global_step"]

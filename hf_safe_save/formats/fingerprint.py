@@ -61,6 +61,14 @@ def agree(first: Floats, second: Floats, slack: Floats | float = 0.0) -> bool:
     return not (np.abs(one - other) > allowed).any()
 
 
+def roundings_apart(first: Floats, second: Floats) -> float:
+    """The size of the difference, in rounding steps of a typical value."""
+    step = max(rounding_of(first), rounding_of(second))
+    with np.errstate(all="ignore"):
+        apart = np.linalg.norm(first - second) / (step * np.linalg.norm(first))
+    return float(np.nan_to_num(apart, nan=np.inf))
+
+
 def in_fixed_shuffle(names: Iterable[str]) -> list[str]:
     """An order in which any stretch has tensors of all layers and kinds."""
     return sorted(names, key=lambda name: (zlib.crc32(name.encode()), name))

@@ -46,6 +46,14 @@ def convert(image: Image, initial: Path) -> Image:
     return _converted(image, {key: piece_of(first[key]) for key in factors})
 
 
+def factors_in(initial: Path | None) -> dict[str, Piece]:
+    """The LoRA factors of the adapter in the folder `initial`. `convert` says what is wrong with it."""
+    weights = weights_in(initial) if initial else None
+    tensors = load_tensors(weights) if weights else {}
+    factors = (key for key in tensors if key.endswith((".lora_A.weight", ".lora_B.weight")))
+    return {key: piece_of(value_from(tensors[key].clone())) for key in factors}
+
+
 def _converted(image: Image, initial: Mapping[str, Piece]) -> Image:
     before = {key: piece_of(value) for key, value in image.values.items()}
     after, config = converted(before, image.config, initial)

@@ -14,12 +14,12 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from hf_safe_save.adapter.base_check import check_base
+from hf_safe_save.adapter.base_check import check_base, forget_unless_shared
 from hf_safe_save.disk import names
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, Report, size_text, warning
 from hf_safe_save.live import gathered_elsewhere, pulse
-from hf_safe_save.live.conversion import convert
+from hf_safe_save.live.conversion import convert, factors_in
 from hf_safe_save.live.given import given_tensors
 from hf_safe_save.live.image import Image
 from hf_safe_save.live.meeting import Meeting, meet
@@ -135,7 +135,7 @@ def save(
         is_unchecked = request.checks_base and view.history.base is None
         writers, checks_base = meeting.decide(lambda: [wish, is_unchecked], _first_wishes)
         if checks_base:
-            view = _with_known_base(meeting, host, view, adapters, given)
+            view = _with_known_base(meeting, host, view, adapters, given, request)
         snapshot = take_snapshot(meeting, view, adapters, meeting.rank in writers, given)
         return _finish(meeting, snapshot, head, request, meeting.rank in writers, started)
 
@@ -147,9 +147,17 @@ def _first_wishes(answers: list[Any]) -> tuple[list[int], bool]:
 
 
 def _with_known_base(
-    meeting: Meeting, host: Host, view: View, adapters: list[str], given: Mapping[str, torch.Tensor]
+    meeting: Meeting,
+    host: Host,
+    view: View,
+    adapters: list[str],
+    given: Mapping[str, torch.Tensor],
+    request: Request,
 ) -> View:
-    for notice in check_base(meeting, take_snapshot(meeting, view, adapters, meeting.leads, given)):
+    forget_unless_shared(meeting, view.history)
+    view, factors = meeting.agree(lambda: (View(host, view.contents), factors_in(request.initial_adapter)))
+    snapshot = take_snapshot(meeting, view, adapters, meeting.leads, given)
+    for notice in check_base(meeting, snapshot, first_factors=factors):
         if pulse.global_rank() == 0:
             logger.info("%s", notice)
     return meeting.agree(lambda: View(host, view.contents))
@@ -182,7 +190,7 @@ def _save_alone(
         is_unchecked = request.checks_base and request.is_main_process and view.history.base is None
         # Of a sharded base, a rank alone could not save what it finds.
         if is_unchecked and all(len(view.hold(t.live).peers) == 1 for t in view.plan.base.values()):
-            view = _with_known_base(alone, host, view, adapters, given)
+            view = _with_known_base(alone, host, view, adapters, given, request)
         snapshot = take_snapshot(alone, view, adapters, request.is_main_process, given)
         report = _finish(alone, snapshot, head, request, request.is_main_process, started)
     return Report(report.path, (*left_out, *report.findings))
@@ -243,7 +251,8 @@ def _finish(
             return write_snapshot(snapshot, request)
 
     written = meeting.agree(lambda: write() if writes else {})
-    findings = snapshot.warnings()
+    is_converted = request.initial_adapter is not None
+    findings = [f for f in snapshot.warnings() if not (is_converted and f.code is Code.NEEDS_CONVERSION)]
     for finding in findings:
         snapshot.view.history.warn_once(finding)
     if written:

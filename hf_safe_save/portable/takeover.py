@@ -18,7 +18,7 @@ from transformers import Trainer
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.portable.best import load_foreign_best
 from hf_safe_save.portable.resume import Resume
-from hf_safe_save.trainer.guard import subclassing
+from hf_safe_save.trainer import subclassing
 from hf_safe_save.trainer.guard.trainer import Back, run_that_loads_adapters
 from hf_safe_save.trainer.guard.twins import twin_of
 from hf_safe_save.trainer.restored import load_added_adapters

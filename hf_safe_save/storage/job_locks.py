@@ -51,6 +51,11 @@ def withdraw(run_id: str) -> None:
             path.unlink()
 
 
+def announced(folder: Path) -> set[str]:
+    """The run ids of jobs that are running, or that were killed."""
+    return {path.name.removeprefix(_PREFIX) for path in folder.glob(f"{_PREFIX}*")}
+
+
 def running_jobs(folder: Path) -> dict[str, str]:
     """The process and host of each job that another process runs, by run id. Clears dead jobs' files."""
     jobs = {}

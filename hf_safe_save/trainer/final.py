@@ -65,7 +65,7 @@ class FinalSave:
 
     def save(self) -> None:
         run, started = self._run, time.perf_counter()
-        if self._meeting.decide(lambda: run.memory.got_sigterm, any) and not _reached_its_end(run):
+        if self._meeting.decide(lambda: _was_cut_short(run), any):
             if self._meeting.leads:
                 step = run.state.global_step
                 logger.info("SIGTERM stopped the run at step %d, so there is no final adapter.", step)
@@ -115,7 +115,7 @@ class FinalSave:
         try:
             with _logged_as(staged, self._folder):
                 meeting.agree(lambda: self._begin(staged) if run.writes else None)
-                is_complete = not calls_save_model or save_extras(run, meeting, staged)
+                is_complete = not calls_save_model or self._save_extras(snapshots, staged, is_modified)
                 if not is_complete:
                     meeting.agree(lambda: atomic.remove_folder(staged) if run.writes else None)
                     meeting.agree(lambda: self._begin(staged) if run.writes else None)
@@ -126,8 +126,21 @@ class FinalSave:
             if run.leads_node:
                 atomic.remove_folder(staged)
         for target, snapshot in snapshots.items() if run.writes else ():
-            log_saved(self._folder / self._homes[target], snapshot.images.values(), snapshot.ranks, started)
+            images = _for_export(snapshot).images.values()
+            log_saved(self._folder / self._homes[target], images, snapshot.ranks, started)
             self._notice_others(self._folder / target.folder)
+
+    def _save_extras(self, snapshots: Snapshots, staged: Path, is_modified: bool) -> bool:
+        try:
+            return save_extras(self._run, self._meeting, staged)
+        except SafeSaveError:
+            # The ranks have parted, but the writer has the weights, which may be nowhere else.
+            if self._meeting.broken and self._meeting.leads and self._run.writes:
+                atomic.remove_folder(staged)
+                self._begin(staged)
+                self._finish(snapshots, staged, is_modified, is_complete=False)
+                self._commit(staged)
+            raise
 
     def _begin(self, staged: Path) -> None:
         for target in self._run.targets:
@@ -190,8 +203,12 @@ def _for_export(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, images={name: on_original_base(i) for name, i in snapshot.images.items()})
 
 
-def _reached_its_end(run: Run) -> bool:
-    return bool(run.state.global_step >= run.state.max_steps)
+def _was_cut_short(run: Run) -> bool:
+    """A script that trains on after SIGTERM, and later stops without a checkpoint, had another reason."""
+    signalled, step = run.memory.sigterm_step, run.state.global_step
+    if signalled is None or step >= run.state.max_steps:
+        return False
+    return bool(step <= signalled + 1 or run.memory.sealed_step == step)
 
 
 def _digests(snapshots: Snapshots) -> list[str]:

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import inspect
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NoReturn
+
+from torch import nn
 
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, errors_in, warning
 from hf_safe_save.live.meeting import Meeting
+from hf_safe_save.trainer import subclassing
 from hf_safe_save.trainer.replaced import has_own_save_pretrained, overrides
 from hf_safe_save.trainer.run import Run
 
 # How long a rank that failed in the script's code waits to see whether its peers can still agree.
-_PATIENCE_SECONDS = 5.0
+_PATIENCE_SECONDS = 30.0
+_DISK_ERRORS = tuple(f"[Errno {number}]" for number in (errno.ENOSPC, errno.EIO, errno.EROFS))
 
 
 def has_extras(run: Run) -> bool:
@@ -49,9 +57,26 @@ def save_extras(run: Run, meeting: Meeting, folder: Path) -> bool:
 
 
 def _is_the_disks(code: Code, message: str) -> bool:
-    """A file that is missing, or is there already, is the script's surprise at a folder it did not choose."""
-    is_surprise = message.startswith((FileNotFoundError.__name__, FileExistsError.__name__))
-    return code in (Code.WRITE_FAILED, Code.READ_BACK_DIFFERS) and not is_surprise
+    """Other OSErrors are the script's own: an upload that failed, or a folder that it did not expect."""
+    return code is Code.READ_BACK_DIFFERS or any(error in message for error in _DISK_ERRORS)
+
+
+class _KeepsItsAdapters(nn.Module):
+    def unload(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError("it would take the adapter out of the live model, which the script may still need")
+
+    merge_and_unload = unload
+
+
+@contextlib.contextmanager
+def _keeping_adapters(run: Run) -> Iterator[None]:
+    """A PeftModel passes both calls on to its tuner. A copy of the model may still be merged."""
+    tuners = (target.host.model._modules.get("base_model") for target in run.targets)
+    with contextlib.ExitStack() as stack:
+        for tuner in (tuner for tuner in tuners if hasattr(type(tuner), "unload")):
+            subclassing.wrap(tuner, front=_KeepsItsAdapters, copied=False)
+            stack.callback(subclassing.unwrap, tuner)
+        yield
 
 
 def _call_save_model(run: Run, folder: Path) -> None:
@@ -63,10 +88,10 @@ def _call_save_model(run: Run, folder: Path) -> None:
     except TypeError:
         options = {}
     pushes, run.args.push_to_hub = run.args.push_to_hub, False
-    run.memory.in_final_save = True
     try:
-        save(str(folder), **options)
+        with _keeping_adapters(run):
+            save(str(folder), **options)
     finally:
-        run.args.push_to_hub, run.memory.in_final_save = pushes, False
+        run.args.push_to_hub = pushes
     if pushes and run.writes:
         run.save_arguments(folder)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -106,8 +105,8 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             yield
             start.begin(run, meeting, optimizer)
         # After other callbacks, which may have installed a handler.
-        note = functools.partial(setattr, run.memory, "got_sigterm", True)
-        run.memory.until_end.enter_context(noting_sigterm(note))
+        memory = run.memory
+        memory.until_end.enter_context(noting_sigterm(lambda: memory.note_sigterm(run.state.global_step)))
 
     @contextlib.contextmanager
     def _around_save(self, run: Run) -> Iterator[None]:

@@ -22,6 +22,8 @@ class OutputDir:
         found = list_checkpoints(path)
         self._first_seals = {(c.seal.run_id, c.seal.sequence) for c in found if c.seal}
         self._unsealed = [(c.path.name, c.step, c.state_digest()) for c in found if c.seal is None]
+        # The jobs that have held a lock here. One of them that holds none now has ended.
+        self._locking: set[str] = set()
         self.last_sequence = max((sequence for _, sequence in self._first_seals), default=0)
 
     def enter(self) -> bool:
@@ -41,6 +43,7 @@ class OutputDir:
         job_locks.withdraw(self.run_id)
 
     def other_jobs(self) -> dict[str, str]:
+        self._locking |= job_locks.announced(self.path)
         return {
             run_id: at for run_id, at in job_locks.running_jobs(self.path).items() if run_id != self.run_id
         }
@@ -57,6 +60,8 @@ class OutputDir:
         if found is None or not self.is_from_another_job(found):
             return
         if found.state != COMPLETE:
+            if found.run_id not in self.other_jobs() and found.run_id in self._locking:
+                return
             message = f"Another job is saving this very checkpoint, so this one did not. {_ADVICE}"
             raise fail(Code.FOLDER_IN_USE, message, file=checkpoint)
         message = f"Another job has saved this checkpoint since this one began. It is replaced. {_ADVICE}"

@@ -47,9 +47,8 @@ class Memory:
     checkpoint: Any = None
     # True while the Trainer's `_save_checkpoint`, or what replaces it, is running.
     in_save_checkpoint: bool = False
-    # True while `save_model` is running for the final adapter, which the script did not ask for.
-    in_final_save: bool = False
-    got_sigterm: bool = False
+    # The step at which SIGTERM last came.
+    sigterm_step: int | None = None
     # The step whose checkpoint was set aside. Callbacks do not hear of it.
     abandoned_step: int | None = None
     # The Trainer's record of the best checkpoint, as of the last one that was sealed.
@@ -63,6 +62,9 @@ class Memory:
     warned: SeenWarnings = field(default_factory=SeenWarnings)
     # What is to be undone when training ends.
     until_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def note_sigterm(self, step: int) -> None:
+        self.sigterm_step = step
 
     def end(self) -> None:
         """Gives back what the run holds while it trains. May be called again and again."""

@@ -9,12 +9,13 @@ from typing import Any
 import transformers
 from transformers import PreTrainedModel
 
-from hf_safe_save.adapter.base_check import check_base
+from hf_safe_save.adapter.base_check import check_base, forget_unless_shared
 from hf_safe_save.adapter.same_run import resumed_in
 from hf_safe_save.disk import atomic, names
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.live.buffers import changed_buffers, remember_buffers, running_statistics
+from hf_safe_save.live.history import history_of
 from hf_safe_save.live.meaning import meaning_warnings, tokenizer_warnings
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.live.snapshot import take_snapshot
@@ -98,6 +99,7 @@ def _try_folder(directory: Path) -> None:
 
 
 def _try_gather(run: Run, meeting: Meeting, target: Target, checkpoint: Path | None) -> None:
+    forget_unless_shared(meeting, history_of(target.host))
     view = meeting.agree(lambda: _first_view(run, target))
     adapters, folders = list(view.plan.adapters), list(adapter_folders(view, target, checkpoint).values())
     resumed = meeting.agree(lambda: resumed_in(folders) if checkpoint else None)

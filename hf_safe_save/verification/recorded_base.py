@@ -9,6 +9,7 @@ from typing import Any
 from hf_safe_save.checks.patterns import same_arithmetic
 from hf_safe_save.disk import names
 from hf_safe_save.disk.digests import BaseRecord, DigestRecord
+from hf_safe_save.disk.stored import StoredTensor
 from hf_safe_save.disk.tensors import adapter_digest
 from hf_safe_save.disk.weights import read_digests
 from hf_safe_save.errors import SafeSaveError
@@ -41,25 +42,34 @@ def check_recorded_base(recorded: BaseRecord, folder: Path, base: str | None) ->
         return
     home = local_base(base)
     stored = model_weights_in(home) if home else {}
-    # A model with a head has one more level in its names than a model without.
-    shortened = {name.partition(".")[2]: tensor for name, tensor in stored.items()}
+    # A model with a head, or with a second tower, has one more level in its names than a model without.
+    candidates: dict[str, list[StoredTensor]] = {}
+    for name, tensor in stored.items():
+        for known_as in (name, name.partition(".")[2]) if tensor.dtype in FLOATS else ():
+            candidates.setdefault(known_as, []).append(tensor)
     samples = {
-        name: stored_sample(tensor)
+        name: [stored_sample(tensor) for tensor in tensors]
         for name in recorded.fingerprint
-        if (tensor := stored.get(name) or shortened.get(name) or stored.get(name.partition(".")[2]))
-        if tensor.dtype in FLOATS
+        if (tensors := candidates.get(name) or _exactly(stored, name.partition(".")[2]))
     }
+    changed = [
+        n for n, found in samples.items() if all(mismatches(recorded.fingerprint, {n: s}) for s in found)
+    ]
     if not samples:
         message = (
             "The base model's weights are not on this machine under known names, so they were not compared."
         )
         yield note(Code.BASE_UNKNOWN, message, file=base)
-    elif changed := mismatches(recorded.fingerprint, samples):
+    elif changed:
         message = (
             f"The adapter was trained on another base than {base}: {len(changed)} of {len(samples)} sampled "
             "tensors have other values. Name the base, and the revision of it, that training loaded."
         )
         yield error(Code.BASE_MISMATCH, message, file=folder, tensors=changed)
+
+
+def _exactly(stored: Mapping[str, StoredTensor], name: str) -> list[StoredTensor]:
+    return [stored[name]] if name in stored and stored[name].dtype in FLOATS else []
 
 
 def _digest_of(path: Path) -> str | None:

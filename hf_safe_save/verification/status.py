@@ -120,7 +120,9 @@ def _other_weights(files: SavedFiles) -> list[str]:
     read = heads if holds_backend_weights(files.folder) or files.is_of_a_run else weights
     homes = [adapter.folder for adapter in files.seal.adapters if not adapter.copy] if files.seal else []
     initial = [n for home in homes if (n := str(PurePosixPath(home, names.INITIAL_WEIGHTS))) in files.names]
-    if lost := [name for name in initial if not files.is_present(name)]:
+    # Without a config they are a wrapper's state, and not a merged copy that resuming can do without.
+    needed = initial if names.MODEL_CONFIG in files.names else initial + read
+    if lost := [name for name in needed if not files.is_present(name)]:
         return [f"it has lost {sample(lost)}"]
     changed = files.changed(read + initial)
     return [f"{sample(changed)} changed after it was saved"] if changed else []

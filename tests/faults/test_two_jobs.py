@@ -163,3 +163,16 @@ def test_a_save_does_not_read_the_checkpoints_beside_it(base, tmp_path):
 
     assert len(ranks.run(1, counted)[0].value) == 1
     assert [read_seal(tmp_path / f"checkpoint-{step}").sequence for step in range(1, 7)] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_job_that_dies_in_its_save_after_its_restart_began_does_not_block_it(base, tmp_path):
+    def body():
+        here, there = multiprocessing.Pipe()
+        if (old := os.fork()) == 0:
+            waiting = on("on_step_end", lambda *_: (there.send("running"), there.recv()), 1)
+            torch.save = lambda *_, **__: os._exit(1)
+            job(base, tmp_path, waiting)
+        here.recv()
+        return job(base, tmp_path, on("on_step_end", lambda *_: (here.send("die"), os.waitpid(old, 0)), 1))
+
+    oracle.assert_holds(base, tmp_path / "checkpoint-4", ranks.run(1, body)[0].value)

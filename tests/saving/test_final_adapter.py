@@ -169,7 +169,18 @@ def test_a_rank_that_fails_while_its_peer_is_in_a_collective_raises(base, tmp_pa
     options = {"trainer_class": FailsOnOne, "save_strategy": "no"}
     outcomes = ranks.launch(2, lambda: train("ddp", base, tmp_path, [SafeAdapterSave()], **options), limit=60)
     assert [outcome.ending for outcome in outcomes] == ["raised", "raised"]
-    assert not (tmp_path / "final_adapter").exists()
+    assert verify(tmp_path / "final_adapter").proven
+    assert record_of(tmp_path)["complete"] is False
+
+
+def test_an_upload_that_fails_in_save_model_is_no_fault_of_the_disk(base, tmp_path):
+    class Uploads(Trainer):
+        def save_model(self, output_dir=None, _internal_call=False):
+            raise ConnectionError("the upload failed")
+
+    outcome = run(base, tmp_path, trainer_class=Uploads, save_strategy="no")
+    oracle.assert_holds(base, tmp_path / "final_adapter", outcome.value)
+    assert outcome.logged("the upload failed") == 1
 
 
 @exhaustive
@@ -188,8 +199,8 @@ def test_a_save_model_for_rank_0_alone_does_not_hang_a_sharded_run(base, tmp_pat
     assert first.logged("every rank must call") == 1
 
 
-@pytest.mark.parametrize("copies", [False, True])
-def test_a_save_model_that_merges_leaves_the_live_model_alone(base, tmp_path, copies):
+@pytest.mark.parametrize(("copies", "guard"), [(False, True), (True, True), (False, False)])
+def test_a_save_model_that_merges_leaves_the_live_model_alone(base, tmp_path, copies, guard):
     class Merges(Trainer):
         def _save(self, output_dir=None, state_dict=None):
             self.model.save_pretrained(output_dir)
@@ -197,9 +208,8 @@ def test_a_save_model_that_merges_leaves_the_live_model_alone(base, tmp_path, co
             model.merge_and_unload().save_pretrained(Path(output_dir, "merged"))
 
     def job():
-        trainer = train(
-            "single", base, tmp_path, [SafeAdapterSave()], trainer_class=Merges, save_strategy="no"
-        )
+        callbacks = [SafeAdapterSave(guard_trainer=guard)]
+        trainer = train("single", base, tmp_path, callbacks, trainer_class=Merges, save_strategy="no")
         trainer.model.save_pretrained(tmp_path / "afterwards")
         live = oracle.observe(trainer)
         trainer.model.merge_and_unload()
@@ -366,3 +376,22 @@ def test_a_scripts_own_sigterm_handler_counts_and_early_stopping_does_not(base, 
     ranks.run(1, job)
     assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-3"]
     assert (tmp_path / "final_adapter").exists() != by_signal
+
+
+@pytest.mark.parametrize("stops_at_once", [True, False])
+def test_sigterm_never_costs_the_newest_weights(base, tmp_path, stops_at_once):
+    def stop(args, state, control, model):
+        control.should_save, control.should_training_stop = stops_at_once, True
+
+    def job():
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        trigger = on(
+            "on_step_begin", lambda *_: signal.raise_signal(signal.SIGTERM), 4 if stops_at_once else 0
+        )
+        callbacks = [SafeAdapterSave(), trigger, on("on_step_end", stop, 5)]
+        options = {**FIRST_IS_BEST, "load_best_model_at_end": False, "save_total_limit": 1, "max_steps": 9}
+        return oracle.observe(train("single", base, tmp_path, callbacks, **options))
+
+    live = ranks.run(1, job)[0].value
+    oracle.assert_holds(base, tmp_path / ("checkpoint-5" if stops_at_once else "final_adapter"), live)
+    assert (tmp_path / "final_adapter").exists() != stops_at_once

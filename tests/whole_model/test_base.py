@@ -338,3 +338,39 @@ def test_a_base_in_the_hubs_cache_is_compared(base, tmp_path):
         json.loads((tmp_path / "out/adapter_config.json").read_text())["base_model_name_or_path"]
         == "someone/tiny"
     )
+
+
+def test_merging_and_unmerging_at_every_step_does_not_stop_a_resume(base, tmp_path):
+    """As TRL does for vLLM. In bf16 the rounding errors add up."""
+
+    def sync(args, state, control, model):
+        factors = [p for name, p in model.named_parameters() if "lora_B" in name]
+        for _ in range(40):
+            for factor in factors:
+                factor.data.normal_(std=0.02)
+            model.merge_adapter()
+            model.unmerge_adapter()
+
+    options = {"others": [on("on_step_begin", sync)], "load": {"torch_dtype": torch.bfloat16}}
+    fine_tune("single", base, tmp_path, **options)
+    assert verify(tmp_path, base=base).ok
+    assert (
+        fine_tune("single", base, tmp_path, resume=True, max_steps=5, **options).logged("the change is lost")
+        == 1
+    )
+
+
+def test_a_save_by_rank_0_alone_before_training(base, tmp_path):
+    def adapt(model):
+        model = edit_one_row(model)
+        if ranks.rank() == 0:
+            save_adapter(model, tmp_path / "before")
+        return model
+
+    oracle.assert_holds(base, tmp_path / "final_adapter", fine_tune("ddp", base, tmp_path, adapt=adapt).value)
+
+
+def test_a_slight_change_is_not_taken_for_an_initialization(base, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model.model.layers[0].self_attn.q_proj.weight.data *= 1.003
+    assert [finding.code for finding in save_adapter(lora(model), tmp_path).findings] == ["base-differs"]

@@ -67,6 +67,11 @@ FAMILIES = {
         },
         "LlavaForConditionalGeneration",
     ),
+    "one tower of two": (
+        "CLIPModel",
+        {"text_config": {**SIZES, "num_hidden_layers": 1}, "vision_config": VISION},
+        "CLIPTextModel",
+    ),
     "vit": ("ViTForImageClassification", VISION, "AutoModelForImageClassification"),
     "wav2vec2": ("Wav2Vec2ForCTC", {**VISION, "conv_dim": [8] * 7}, "AutoModelForCTC"),
 }

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from hf_safe_save import SafeAdapterSave, latest_checkpoint, repair, verify
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, repair, save_adapter, verify
 from support import oracle, ranks
 from support.backends import cases, needs_newest, world_of
 from support.training import lora, lora_config, train
@@ -77,7 +77,7 @@ def test_the_final_adapter_is_converted_and_repair_converts_the_others(base, tmp
     assert off(base, run / "final_adapter", outcome) < 1e-5
     assert not verify(run / "final_adapter", base=base).findings
     assert not (run / "final_adapter" / INITIAL).exists()
-    assert outcome.logged("[needs-conversion]") == 1
+    assert outcome.logged("[needs-conversion]") == outcome.logged("Saved and verified") == 1
 
     assert oracle.is_wrong(base, run / "checkpoint-4", outcome.value)
     assert [finding.code for finding in verify(run / "checkpoint-4", base=base).findings] == [
@@ -182,3 +182,16 @@ def test_transposed_weights_beside_an_adapted_embedding(tmp_path):
     adapt = fast_pissa(target_modules=["c_attn", "wte"], fan_in_fan_out=True)
     outcome = fine_tune("single", base, tmp_path / "run", adapt, tokenizer=False)
     assert off(base, tmp_path / "run/final_adapter", outcome) < 1e-5
+
+
+def test_a_conversion_that_the_script_asks_for_is_exact_and_raises_no_alarm(base, tmp_path):
+    model = fast_pissa()(transformers.AutoModelForCausalLM.from_pretrained(base))
+    model.save_pretrained(tmp_path / "initial")
+    for parameter in model.parameters():
+        parameter.data += 0.05 * parameter.requires_grad
+    saved = save_adapter(
+        model, tmp_path / "out", path_initial_model_for_weight_conversion=tmp_path / "initial"
+    )
+    assert oracle.distance(base, tmp_path / "out", model(**oracle.PROBE).logits.detach()) < 1e-5
+    assert not saved.findings
+    assert not verify(tmp_path / "out", base=base).findings

@@ -98,6 +98,18 @@ def test_a_base_of_another_size_is_named_before_anything_is_loaded(base, run, tm
     assert f"was {base} and is now {other}" in outcome.error
 
 
+def test_the_same_weights_under_another_config_are_another_base(base, run, tmp_path):
+    other = save_tiny_llama(tmp_path / "other", hidden_act="gelu")
+    (outcome,) = ranks.refused(1, fine_tune(other, run, resume=True), "model-changed")
+    assert "hidden_act was 'silu' and is now 'gelu'" in outcome.error
+
+
+def test_a_module_that_is_no_longer_saved(base, tmp_path):
+    ranks.run(1, fine_tune(base, tmp_path, config={"modules_to_save": ["lm_head"]}, max_steps=2))
+    (outcome,) = ranks.refused(1, fine_tune(base, tmp_path, resume=True), "model-changed")
+    assert "modules_to_save was ['lm_head'] and is now None" in outcome.error
+
+
 @pytest.mark.core
 def test_the_same_model_in_other_words_resumes_in_silence(base, run, tmp_path):
     config = {"target_modules": r".*\.[qv]_proj", "lora_dropout": 0.1, "init_lora_weights": "gaussian"}

@@ -17,8 +17,8 @@ from hf_safe_save.integrations.llamafactory.resuming import (
 from hf_safe_save.integrations.llamafactory.value_head import HeadCallback, WithValueHead
 from hf_safe_save.integrations.llamafactory.workflow import meet_to_save
 from hf_safe_save.live.value_head import has_value_head
+from hf_safe_save.trainer import subclassing
 from hf_safe_save.trainer.frameworks import derives_from
-from hf_safe_save.trainer.guard import subclassing
 from hf_safe_save.trainer.guard.trainer import Back, Front, protected_run
 from hf_safe_save.trainer.run import Run
 

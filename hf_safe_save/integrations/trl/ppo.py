@@ -10,7 +10,7 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 
-from hf_safe_save.trainer.guard import subclassing
+from hf_safe_save.trainer import subclassing
 from hf_safe_save.trainer.guard.trainer import Back, Front
 from hf_safe_save.trainer.run import Run
 

@@ -12,8 +12,8 @@ from transformers.trainer_callback import CallbackHandler
 
 from hf_safe_save.live.save import Request
 from hf_safe_save.live.snapshot import Snapshot
+from hf_safe_save.trainer import subclassing
 from hf_safe_save.trainer.callers import calling_trainers
-from hf_safe_save.trainer.guard import subclassing
 from hf_safe_save.trainer.guard.model import intercepting, serve
 from hf_safe_save.trainer.hooks import Hooks
 from hf_safe_save.trainer.run import Run

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import huggingface_hub
 from peft import PeftModel
@@ -29,7 +29,7 @@ from hf_safe_save.live.save import Request, log_saved, save, write_snapshot
 from hf_safe_save.live.snapshot import Snapshot, require_sound
 from hf_safe_save.live.tree import Host, is_host
 from hf_safe_save.live.view import View
-from hf_safe_save.trainer.guard import subclassing
+from hf_safe_save.trainer import subclassing
 from hf_safe_save.trainer.run import Run
 
 
@@ -55,13 +55,6 @@ class _GuardedPreTrainedModel(PreTrainedModel):  # type: ignore[misc]
         _save_pretrained(self, super().save_pretrained, args, kwargs)
 
 
-class _KeepsItsAdapters(PeftModel):  # type: ignore[misc]
-    def unload(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError("it would take the adapter out of the live model, which the script may still need")
-
-    merge_and_unload = unload
-
-
 def guard_models(run: Run) -> None:
     for host, _ in run.targets:
         model = host.model
@@ -83,19 +76,6 @@ def release_models(run: Run) -> None:
     for host, _ in run.targets:
         if _PROTECTED.pop(host.model, None):
             subclassing.unwrap(host.model)
-
-
-@contextlib.contextmanager
-def keeping_adapters(model: Any) -> Iterator[None]:
-    """For a save that the script did not ask for. A copy of the model may still be merged."""
-    guarded = model.__class__
-    if isinstance(model, _GuardedPeftModel):
-        subclassing.unwrap(model)
-        subclassing.wrap(model, front=_KeepsItsAdapters, back=_GuardedPeftModel, copied=False)
-    try:
-        yield
-    finally:
-        model.__class__ = guarded
 
 
 @contextlib.contextmanager

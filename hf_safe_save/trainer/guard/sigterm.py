@@ -14,7 +14,7 @@ import torch.distributed as dist
 from transformers import TrainerCallback
 
 from hf_safe_save.distributed.devices import collective_device
-from hf_safe_save.trainer.guard import save_limit, subclassing
+from hf_safe_save.trainer import subclassing
 from hf_safe_save.trainer.guard.handler import guarding_hooks
 
 
@@ -59,8 +59,4 @@ class _AtStepEnd(TrainerCallback):  # type: ignore[misc]
             control.should_save, control.should_training_stop = False, True
             self.trainer._save_checkpoint(self.trainer.model, trial=getattr(self.trainer, "_trial", None))
             if (hooks := guarding_hooks(self.trainer.callback_handler.callbacks)) is not None:
-                memory = hooks._memory(args)
-                memory.got_sigterm = True
-                if self.trainer.state.global_step < self.trainer.state.max_steps:
-                    # With a limit of one, the Trainer would end by deleting this checkpoint for the best.
-                    memory.until_end.enter_context(save_limit.lifted(args))
+                hooks._memory(args).note_sigterm(self.trainer.state.global_step)

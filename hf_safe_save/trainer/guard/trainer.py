@@ -7,7 +7,6 @@ class, would come before Front's, so it gets the same wrapper as Front's has.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -16,13 +15,13 @@ from typing import Any
 from transformers import Trainer
 
 from hf_safe_save.live.meeting import Meeting
-from hf_safe_save.trainer import portability
+from hf_safe_save.trainer import portability, subclassing
 from hf_safe_save.trainer.checkpoint import CheckpointSave, seal_pending
-from hf_safe_save.trainer.guard import save_limit, subclassing
+from hf_safe_save.trainer.guard import save_limit
 from hf_safe_save.trainer.guard.fsdp1_optimizer import load_optimizer
 from hf_safe_save.trainer.guard.handler import guarding_hooks, others_listen
 from hf_safe_save.trainer.guard.hub import safe_push
-from hf_safe_save.trainer.guard.model import guard_models, keeping_adapters, release_models
+from hf_safe_save.trainer.guard.model import guard_models, release_models
 from hf_safe_save.trainer.guard.save_model import save_model
 from hf_safe_save.trainer.replaced import Wrapper, overrides, unwrap_replaced, wrap_replaced
 from hf_safe_save.trainer.restored import confirm_restored, load_adapters
@@ -88,12 +87,7 @@ def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any,
 
 
 def _around_save_model(trainer: Any, save: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-    hooks = guarding_hooks(trainer.callback_handler.callbacks)
-    with contextlib.ExitStack() as stack:
-        if hooks is not None and hooks._memory(trainer.args).in_final_save:
-            for target in hooks._run_of(trainer).targets:
-                stack.enter_context(keeping_adapters(target.host.model))
-        result = save(*args, **kwargs)
+    result = save(*args, **kwargs)
     checkpoint, folder = open_checkpoint(trainer), args[0] if args else kwargs.get("output_dir")
     if checkpoint is not None and checkpoint.in_trainer and checkpoint.folder == Path(folder or ""):
         checkpoint.in_trainer = False
@@ -151,7 +145,12 @@ class Front(Trainer):  # type: ignore[misc]
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
         # A callback may replace a method while training runs.
         wrap_replaced(self, _WRAPPERS)
-        return super()._maybe_log_save_evaluate(*args, **kwargs)
+        result = super()._maybe_log_save_evaluate(*args, **kwargs)
+        is_cut_short = self.control.should_training_stop and self.state.global_step < self.state.max_steps
+        if is_cut_short and (run := protected_run(self)) and run.memory.sigterm_step is not None:
+            # With a limit of one, the Trainer would end by deleting the newest checkpoint for the best.
+            run.memory.until_end.enter_context(save_limit.lifted(self.args))
+        return result
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         _around_checkpoint(self, super()._save_checkpoint, *args, **kwargs)
