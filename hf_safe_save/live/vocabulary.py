@@ -32,7 +32,11 @@ def base_vocabulary(config: Any, locations: list[str]) -> int | None:
                 fields = json.loads(path.read_text(encoding="utf-8"))
                 size = fields.get("vocab_size")
                 # A config file leaves out what is at its class's default.
-                return size if isinstance(size, int) else vocabulary_of(type(config).from_dict(fields))
+                return (
+                    size
+                    if isinstance(size, int)
+                    else vocabulary_of(type(config).from_pretrained(path.parent))
+                )
         except Exception:  # A name that is no repository, or a config that its class refuses: unknown.
             continue
     return None

@@ -61,8 +61,15 @@ def make_config(method, settings, base, folder):
     return CONFIGS[method](task_type="CAUSAL_LM", **{**chosen, **settings})
 
 
-@pytest.mark.parametrize("backend", ["single", "zero3"])
-@pytest.mark.parametrize("case", [pytest.param(c, marks=[pytest.mark.core] * (c in CORE)) for c in CASES])
+def marks_of(case, backend):
+    is_repetition = backend == "zero3" and case not in (*CORE, *VARIANTS, "TRAINABLE_TOKENS")
+    return [pytest.mark.core] * (case in CORE) + [pytest.mark.exhaustive] * is_repetition
+
+
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [pytest.param(c, b, marks=marks_of(c, b)) for c in CASES for b in ("single", "zero3")],
+)
 def test_round_trip(base, tmp_path, case, backend):
     method, settings = CASES[case]
     config = make_config(method, settings, base, tmp_path)
