@@ -131,8 +131,8 @@ def choose_setup(options: argparse.Namespace) -> None:
     options.on_gpus = options.zero3 and torch.cuda.device_count() >= 2
     # On a processor without bf16 instructions, a step in bf16 takes many times as long.
     is_quick = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    # In bf16 a rewritten base is rounded, so no file can give it back exactly.
-    options.bf16 = (options.on_gpus or is_quick) and not options.pissa
+    # In bf16 a rewritten base is rounded, and small steps do not move a layer norm.
+    options.bf16 = options.zero3 and (options.on_gpus or is_quick)
 
 
 def compare(options: argparse.Namespace) -> bool:

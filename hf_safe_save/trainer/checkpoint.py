@@ -61,6 +61,8 @@ class CheckpointSave:
         self.confirm_extras: Callable[[], object] = lambda: None
         # True until the Trainer's own `save_model` for this checkpoint has returned.
         self.in_trainer = False
+        # What went wrong inside a function of the script's that is still running.
+        self.failure: SafeSaveError | None = None
         self._seal: Seal | None = None
         self._is_new = self._is_marked = self._has_state = self._is_sealed = self._others_write = False
         # On writers, what any rank has hashed so far.

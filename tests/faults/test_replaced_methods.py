@@ -167,3 +167,21 @@ def test_no_method_of_transformers_own_trainers_counts_as_replaced():
     names = ("save_model", "_save", "_save_checkpoint", "_push_from_checkpoint", "_rotate_checkpoints")
     for kind in (Trainer, transformers.Seq2SeqTrainer):
         assert not [name for name in (*names, "_load_best_model") if overrides(object.__new__(kind), name)]
+
+
+def test_a_function_around_a_failed_checkpoint_finishes_when_training_goes_on(base, tmp_path):
+    def job():
+        trainer = build_trainer("single", base, tmp_path, [SafeAdapterSave(on_checkpoint_failure="continue")])
+
+        def spoil_save_and_heal(*args, **kwargs):
+            weight = own_slice(trainer.model)
+            sound = weight.clone()
+            weight.fill_(float("nan")) if trainer.state.global_step == 2 else None
+            type(trainer)._save_checkpoint(trainer, *args, **kwargs)
+            weight.copy_(sound)
+
+        trainer._save_checkpoint = spoil_save_and_heal
+        trainer.train()
+
+    assert ranks.run(1, job)[0].logged("step 2 failed and was set aside") == 1
+    assert checkpoints(tmp_path) == ["checkpoint-4"]

@@ -14,6 +14,7 @@ from typing import Any
 
 from transformers import Trainer
 
+from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.live.meeting import Meeting
 from hf_safe_save.trainer import portability, subclassing
 from hf_safe_save.trainer.checkpoint import CheckpointSave, seal_pending
@@ -62,7 +63,13 @@ def open_checkpoint(trainer: Any) -> CheckpointSave | None:
 def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
     run = protected_run(trainer)
     if run is None or run.memory.in_save_checkpoint:
-        save(*args, **kwargs)
+        try:
+            save(*args, **kwargs)
+        except SafeSaveError as error:
+            if run is None or run.options.on_checkpoint_failure == "raise":
+                raise
+            # A script's function around this call was promised that training goes on, so it finishes first.
+            run.memory.checkpoint.failure = error
         return
     seal_pending(run.memory)
     checkpoint = CheckpointSave(run, run.checkpoint_folder(), guarded=True)
@@ -76,6 +83,8 @@ def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any,
                 save(*args, **kwargs)
         finally:
             checkpoint.in_trainer = run.memory.in_save_checkpoint = False
+        if checkpoint.failure is not None:
+            raise checkpoint.failure
         # Some ranks may have callbacks that others lack.
         callbacks = trainer.callback_handler.callbacks
         others_follow = checkpoint.meeting.decide(lambda: others_listen(callbacks, "on_save"), any)
