@@ -37,6 +37,7 @@ lint:
 	@scripts/make-env new
 	.venvs/new/bin/ruff check .
 	.venvs/new/bin/ruff format --check .
+	.venvs/new/bin/lint-imports --no-cache
 	.venvs/new/bin/mypy
 
 demo:

@@ -17,12 +17,12 @@ from benchmarks.saving import SMOL, peak_memory
 from hf_safe_save import save_adapter
 from hf_safe_save.adapter import watch
 from hf_safe_save.adapter.base_check import check_base
-from hf_safe_save.adapter.caveats import base_record, caveats_of
-from hf_safe_save.live.meeting import Meeting
-from hf_safe_save.live.options import Contents
-from hf_safe_save.live.save import only_host
-from hf_safe_save.live.snapshot import take_snapshot
-from hf_safe_save.live.view import View
+from hf_safe_save.adapter.options import Contents
+from hf_safe_save.adapter.save import only_root
+from hf_safe_save.adapter.snapshot import take_snapshot
+from hf_safe_save.adapter.view import ModelView
+from hf_safe_save.adapter.warnings import base_record, caveats_of
+from hf_safe_save.distributed.coordinator import Coordinator
 from support import ranks
 
 BASES = {
@@ -75,9 +75,9 @@ def _trial(folder):
     )
 
     def view():
-        return View(only_host(model), Contents())
+        return ModelView(only_root(model), Contents())
 
-    snapshot = take_snapshot(Meeting(), view(), ["default"], True)
+    snapshot = take_snapshot(Coordinator(), view(), ["default"], True)
     # This process ends with the trial, so PEFT stays wrapped.
     in_peft, build = [], peft.get_peft_model
 
@@ -87,9 +87,9 @@ def _trial(folder):
         return built
 
     peft.get_peft_model = timed_build
-    start, notices = _timed(lambda: check_base(Meeting(), snapshot))
+    start, notices = _timed(lambda: check_base(Coordinator(), snapshot))
     assert not notices and not snapshot.view.history.base.differences
-    peak = peak_memory(lambda: check_base(Meeting(), snapshot))
+    peak = peak_memory(lambda: check_base(Coordinator(), snapshot))
 
     def at_a_save(now):
         watch.look_at_base(now), base_record(now, "default")

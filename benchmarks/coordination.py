@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
 
-from hf_safe_save.distributed.link import Link
-from hf_safe_save.live.meeting import meet
+from hf_safe_save.distributed.coordinator import coordinate
+from hf_safe_save.distributed.store import Link
 
 WORLDS = (8, 64, 512)
 ROUNDS, REPEATS = 6, 5
@@ -27,9 +27,9 @@ FORK = multiprocessing.get_context("fork")
 
 
 def checkpoint(link):
-    with meet("checkpoint", 60, "", link=link) as meeting:
+    with coordinate("checkpoint", 60, "", link=link) as coordinator:
         for _ in range(ROUNDS):
-            assert meeting.decide(lambda: MESSAGE, len) == link.size
+            assert coordinator.decide(lambda: MESSAGE, len) == link.size
 
 
 def serve(pipe):

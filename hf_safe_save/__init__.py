@@ -9,11 +9,11 @@ from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Finding, Report
 
 if TYPE_CHECKING:
-    from hf_safe_save.latest import latest_checkpoint
-    from hf_safe_save.live.save import save_adapter
+    from hf_safe_save.adapter.save import save_adapter
+    from hf_safe_save.integrations.transformers.callback import SafeAdapterSave
     from hf_safe_save.recovery import repair
-    from hf_safe_save.trainer.callback import SafeAdapterSave
     from hf_safe_save.verification import verify
+    from hf_safe_save.verification.latest import latest_checkpoint
 
 __version__ = "0.2.0"
 __all__ = [
@@ -29,10 +29,10 @@ __all__ = [
 
 # Loaded on first use: checking a file must not wait for torch and transformers to import.
 _HOMES = {
-    "SafeAdapterSave": "trainer.callback",
-    "latest_checkpoint": "latest",
+    "SafeAdapterSave": "integrations.transformers.callback",
+    "latest_checkpoint": "verification.latest",
     "repair": "recovery",
-    "save_adapter": "live.save",
+    "save_adapter": "adapter.save",
     "verify": "verification",
 }
 

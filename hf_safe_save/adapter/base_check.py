@@ -14,23 +14,22 @@ from typing import Any
 
 from hf_safe_save.adapter import sampling
 from hf_safe_save.adapter.base_verdict import Judge
+from hf_safe_save.adapter.buffers import differs_beyond_casts
 from hf_safe_save.adapter.config_check import key_of
+from hf_safe_save.adapter.history import History
 from hf_safe_save.adapter.known_base import KnownBase, Watch
+from hf_safe_save.adapter.restore import put_right
 from hf_safe_save.adapter.rewriting import lora_layers
 from hf_safe_save.adapter.same_run import Resumed
+from hf_safe_save.adapter.snapshot import Snapshot, take_snapshot
 from hf_safe_save.adapter.source import as_tensor
-from hf_safe_save.disk.digests import BaseRecord
-from hf_safe_save.disk.stored import StoredTensor
-from hf_safe_save.disk.tensors import adapter_digest
+from hf_safe_save.adapter.state import piece_of
+from hf_safe_save.adapter.view import ModelView
+from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.findings import Finding
+from hf_safe_save.formats.digests import BaseRecord
 from hf_safe_save.formats.fingerprint import in_fixed_shuffle
-from hf_safe_save.live.buffers import differs_beyond_casts
-from hf_safe_save.live.history import History
-from hf_safe_save.live.image import piece_of
-from hf_safe_save.live.meeting import Meeting
-from hf_safe_save.live.restore import put_right
-from hf_safe_save.live.snapshot import Snapshot, take_snapshot
-from hf_safe_save.live.view import View
+from hf_safe_save.formats.tensors import StoredTensor, adapter_digest
 from hf_safe_save.recovery.conversion import described
 from hf_safe_save.recovery.pieces import Piece
 
@@ -39,15 +38,15 @@ _SAMPLED = 4096
 _BLOCK_ELEMENTS = 1 << 22
 
 
-def forget_unless_shared(meeting: Meeting, history: History) -> None:
+def forget_unless_shared(coordinator: Coordinator, history: History) -> None:
     """Every rank calls this before its View. One that saved alone may know what the others do not."""
-    if not meeting.decide(lambda: history.base is not None, all) and history.base is not None:
+    if not coordinator.decide(lambda: history.base is not None, all) and history.base is not None:
         history.base = None
         history.plans.clear()
 
 
 def check_base(
-    meeting: Meeting,
+    coordinator: Coordinator,
     snapshot: Snapshot,
     resumed: Resumed | None = None,
     *,
@@ -66,9 +65,9 @@ def check_base(
     own: dict[str, str] = {}
 
     def sample() -> dict[str, str]:
-        own.update(_own_samples(view, meeting, watch))
+        own.update(_own_samples(view, coordinator, watch))
         # A whole replica's may be more than the store takes in one message.
-        return {} if meeting.leads else own
+        return {} if coordinator.leads else own
 
     def compare(parts: list[dict[str, str]]) -> dict[str, Any]:
         judges.append(
@@ -76,9 +75,9 @@ def check_base(
         )
         return judges[0].embeddings()
 
-    embeddings = meeting.decide(sample, compare)
-    verdict = meeting.decide(
-        lambda: [name for name, where in embeddings.items() if _was_edited(view, meeting, name, where)],
+    embeddings = coordinator.decide(sample, compare)
+    verdict = coordinator.decide(
+        lambda: [name for name, where in embeddings.items() if _was_edited(view, coordinator, name, where)],
         lambda edited: judges[0].verdict({name for names in edited for name in names}),
     )
     known = KnownBase(
@@ -91,16 +90,16 @@ def check_base(
     )
     if known.rewritten_by is not None and known.record.repeated_init is None:
         # Where a node cannot see the checkpoint, it has none, and does not write.
-        known.initial = initial if verdict["knew_initial"] else _initial_factors(meeting, view, known)
+        known.initial = initial if verdict["knew_initial"] else _initial_factors(coordinator, view, known)
         known.record = replace(known.record, initial_adapter=adapter_digest(described(known.initial)))
     for name in verdict["outdated"]:
         # One at a time: together they are as large as the base.
         live, values = view.plan.base[name].live, {}
-        if meeting.leads:
+        if coordinator.leads:
             values[live] = judges[0].rewritten_again(name)
-        put_right(meeting, view, [live], values)
+        put_right(coordinator, view, [live], values)
     if verdict["outdated"]:
-        meeting.agree(lambda: _own_samples(view, meeting, watch))
+        coordinator.agree(lambda: _own_samples(view, coordinator, watch))
     if judges:
         known.rebuilt[key_of(view, judges[0].adapter)] = judges[0].comparison.rebuilt
     if known.carried != (earlier.carried if earlier else []):
@@ -111,7 +110,7 @@ def check_base(
     return [Finding.from_dict(fields) for fields in verdict["notices"]]
 
 
-def _own_samples(view: View, meeting: Meeting, watch: Watch) -> dict[str, str]:
+def _own_samples(view: ModelView, coordinator: Coordinator, watch: Watch) -> dict[str, str]:
     """Of replicas, only the leader's is read. The watch is left with the parameters that are in memory."""
     watch.first.clear()
     names, encoded = in_fixed_shuffle(view.plan.base)[:_SAMPLED], {}
@@ -122,7 +121,7 @@ def _own_samples(view: View, meeting: Meeting, watch: Watch) -> dict[str, str]:
         if tensor.is_quantized or not (slot.is_parameter or slot.name in buffers):
             continue
         module, held = view.modules[slot.module], view.hold(slot.name)
-        share = sampling.share_of(held, meeting.rank) if meeting.leader in held.peers else None
+        share = sampling.share_of(held, coordinator.rank) if coordinator.leader in held.peers else None
         if share is None or held.dtype.is_complex:
             continue
         is_offloaded = getattr(module._parameters.get(slot.attribute), "is_meta", False)
@@ -137,14 +136,19 @@ def _own_samples(view: View, meeting: Meeting, watch: Watch) -> dict[str, str]:
     return encoded
 
 
-def _was_edited(view: View, meeting: Meeting, name: str, where: list[Any]) -> bool:
+def _was_edited(view: ModelView, coordinator: Coordinator, name: str, where: list[Any]) -> bool:
     """Whether this rank's part of an embedding differs from the stored one in any element."""
     held = view.held(view.plan.base[name].live)
     path, start, dtype, strides = where
     stored = StoredTensor(Path(path), start, dtype, held.shape, strides and tuple(strides))
-    if meeting.leader not in held.peers or held.strides or held.local.is_meta or not stored.path.is_file():
+    if (
+        coordinator.leader not in held.peers
+        or held.strides
+        or held.local.is_meta
+        or not stored.path.is_file()
+    ):
         return False
-    region = held.region(held.peers.index(meeting.rank))
+    region = held.region(held.peers.index(coordinator.rank))
     local = held.local.detach().reshape(region.shape)
     step = max(_BLOCK_ELEMENTS // max(math.prod(region.shape[1:]), 1), 1)
     blocks = (slice(row, min(row + step, len(local))) for row in range(0, len(local), step))
@@ -154,10 +158,10 @@ def _was_edited(view: View, meeting: Meeting, name: str, where: list[Any]) -> bo
     )
 
 
-def _initial_factors(meeting: Meeting, view: View, known: KnownBase) -> dict[str, Piece]:
+def _initial_factors(coordinator: Coordinator, view: ModelView, known: KnownBase) -> dict[str, Piece]:
     """Every rank keeps a copy, as any may be asked to write."""
     assert known.rewritten_by is not None
-    values = take_snapshot(meeting, view, [known.rewritten_by], True).images[known.rewritten_by].values
+    values = take_snapshot(coordinator, view, [known.rewritten_by], True).images[known.rewritten_by].values
     layers = lora_layers(view, known.rewritten_by)
     keys = (key for name in known.rewritten for key in layers[name][:2])
     return {key: piece_of(values[key]._replace(data=values[key].data.copy())) for key in keys}

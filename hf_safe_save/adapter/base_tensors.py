@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from hf_safe_save.live.ownership import is_pefts
-from hf_safe_save.live.tree import Slot, unwrap, wrapped_name
-from hf_safe_save.live.vocabulary import embedding_layers
+from hf_safe_save.adapter.peft_root import Slot, is_pefts, unwrap, wrapped_name
+from hf_safe_save.adapter.vocabulary import embedding_layers
 
 # The attributes in which PEFT's modules keep what they wrap.
 _WRAPPED = frozenset({"base_layer", "base_model", "model", "original_module", "token_adapter"})

@@ -20,12 +20,12 @@ from hf_safe_save.adapter.rewriting import (
     lora_layers,
 )
 from hf_safe_save.adapter.same_run import Resumed, base_changes
+from hf_safe_save.adapter.snapshot import Snapshot
 from hf_safe_save.adapter.source import as_tensor
-from hf_safe_save.disk.digests import BaseRecord
+from hf_safe_save.adapter.state import value_in
 from hf_safe_save.findings import Code, Finding, note, warning
+from hf_safe_save.formats.digests import BaseRecord
 from hf_safe_save.formats.fingerprint import Sample, fingerprint_of
-from hf_safe_save.live.image import value_in
-from hf_safe_save.live.snapshot import Snapshot
 from hf_safe_save.recovery.pieces import Piece
 
 # More than this did not come in with an adapter.

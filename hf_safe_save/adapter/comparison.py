@@ -17,11 +17,11 @@ import torch
 from hf_safe_save.adapter.base_tensors import base_model_of
 from hf_safe_save.adapter.rebuilt import Rebuilt, rebuild
 from hf_safe_save.adapter.source import Source, locate
-from hf_safe_save.disk.stored import StoredTensor
+from hf_safe_save.adapter.view import ModelView
+from hf_safe_save.distributed import host_memory
 from hf_safe_save.formats.fingerprint import Sample, agree
 from hf_safe_save.formats.model_weights import FLOATS, stored_sample
-from hf_safe_save.live import raw
-from hf_safe_save.live.view import View
+from hf_safe_save.formats.tensors import StoredTensor
 
 # The fields of a model's config that change what it computes and none of its tensors.
 _ARITHMETIC = re.compile(
@@ -34,7 +34,7 @@ _ARITHMETIC = re.compile(
 class Comparison:
     """`samples` has those of the live base that could be read, by their names in the base."""
 
-    def __init__(self, view: View, adapter: str, samples: dict[str, Sample]) -> None:
+    def __init__(self, view: ModelView, adapter: str, samples: dict[str, Sample]) -> None:
         self._view, self._tensors, self.live = view, view.plan.base, samples
         base, fields = base_model_of(view.model), view.plan.adapters[adapter].config
         self.location = locate(base, fields)
@@ -78,7 +78,7 @@ class Comparison:
             sizes[dtype] += math.prod(shape)
         if self.is_quantized:
             return "quantized"
-        return raw.dtype_name(sizes.most_common()[0][0]) if sizes else None
+        return host_memory.dtype_name(sizes.most_common()[0][0]) if sizes else None
 
     def is_frozen(self, name: str) -> bool:
         tensor = self._tensors[name]

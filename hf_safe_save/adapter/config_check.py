@@ -11,14 +11,14 @@ import peft
 
 from hf_safe_save.adapter.base_tensors import base_model_of
 from hf_safe_save.adapter.rebuilt import Rebuilt, Shapes, rebuild
+from hf_safe_save.adapter.shadow_model import PEFT_PREFIX, key_prefix
 from hf_safe_save.adapter.source import locate
+from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.checks.keys import check_wrapped_twice
 from hf_safe_save.findings import Code, Finding, error, warning
-from hf_safe_save.live.peft_format import PEFT_PREFIX, key_prefix
-from hf_safe_save.live.view import View
 
 
-def key_of(view: View, adapter: str) -> str:
+def key_of(view: ModelView, adapter: str) -> str:
     """Differs between configs that may build other layers."""
     plan = view.plan.adapters[adapter]
     # AdaLoRA writes its pruning into `rank_pattern` as it goes.
@@ -26,14 +26,14 @@ def key_of(view: View, adapter: str) -> str:
     return json.dumps([adapter, {key: value for key, value in plan.config.items() if key not in ignored}])
 
 
-def heads_that_loading_needs(view: View, adapter: str, rebuilt: Rebuilt | None) -> set[str]:
+def heads_that_loading_needs(view: ModelView, adapter: str, rebuilt: Rebuilt | None) -> set[str]:
     """Tensors of the base that PEFT will look for in the file, as it does for a classifier's head."""
     lacking = rebuilt.parameters.keys() - _parameters(view, adapter).keys() if rebuilt else set()
     keys = {_key_in_file(name, adapter).removeprefix(PEFT_PREFIX) for name in lacking}
     return {name for name, tensor in view.plan.base.items() if not keys.isdisjoint(tensor.names)}
 
 
-def config_caveats(view: View, adapter: str) -> list[Finding]:
+def config_caveats(view: ModelView, adapter: str) -> list[Finding]:
     known, key = view.history.base, key_of(view, adapter)
     if known is None:
         return list(check_wrapped_twice(view.plan.adapters[adapter].expected, None))
@@ -46,7 +46,7 @@ def config_caveats(view: View, adapter: str) -> list[Finding]:
     return known.config_caveats[key, view.plan.digest]
 
 
-def _compare(view: View, adapter: str, rebuilt: Rebuilt | None) -> Iterator[Finding]:
+def _compare(view: ModelView, adapter: str, rebuilt: Rebuilt | None) -> Iterator[Finding]:
     advice = "Build the adapter once, on a new base model, and do not edit its config afterwards."
     if rebuilt and rebuilt.refusal:
         message = f"PEFT cannot build the adapter {adapter!r} from its config ({rebuilt.refusal}). {advice}"
@@ -77,7 +77,7 @@ def _compare(view: View, adapter: str, rebuilt: Rebuilt | None) -> Iterator[Find
         yield (error if is_refused else warning)(Code.CONFIG_DIFFERS, message, tensors=tensors)
 
 
-def _passed_over(view: View, adapter: str, rebuilt: Rebuilt | None) -> Iterator[Finding]:
+def _passed_over(view: ModelView, adapter: str, rebuilt: Rebuilt | None) -> Iterator[Finding]:
     """PEFT renames keys as it loads, and another adapter's wrappers may be in the live names."""
     plan, carried = view.plan.adapters[adapter], view.history.base.carried if view.history.base else ()
     saved = set(plan.sources.values())
@@ -103,7 +103,7 @@ def _passed_over(view: View, adapter: str, rebuilt: Rebuilt | None) -> Iterator[
         yield warning(Code.CONFIG_DIFFERS, message, tensors=lost[:256])
 
 
-def _parameters(view: View, adapter: str) -> Shapes:
+def _parameters(view: ModelView, adapter: str) -> Shapes:
     """The live adapter's, under the names that a PeftModel gives them."""
     slots = (view.plan.slots[name] for name, owner in view.plan.adapter_of.items() if owner == adapter)
     return {key_prefix(view.model) + s.name: view.plan.kinds[s.source][0] for s in slots if s.is_parameter}
@@ -113,7 +113,7 @@ def _key_in_file(name: str, adapter: str) -> str:
     return name.replace(f".modules_to_save.{adapter}.", ".")
 
 
-def scaling_caveats(view: View, adapter: str) -> Iterator[Finding]:
+def scaling_caveats(view: ModelView, adapter: str) -> Iterator[Finding]:
     """Call it after `config_caveats`."""
     rebuilt = view.history.base.rebuilt.get(key_of(view, adapter)) if view.history.base else None
     config, differing = view.model.peft_config[adapter], {}

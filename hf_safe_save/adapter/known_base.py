@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hf_safe_save.adapter.sampling import Share
-from hf_safe_save.disk.digests import BaseRecord
 from hf_safe_save.findings import Finding
+from hf_safe_save.formats.digests import BaseRecord
 from hf_safe_save.formats.fingerprint import Floats
 from hf_safe_save.recovery.pieces import Piece
 

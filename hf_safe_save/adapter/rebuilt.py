@@ -20,10 +20,9 @@ from transformers import PreTrainedModel
 from transformers.integrations import deepspeed
 
 from hf_safe_save.adapter.base_tensors import base_model_of, base_paths
-from hf_safe_save.live.backends import Holdings
-from hf_safe_save.live.ownership import find_owners, is_pefts
-from hf_safe_save.live.tree import modules_of, slots_of
-from hf_safe_save.live.view import View
+from hf_safe_save.adapter.peft_root import find_owners, is_pefts, modules_of, slots_of
+from hf_safe_save.adapter.view import ModelView
+from hf_safe_save.backends import Holdings
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -79,7 +78,7 @@ def undisturbed(seed: int = 0) -> Iterator[None]:
         deepspeed._hf_deepspeed_config_weak_ref = states[2]
 
 
-def rebuild(view: View, adapter: str, folder: Path | None) -> Rebuilt | None:
+def rebuild(view: ModelView, adapter: str, folder: Path | None) -> Rebuilt | None:
     """`folder` has the base model's config, if any does.
 
     None unless the base is a transformers model that its config alone can build.
@@ -138,7 +137,7 @@ def _sub_configs(new: Any, live: Any) -> Iterator[tuple[Any, Any]]:
             yield value, other
 
 
-def _add_adapter(model: nn.Module, view: View, adapter: str, rebuilt: Rebuilt) -> nn.Module:
+def _add_adapter(model: nn.Module, view: ModelView, adapter: str, rebuilt: Rebuilt) -> nn.Module:
     fields = view.plan.adapters[adapter].config
     # These initializations need values, and change no shape.
     plain = {"init_lora_weights": True} if isinstance(fields.get("init_lora_weights"), str) else {}

@@ -16,12 +16,12 @@ import peft
 import torch
 from torch import nn
 
+from hf_safe_save.adapter.peft_root import names_of
 from hf_safe_save.adapter.rebuilt import config_from, undisturbed
 from hf_safe_save.adapter.sampling import sample_of
+from hf_safe_save.adapter.shadow_model import key_prefix
+from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.formats.fingerprint import Floats, Sample, agree, positions
-from hf_safe_save.live.peft_format import key_prefix
-from hf_safe_save.live.tree import names_of
-from hf_safe_save.live.view import View
 
 # The share of the moved part that another device's arithmetic may get wrong.
 _SLACK = 0.05
@@ -49,7 +49,7 @@ class LoraLayer(NamedTuple):
         return values
 
 
-def lora_layers(view: View, adapter: str) -> dict[str, LoraLayer]:
+def lora_layers(view: ModelView, adapter: str) -> dict[str, LoraLayer]:
     """By the name in the base of the weight that each adapts."""
     plan, paths = view.plan.adapters[adapter], names_of(view.modules)
     name_of = {tensor.live: name for name, tensor in view.plan.base.items()}

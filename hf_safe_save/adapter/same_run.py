@@ -6,20 +6,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hf_safe_save.adapter.caveats import CHANGED_IN_TRAINING
+from hf_safe_save.adapter.view import ModelView
+from hf_safe_save.adapter.warnings import CHANGED_IN_TRAINING
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.checks.patterns import reordered_fields
-from hf_safe_save.disk import names
-from hf_safe_save.disk.config_file import read_object
-from hf_safe_save.disk.digests import BaseRecord, DigestRecord, arithmetic_fields, read_record
-from hf_safe_save.disk.tensor_files import open_tensors
-from hf_safe_save.disk.tensors import FROM_TORCH
 from hf_safe_save.findings import Code, Finding, error, warning
+from hf_safe_save.formats.adapter_config import read_object
+from hf_safe_save.formats.digests import BaseRecord, DigestRecord, arithmetic_fields, read_record
 from hf_safe_save.formats.fingerprint import Sample, mismatches
-from hf_safe_save.live.view import View
+from hf_safe_save.formats.tensors import FROM_TORCH
+from hf_safe_save.formats.weights import open_tensors
 from hf_safe_save.recovery.conversion import read_initial
 from hf_safe_save.recovery.pieces import Piece
+from hf_safe_save.storage import names
 
 # These only choose layers, and may choose the same in other words.
 _SELECTING = frozenset(
@@ -66,7 +66,7 @@ def resumed_in(folders: list[Path]) -> Resumed:
     return Resumed(folder, record.base, initial, next(changed, ()))
 
 
-def config_changes(view: View, adapter: str, folder: Path) -> Iterator[Finding]:
+def config_changes(view: ModelView, adapter: str, folder: Path) -> Iterator[Finding]:
     """`folder` has the adapter's files in the checkpoint."""
     record, plan = record_in(folder), view.plan.adapters[adapter]
     if record is None:

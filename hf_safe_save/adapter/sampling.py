@@ -11,9 +11,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from hf_safe_save.distributed import host_memory
+from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.formats.fingerprint import Floats, Sample, positions
-from hf_safe_save.live import raw
-from hf_safe_save.live.backends.held import Held
 
 _ENTRY = np.dtype([("place", "<u2"), ("value", "<f4")])
 
@@ -27,7 +27,7 @@ class Share(NamedTuple):
     local_count: int
 
 
-def share_of(held: Held, rank: int) -> Share | None:
+def share_of(held: LocalShard, rank: int) -> Share | None:
     if held.strides is not None or held.local.is_meta or held.local.layout is not torch.strided:
         return None
     region = held.region(held.peers.index(rank))
@@ -48,7 +48,7 @@ def share_of(held: Held, rank: int) -> Share | None:
     return Share(np.flatnonzero(is_here), offsets[is_here], region.count) if is_here.any() else None
 
 
-def read_shares(shares: Mapping[str, tuple[Held, Share]]) -> dict[str, Floats]:
+def read_shares(shares: Mapping[str, tuple[LocalShard, Share]]) -> dict[str, Floats]:
     """With one copy to and one from each device."""
     by_device: dict[torch.device, list[str]] = {}
     for name, (held, _) in shares.items():
@@ -62,7 +62,7 @@ def read_shares(shares: Mapping[str, tuple[Held, Share]]) -> dict[str, Floats]:
             picked = torch.cat(
                 [shares[name][0].local.reshape(-1).index_select(0, own) for name, own in parts]
             )
-        data, start = raw.host_bytes(picked.float()).view(np.float32), 0
+        data, start = host_memory.host_bytes(picked.float()).view(np.float32), 0
         for name, count in zip(names, counts, strict=True):
             values[name], start = data[start : start + count], start + count
     return values

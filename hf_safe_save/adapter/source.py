@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_safe_save.adapter.sampling import sample_of
-from hf_safe_save.disk.stored import StoredTensor
-from hf_safe_save.disk.tensors import FROM_TORCH
+from hf_safe_save.adapter.vocabulary import config_file
 from hf_safe_save.formats.fingerprint import Sample, in_fixed_shuffle
 from hf_safe_save.formats.model_weights import FLOATS, mapped, model_weights_in, stored_sample
-from hf_safe_save.live.vocabulary import config_file
+from hf_safe_save.formats.tensors import FROM_TORCH, StoredTensor
 
 TORCH_TYPES = {name: getattr(torch, kind) for kind, name in FROM_TORCH.items() if hasattr(torch, kind)}
 # Tensors that transformers joins or splits on load must be read whole. This much is, and no more.

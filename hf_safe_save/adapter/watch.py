@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 
 from hf_safe_save.adapter.known_base import Watch
 from hf_safe_save.adapter.sampling import encode, joined, read_shares
+from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.formats.fingerprint import agree, roundings_apart, thinned, to_text
-from hf_safe_save.live.view import View
 
 Report = dict[str, str | None]
 
@@ -23,7 +23,7 @@ _NAMED, _FINGERPRINTED = 256, 16
 _SURELY_OTHER = 8
 
 
-def look_at_base(view: View) -> Report:
+def look_at_base(view: ModelView) -> Report:
     """The tensors whose sample on this rank has changed, some with their new values."""
     if view.history.base is None:
         return {}
@@ -38,7 +38,7 @@ def look_at_base(view: View) -> Report:
     return watch.report
 
 
-def join_reports(view: View, reports: list[Report]) -> Report:
+def join_reports(view: ModelView, reports: list[Report]) -> Report:
     """Each changed tensor, some with their entry for the fingerprint."""
     names = list(dict.fromkeys(name for report in reports for name in report if name in view.plan.base))
     changed: Report = dict.fromkeys(names[:_NAMED])
@@ -50,12 +50,12 @@ def join_reports(view: View, reports: list[Report]) -> Report:
     return changed
 
 
-def note_changes(view: View, changed: Mapping[str, str | None]) -> None:
+def note_changes(view: ModelView, changed: Mapping[str, str | None]) -> None:
     if view.history.base is not None:
         view.history.base.watch.changed = dict(changed)
 
 
-def _changed(view: View, watch: Watch, names: Iterable[str]) -> Report:
+def _changed(view: ModelView, watch: Watch, names: Iterable[str]) -> Report:
     shares = {}
     for name in names:
         tensor, share = view.plan.base.get(name), watch.first[name][0]

@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import Any
 
 from hf_safe_save.checks import methods
-from hf_safe_save.disk.bounded_json import is_number
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, error, warning
+from hf_safe_save.formats.bounded_json import is_number
 
 MAX_PATTERN_SECONDS = 5
 # As errors, these say that the config is wrong, and nothing against the tensors.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hf_safe_save.disk.tensors import TensorInfo
 from hf_safe_save.findings import Code, Finding, error
+from hf_safe_save.formats.tensors import TensorInfo
 
 
 def compare(

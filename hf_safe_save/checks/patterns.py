@@ -10,7 +10,7 @@ from typing import Any
 
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.adapter_config import AdapterConfig
-from hf_safe_save.disk.digests import DigestRecord, arithmetic_fields
+from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
 
 
 def reordered_fields(first: Mapping[str, Any], second: Mapping[str, Any], keys: Iterable[str]) -> list[str]:

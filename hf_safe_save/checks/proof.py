@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from hf_safe_save.checks.patterns import reordered_fields
 from hf_safe_save.checks.subject import Subject
-from hf_safe_save.disk.digests import DigestRecord, arithmetic_fields
 from hf_safe_save.findings import Code, Finding, error, sample, warning
+from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
 
 
 def check_digests(subject: Subject, record: DigestRecord) -> Iterator[Finding]:

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from hf_safe_save.checks import adapter_config, completeness, keys, layers, proof, selected, shapes, values
 from hf_safe_save.checks.subject import Subject
-from hf_safe_save.disk.digests import DigestRecord
-from hf_safe_save.disk.scan import Scanned
 from hf_safe_save.findings import Code, Finding, error
+from hf_safe_save.formats.digests import DigestRecord
+from hf_safe_save.formats.scan import Scanned
 
 _XLORA_KEYS = ("base_model.internal_xlora_classifier.", "base_model.lora_model.")
 # These infer from convention, so they are not asked about a file that was compared with the live model.

@@ -10,7 +10,7 @@ from typing import Any
 
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.adapter_config import AdapterConfig
-from hf_safe_save.disk.scan import Scanned
+from hf_safe_save.formats.scan import Scanned
 
 # Architectures whose layers all have the same modules. Hybrids, such as Jamba, rightly leave gaps.
 _LLAMA_LIKE = frozenset({"gemma", "gemma2", "gemma3_text", "llama", "mistral", "qwen2", "qwen3"})

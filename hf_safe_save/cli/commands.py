@@ -131,7 +131,7 @@ def _repair(arguments: argparse.Namespace) -> int:
 
 
 def _latest(arguments: argparse.Namespace) -> int:
-    from hf_safe_save.latest import choose_checkpoint
+    from hf_safe_save.verification.latest import choose_checkpoint
 
     checkpoint, skipped = choose_checkpoint(Path(arguments.output_dir))
     if checkpoint is None:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from hf_safe_save.disk import atomic, names
+from hf_safe_save.storage import atomic, names
 
 VERSION = 1
 

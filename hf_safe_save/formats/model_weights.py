@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from hf_safe_save.disk import layout
-from hf_safe_save.disk.config_file import read_object
-from hf_safe_save.disk.stored import StoredTensor, span
-from hf_safe_save.disk.tensor_files import open_tensors
-from hf_safe_save.disk.tensors import BITS
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
+from hf_safe_save.formats.adapter_config import read_object
 from hf_safe_save.formats.fingerprint import Sample, positions
+from hf_safe_save.formats.tensors import BITS, StoredTensor, span
+from hf_safe_save.formats.weights import open_tensors
+from hf_safe_save.storage import layout
 
 # The types that hold a weight as it is. Narrower ones and integers need a scale.
 FLOATS = frozenset({"BF16", "F16", "F32", "F64"})

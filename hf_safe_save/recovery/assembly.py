@@ -8,15 +8,14 @@ from pathlib import Path
 from hf_safe_save.checks import methods, proof, rules, values
 from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.checks.subject import BaseHint, Subject
-from hf_safe_save.disk.atomic import READ_BLOCK
-from hf_safe_save.disk.digests import DigestRecord, arithmetic_fields
-from hf_safe_save.disk.scan import Scanned, scan
-from hf_safe_save.disk.stored import failing_checksums
-from hf_safe_save.disk.tensors import BITS, TensorInfo
 from hf_safe_save.errors import failure
 from hf_safe_save.findings import Code, Finding, errors_in, note, sample, warning
+from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
+from hf_safe_save.formats.scan import Scanned, scan
+from hf_safe_save.formats.tensors import BITS, TensorInfo, failing_checksums
 from hf_safe_save.recovery.pieces import Piece, Source, can_cast, cast, unusable
-from hf_safe_save.recovery.remains import Remains, changes_with_every_step
+from hf_safe_save.recovery.salvage import Remains, changes_with_every_step
+from hf_safe_save.storage.atomic import READ_BLOCK
 from hf_safe_save.verification.adapter import Advance
 from hf_safe_save.verification.nearby import Match, Place
 

@@ -6,13 +6,12 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hf_safe_save.disk import atomic, layout, names
-from hf_safe_save.disk.resume_files import is_for_resuming
-from hf_safe_save.disk.tensor_files import open_tensors
-from hf_safe_save.disk.value_head import are_of_a_head
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, note, sample
+from hf_safe_save.formats.weights import are_of_a_head, open_tensors
+from hf_safe_save.storage import atomic, layout, names
 from hf_safe_save.verification.adapter import examine_plain_file
+from hf_safe_save.verification.resume_files import is_for_resuming
 
 # What a tokenizer or a processor saves, and the model card.
 _COMPANIONS = re.compile(

@@ -11,11 +11,11 @@ from hf_safe_save.checks.adapter_config import WRONG_CONFIG, AdapterConfig, chec
 from hf_safe_save.checks.keys import parse_key
 from hf_safe_save.checks.patterns import lost_orders
 from hf_safe_save.checks.subject import BaseHint
-from hf_safe_save.disk import names
-from hf_safe_save.disk.config_file import read_config
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, errors_in, note, sample, warning
+from hf_safe_save.formats.adapter_config import read_config
 from hf_safe_save.recovery.pieces import Piece
+from hf_safe_save.storage import names
 from hf_safe_save.verification.adapter import Examined
 
 

@@ -15,13 +15,14 @@ from typing import Any
 
 import numpy
 
-from hf_safe_save.disk import names
-from hf_safe_save.disk.digests import DigestRecord, arithmetic_fields
-from hf_safe_save.disk.tensor_files import open_tensors
-from hf_safe_save.disk.tensors import BITS, TensorInfo, adapter_digest, digest_of
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
+from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
+from hf_safe_save.formats.tensors import BITS, TensorInfo, adapter_digest
+from hf_safe_save.formats.weights import open_tensors
 from hf_safe_save.recovery.pieces import Piece, as_array, as_bytes, cast
+from hf_safe_save.storage import names
+from hf_safe_save.storage.atomic import digest_of
 
 _FACTOR = re.compile(r"(?P<layer>.*)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))")
 

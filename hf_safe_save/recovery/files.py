@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from hf_safe_save.disk import layout, names
-from hf_safe_save.disk.digests import read_record
-from hf_safe_save.disk.tensor_files import open_tensors
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code
+from hf_safe_save.formats.digests import read_record
 from hf_safe_save.formats.model_weights import tensors_of_state
+from hf_safe_save.formats.weights import open_tensors
 from hf_safe_save.recovery.pieces import Piece, Source, unusable
+from hf_safe_save.storage import layout, names
 
 Opener = Callable[[], Source]
 

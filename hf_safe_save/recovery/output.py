@@ -9,12 +9,12 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from hf_safe_save.disk import atomic, layout, names
-from hf_safe_save.disk.weights import stage_weights
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, errors_in
+from hf_safe_save.formats.safetensors import stage_weights
 from hf_safe_save.recovery.companions import copy_companions
 from hf_safe_save.recovery.search import Found
+from hf_safe_save.storage import atomic, layout, names
 from hf_safe_save.verification.adapter import verify_adapter
 
 

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from hf_safe_save.disk.digests import DigestRecord
-from hf_safe_save.disk.stored import StoredTensor
-from hf_safe_save.disk.tensors import BITS
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, Finding
+from hf_safe_save.formats.digests import DigestRecord
+from hf_safe_save.formats.tensors import BITS, StoredTensor
 
 _NUMPY_FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 

@@ -7,19 +7,19 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from hf_safe_save.disk import layout, names
-from hf_safe_save.disk.checkpoints import list_checkpoints
-from hf_safe_save.disk.digests import arithmetic_fields, read_record
-from hf_safe_save.disk.tensor_files import open_tensors
-from hf_safe_save.disk.tensors import adapter_digest
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note
+from hf_safe_save.formats.checkpoints import list_checkpoints
+from hf_safe_save.formats.digests import arithmetic_fields, read_record
+from hf_safe_save.formats.tensors import adapter_digest
+from hf_safe_save.formats.weights import open_tensors
 from hf_safe_save.recovery.assembly import Rebuilt
 from hf_safe_save.recovery.configs import given_config
 from hf_safe_save.recovery.conversion import converted, converted_record, described, read_initial
 from hf_safe_save.recovery.output import check_output, write_output
 from hf_safe_save.recovery.pieces import Piece
 from hf_safe_save.recovery.search import Begin, Found, Search
+from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import examine
 from hf_safe_save.verification.foreign import not_an_adapter, refuse_foreign
 from hf_safe_save.verification.nearby import run_of

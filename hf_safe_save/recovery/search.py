@@ -12,20 +12,20 @@ from hf_safe_save.checks import values
 from hf_safe_save.checks.adapter_config import WRONG_CONFIG, AdapterConfig
 from hf_safe_save.checks.keys import parse_key
 from hf_safe_save.checks.patterns import lost_orders, same_arithmetic
-from hf_safe_save.disk import layout, names
-from hf_safe_save.disk.checkpoints import step_of
-from hf_safe_save.disk.history import read_history
-from hf_safe_save.disk.tensors import check_names
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, Finding, Severity, error, errors_in, warning
+from hf_safe_save.formats.history import read_history
+from hf_safe_save.formats.tensors import check_names
 from hf_safe_save.recovery import configs, files
 from hf_safe_save.recovery.assembly import Goal, Rebuilt, assemble
 from hf_safe_save.recovery.configs import ChosenConfig
 from hf_safe_save.recovery.fsdp import fsdp_shards
 from hf_safe_save.recovery.pieces import Source, unusable
-from hf_safe_save.recovery.remains import Remains, changes_with_every_step, find_remains
+from hf_safe_save.recovery.salvage import Remains, changes_with_every_step, find_remains
 from hf_safe_save.recovery.selection import adapters_in, check_place, select
 from hf_safe_save.recovery.zero import zero_shards
+from hf_safe_save.storage import layout, names
+from hf_safe_save.storage.names import step_of
 from hf_safe_save.verification.adapter import Advance, Examined, examine, reported
 from hf_safe_save.verification.base_hint import find_base_hint
 from hf_safe_save.verification.nearby import Match, Place, places_near

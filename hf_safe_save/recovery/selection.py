@@ -10,7 +10,7 @@ from hf_safe_save.checks import methods
 from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.checks.keys import PREFIX, Key, parse_key
 from hf_safe_save.checks.subject import BaseHint
-from hf_safe_save.disk.value_head import are_of_a_head
+from hf_safe_save.formats.weights import are_of_a_head
 from hf_safe_save.recovery.pieces import Piece, Source, as_array, as_bytes, unusable
 
 # What a live model calls the tensors of prompt learning. The other methods save their encoder's output.

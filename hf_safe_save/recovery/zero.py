@@ -17,15 +17,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from hf_safe_save.disk import bounded_json, layout
-from hf_safe_save.disk.history import read_history
-from hf_safe_save.disk.inert_pickle import Named
-from hf_safe_save.disk.stored import StoredTensor
-from hf_safe_save.disk.tensors import BITS
-from hf_safe_save.disk.torch_file import MALFORMED, TorchFile, dimensions
 from hf_safe_save.findings import Code, Finding, sample, warning
+from hf_safe_save.formats import bounded_json
+from hf_safe_save.formats.history import read_history
+from hf_safe_save.formats.inert_pickle import Named
+from hf_safe_save.formats.tensors import BITS, StoredTensor
+from hf_safe_save.formats.torch_archive import MALFORMED, TorchFile, dimensions
 from hf_safe_save.recovery.files import Opener
 from hf_safe_save.recovery.pieces import Piece, Source, can_cast, cast, unusable
+from hf_safe_save.storage import layout
 
 _TAG = re.compile(r"global_step([0-9]+)")
 _OPTIMIZER_STATE = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]+)_mp_rank_00_optim_states\.pt")

@@ -11,16 +11,15 @@ from pathlib import Path
 from hf_safe_save.checks import rules, shapes, values
 from hf_safe_save.checks.adapter_config import AdapterConfig, check_fields
 from hf_safe_save.checks.subject import Subject
-from hf_safe_save.disk import layout, names
-from hf_safe_save.disk.config_file import read_config
-from hf_safe_save.disk.digests import DigestRecord, read_record
-from hf_safe_save.disk.scan import scan_stored
-from hf_safe_save.disk.stored import StoredTensor, failing_checksums
-from hf_safe_save.disk.tensor_files import open_tensors
-from hf_safe_save.disk.tensors import adapter_digest
-from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, Report, error, errors_in
+from hf_safe_save.formats.adapter_config import read_config
+from hf_safe_save.formats.digests import DigestRecord, read_record
+from hf_safe_save.formats.safetensors import weights_in
+from hf_safe_save.formats.scan import scan_stored
+from hf_safe_save.formats.tensors import StoredTensor, adapter_digest, failing_checksums
+from hf_safe_save.formats.weights import open_tensors
+from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.base_hint import find_base_hint
 
 Advance = Callable[[int], object]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from hf_safe_save.checks.adapter_config import WRONG_CONFIG
 from hf_safe_save.checks.patterns import lost_orders, same_arithmetic
-from hf_safe_save.disk import layout, names
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Severity
+from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import Examined, examine
 from hf_safe_save.verification.nearby import Match, places_near, run_of
 

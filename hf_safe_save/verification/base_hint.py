@@ -8,9 +8,10 @@ from pathlib import Path
 
 from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.checks.subject import BaseHint
-from hf_safe_save.disk import bounded_json, names
-from hf_safe_save.disk.config_file import read_object
 from hf_safe_save.errors import SafeSaveError
+from hf_safe_save.formats import bounded_json
+from hf_safe_save.formats.adapter_config import read_object
+from hf_safe_save.storage import names
 
 
 def find_base_hint(config: AdapterConfig) -> BaseHint:

@@ -17,9 +17,9 @@ from transformers.pytorch_utils import Conv1D
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.against_base import BaseModel, Shape, adapted_modules
 from hf_safe_save.checks.subject import BaseHint, Subject
-from hf_safe_save.disk import names
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
+from hf_safe_save.storage import names
 
 _AUTO_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",

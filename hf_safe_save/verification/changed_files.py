@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from hf_safe_save.disk import names
-from hf_safe_save.disk.resume_files import SavedFiles, is_for_resuming
 from hf_safe_save.findings import Code, Finding, note, sample, warning
+from hf_safe_save.storage import names
+from hf_safe_save.verification.resume_files import SavedFiles, is_for_resuming
 
 _OF_AN_ADAPTER = (names.WEIGHTS, names.PICKLED_WEIGHTS, names.CONFIG)
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_safe_save.checks import values
-from hf_safe_save.disk import layout, names
-from hf_safe_save.disk.history import History, read_history
-from hf_safe_save.disk.resume_files import SavedFiles, was_portable
-from hf_safe_save.disk.seal import SAVED, WRITING, read_seal
 from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note, warning
+from hf_safe_save.formats.history import History, read_history
+from hf_safe_save.formats.seal import SAVED, WRITING, read_seal
+from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import Advance, Examined, examine, examine_plain_file, reported
 from hf_safe_save.verification.changed_files import check_files
+from hf_safe_save.verification.resume_files import SavedFiles, was_portable
 from hf_safe_save.verification.status import CheckpointStatus, linked_outside, status_of
 from hf_safe_save.verification.walk import Unit
 
@@ -114,7 +114,7 @@ def _check_checkpoint(judged: Judged, files: SavedFiles, advance: Advance | None
     yield from check_files(files)
     yield from _check_value_head(files, advance)
     if was_portable(folder, seal):
-        from hf_safe_save.portable.check import check_portable
+        from hf_safe_save.verification.portable import check_portable
 
         yield from check_portable(folder, seal, advance)
 

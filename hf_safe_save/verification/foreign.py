@@ -7,12 +7,12 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from hf_safe_save.disk import bounded_json, layout, names
-from hf_safe_save.disk.config_file import read_config, read_object
-from hf_safe_save.disk.tensor_files import open_tensors
-from hf_safe_save.disk.value_head import are_of_a_head
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, Finding, error, sample
+from hf_safe_save.formats import bounded_json
+from hf_safe_save.formats.adapter_config import read_config, read_object
+from hf_safe_save.formats.weights import are_of_a_head, open_tensors
+from hf_safe_save.storage import layout, names
 
 # The files that other libraries write, and what each shows its folder to be.
 _KINDS = {

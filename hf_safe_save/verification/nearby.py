@@ -7,9 +7,9 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
-from hf_safe_save.disk import layout, names
-from hf_safe_save.disk.checkpoints import step_of
-from hf_safe_save.disk.history import read_history
+from hf_safe_save.formats.history import read_history
+from hf_safe_save.storage import layout, names
+from hf_safe_save.storage.names import step_of
 
 
 class Match(Enum):

@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from hf_safe_save.checks.patterns import same_arithmetic
-from hf_safe_save.disk import names
-from hf_safe_save.disk.digests import BaseRecord, DigestRecord
-from hf_safe_save.disk.stored import StoredTensor
-from hf_safe_save.disk.tensors import adapter_digest
-from hf_safe_save.disk.weights import read_digests
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, error, note
+from hf_safe_save.formats.digests import BaseRecord, DigestRecord
 from hf_safe_save.formats.fingerprint import mismatches
 from hf_safe_save.formats.model_weights import FLOATS, model_weights_in, stored_sample
+from hf_safe_save.formats.safetensors import read_digests
+from hf_safe_save.formats.tensors import StoredTensor, adapter_digest
+from hf_safe_save.storage import names
 from hf_safe_save.verification.base_hint import local_base
 
 

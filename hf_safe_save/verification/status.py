@@ -8,15 +8,14 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from hf_safe_save.checks.completeness import may_be_a_wrong_task
-from hf_safe_save.disk import layout, names
-from hf_safe_save.disk.header import read_header
-from hf_safe_save.disk.resume_files import SavedFiles, holds_backend_weights, resume_obstacles
-from hf_safe_save.disk.seal import SAVED, WRITING, Seal, read_seal
-from hf_safe_save.disk.value_head import are_of_a_head
-from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, errors_in, printable, sample
+from hf_safe_save.formats.safetensors import read_header, weights_in
+from hf_safe_save.formats.seal import SAVED, WRITING, Seal, read_seal
+from hf_safe_save.formats.weights import are_of_a_head
+from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import Examined, examine, examine_plain_file
+from hf_safe_save.verification.resume_files import SavedFiles, holds_backend_weights, resume_obstacles
 
 # The Trainer loads a wrapper's whole state from these, and sentence-transformers its numbered modules.
 _OTHER_WEIGHTS = re.compile(

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.subject import Subject
-from hf_safe_save.disk import layout
-from hf_safe_save.disk.config_file import read_object
-from hf_safe_save.disk.value_head import holds_only_a_head
 from hf_safe_save.findings import Code, Finding, warning
+from hf_safe_save.formats.adapter_config import read_object
+from hf_safe_save.formats.weights import holds_only_a_head
+from hf_safe_save.storage import layout
 from hf_safe_save.verification.base_hint import hint_in, local_base
 
 # The added tokens come first in tokenizer.json, before megabytes of vocabulary.

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from hf_safe_save.checks import rules
 from hf_safe_save.checks.against_base import check_against_base
 from hf_safe_save.checks.vllm import check_for_vllm
-from hf_safe_save.disk import layout, names
-from hf_safe_save.disk.history import read_history
-from hf_safe_save.disk.weights import weights_in
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, Report, Severity, note
+from hf_safe_save.formats.history import read_history
+from hf_safe_save.formats.safetensors import weights_in
+from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import Advance, Examined, examine, reported
 from hf_safe_save.verification.advice import advise
 from hf_safe_save.verification.checkpoint import Judged, check_successive, judge_unit

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hf_safe_save.disk import layout
 from hf_safe_save.findings import Code, Finding, Severity, warning
+from hf_safe_save.storage import layout
 from hf_safe_save.verification.foreign import not_an_adapter
 
 

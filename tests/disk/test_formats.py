@@ -10,9 +10,9 @@ import xxhash
 from safetensors import safe_open
 
 from hf_safe_save import SafeSaveError, latest_checkpoint, verify
-from hf_safe_save.disk.digests import read_record
-from hf_safe_save.disk.seal import read_seal
-from hf_safe_save.live import raw
+from hf_safe_save.distributed import host_memory
+from hf_safe_save.formats.digests import read_record
+from hf_safe_save.formats.seal import read_seal
 
 RUN = Path(__file__).parents[1] / "fixtures/checkpoint_v1"
 CHECKPOINT = RUN / "checkpoint-2"
@@ -67,6 +67,6 @@ def test_the_quick_look_at_values_agrees_with_isfinite(dtype):
         *map(float, ("inf", "-inf", "nan", "-nan")),
     ):
         tensor = torch.tensor([1.0, number, -1.0], dtype=torch.float64).to(dtype)
-        data, wide = raw.host_bytes(tensor), tensor.double()
-        assert raw.is_sound(data, dtype) == bool(wide.isfinite().all()), number
-        assert raw.is_sound(data, dtype, may_be_infinite=True) == (not wide.isnan().any()), number
+        data, wide = host_memory.host_bytes(tensor), tensor.double()
+        assert host_memory.is_sound(data, dtype) == bool(wide.isfinite().all()), number
+        assert host_memory.is_sound(data, dtype, may_be_infinite=True) == (not wide.isnan().any()), number

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_safe_save import SafeSaveError, latest_checkpoint, verify
-from hf_safe_save.disk.seal import Seal, SealedAdapter, read_seal, write_seal
-from hf_safe_save.disk.torch_file import fails_checksums
+from hf_safe_save.formats.seal import Seal, SealedAdapter, read_seal, write_seal
+from hf_safe_save.formats.torch_archive import fails_checksums
 
 CHECKPOINT = Path(__file__).parents[1] / "fixtures/checkpoint_v2/checkpoint-2"
 QUICK = settings(max_examples=40, derandomize=True, database=None, deadline=None)

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from hf_safe_save import SafeSaveError
-from hf_safe_save.disk import trainer_state
-from hf_safe_save.disk.trainer_state import load_trainer_state
+from hf_safe_save.formats import trainer_state
+from hf_safe_save.formats.trainer_state import load_trainer_state
 
 KEPT = ("step", "learning_rate", "grad_norm")
 

@@ -16,10 +16,10 @@ import transformers
 from safetensors.torch import load_file
 
 from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint, save_adapter, verify
-from hf_safe_save.distributed.link import default_link
+from hf_safe_save.distributed.coordinator import coordinate
+from hf_safe_save.distributed.store import default_link
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
-from hf_safe_save.live.meeting import meet
 from support import oracle, ranks
 from support.backends import cases, world_of
 from support.faults import failing
@@ -96,7 +96,7 @@ def test_ranks_with_different_adapters(base, tmp_path):
 
 
 def break_the_gather(model):
-    from hf_safe_save.live.buckets import Buckets
+    from hf_safe_save.distributed.gather import Buckets
 
     Buckets._pack = lambda *args: 1 / 0
 
@@ -373,11 +373,11 @@ def test_replicas_that_all_save_to_one_folder_without_rename(base, tmp_path):
 def test_a_rank_that_is_slow_to_hear_an_outcome_hears_it_although_the_leader_has_raised_since():
     def job():
         torch.distributed.init_process_group("gloo")
-        with meet("test", 30, "") as meeting:
-            if not meeting.leads:
+        with coordinate("test", 30, "") as coordinator:
+            if not coordinator.leads:
                 link, read = default_link(), default_link().read
                 link.read = lambda *args: (time.sleep(0.3), read(*args))[1]
-            meeting.from_leader(lambda: time.sleep(0.1))
+            coordinator.from_leader(lambda: time.sleep(0.1))
             raise fail(Code.RESTORED_WRONGLY, "All ranks conclude this from the outcome.")
 
     ranks.refused(2, job, "restored-wrongly")

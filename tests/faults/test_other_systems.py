@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint, repair, verify
-from hf_safe_save.disk import atomic
+from hf_safe_save.storage import atomic
 from support import oracle, ranks
 from support.damage import WEIGHTS
 from support.training import checkpoints, train
@@ -62,7 +62,7 @@ def follow_windows(patch):
     # As on Windows, shutil then removes by path, and folders cannot be swapped.
     patch.setattr("shutil._use_fd_functions", False)
     patch.setattr("shutil._rmtree_impl", shutil._rmtree_unsafe, raising=False)
-    patch.setattr("hf_safe_save.storage.folder_commit.sys", SimpleNamespace(platform="win32"))
+    patch.setattr("hf_safe_save.storage.atomic.sys", SimpleNamespace(platform="win32"))
     return synced
 
 

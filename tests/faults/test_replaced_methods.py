@@ -14,7 +14,7 @@ import transformers
 from safetensors.torch import save_file
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
-from hf_safe_save.trainer.replaced import overrides
+from hf_safe_save.integrations.transformers.patching import overrides
 from support import oracle, ranks
 from support.backends import assert_really_running
 from support.training import Trainer, build_trainer, checkpoints, on, own_slice

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
-from hf_safe_save.disk import checkpoints as listing
-from hf_safe_save.disk.seal import read_seal
-from hf_safe_save.storage import job_locks
+from hf_safe_save.formats import checkpoints as listing
+from hf_safe_save.formats.seal import read_seal
+from hf_safe_save.storage import locks
 from support import oracle, ranks
 from support.faults import failing
 from support.training import checkpoints, on, train
@@ -120,7 +120,7 @@ def test_a_job_that_was_killed_in_its_save_is_no_second_job_nor_is_the_same_proc
 @pytest.mark.parametrize("refusal", [errno.EAGAIN, errno.ENOLCK])
 def test_locks_that_outlive_their_job_or_do_not_work_block_nothing(base, tmp_path, refusal):
     """As on NFS after a machine has crashed, and on a mount without locks."""
-    job_locks.lock_file(tmp_path, "dead").write_text("process 1 on a machine that is gone")
+    locks.lock_file(tmp_path, "dead").write_text("process 1 on a machine that is gone")
 
     def restart():
         failing(fcntl, "lockf", refusal)
@@ -144,13 +144,13 @@ def test_the_locks_of_windows(tmp_path, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(LK_NBLCK="without waiting", locking=locking))
     monkeypatch.setitem(sys.modules, "fcntl", None)
-    monkeypatch.setattr(job_locks, "sys", SimpleNamespace(platform="win32"))
-    job_locks.announce(tmp_path, "run")
-    assert job_locks.running_jobs(tmp_path) == {}
+    monkeypatch.setattr(locks, "sys", SimpleNamespace(platform="win32"))
+    locks.announce(tmp_path, "run")
+    assert locks.running_jobs(tmp_path) == {}
     with monkeypatch.context() as another_process:
-        another_process.setattr(job_locks, "_HELD", {})
-        assert list(job_locks.running_jobs(tmp_path)) == ["run"]
-    job_locks.withdraw("run")
+        another_process.setattr(locks, "_HELD", {})
+        assert list(locks.running_jobs(tmp_path)) == ["run"]
+    locks.withdraw("run")
     assert not list(tmp_path.iterdir())
 
 

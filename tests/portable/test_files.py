@@ -36,7 +36,7 @@ def test_it_is_safetensors_and_json_under_the_seal_and_no_larger_than_the_state(
 
 def test_above_the_limit_it_is_split_into_files(base, tmp_path, unbroken):
     def job():
-        from hf_safe_save.portable import save
+        from hf_safe_save.optimizer import save
 
         save.MAX_FILE_BYTES = 3000
         return portable.finish("zero2", base, tmp_path)
@@ -148,7 +148,7 @@ def test_the_fixture_of_version_1_verifies_and_resumes(base, tmp_path):
 def test_checking_them_imports_no_torch(unbroken):
     code = (
         "import sys, hf_safe_save; assert hf_safe_save.verify(sys.argv[1]).ok;"
-        "assert 'hf_safe_save.portable.check' in sys.modules and 'torch' not in sys.modules"
+        "assert 'hf_safe_save.verification.portable' in sys.modules and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, unbroken("single").halfway], cwd=ROOT, check=True)
 

@@ -178,7 +178,7 @@ def test_they_stand_in_for_the_backends_own_files_and_are_skipped_if_both_are_lo
 
 def test_a_full_disk_fails_the_checkpoint_on_every_rank_and_keeps_the_last(base, tmp_path):
     def job():
-        from hf_safe_save.disk.atomic import Transaction
+        from hf_safe_save.storage.atomic import Transaction
 
         stage = Transaction.stage
 
@@ -196,7 +196,7 @@ def test_a_full_disk_fails_the_checkpoint_on_every_rank_and_keeps_the_last(base,
 
 @pytest.mark.core
 def test_the_private_names_that_it_relies_on_are_there():
-    from hf_safe_save.portable.takeover import loading_methods
+    from hf_safe_save.integrations.transformers.takeover import loading_methods
 
     assert len(loading_methods()) == 1
     for name in ("_inner_training_loop", "_load_optimizer_and_scheduler", "_load_rng_state"):

@@ -15,20 +15,6 @@ from support.backends import needs_newest
 ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests/fixtures/checkpoint_v1/checkpoint-2"
 
-# Each may import those on its own line and above.
-LAYERS = [
-    ["findings"],
-    ["errors"],
-    ["log"],
-    ["disk", "storage", "formats"],
-    ["checks"],
-    ["verification"],
-    ["latest"],
-    ["recovery"],
-    ["live", "distributed", "adapter"],
-    ["checkpointing", "trainer"],
-]
-
 
 def test_the_public_names():
     names = [
@@ -43,22 +29,6 @@ def test_the_public_names():
     ]
     assert hf_safe_save.__all__ == names
     assert all(callable(getattr(hf_safe_save, name)) for name in names)
-
-
-def test_imports_go_one_way():
-    allowed = set()
-    for layer in LAYERS:
-        allowed.update(layer)
-        for path in (p for name in layer for p in _files_of(ROOT / "hf_safe_save" / name)):
-            modules = [
-                node.module for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)
-            ]
-            used = {module.split(".")[1] for module in modules if module.startswith("hf_safe_save.")}
-            assert used <= allowed, path
-
-
-def _files_of(home):
-    return [*home.rglob("*.py"), *home.parent.glob(f"{home.name}.py")]
 
 
 def test_our_modules_never_import_deepspeed_at_the_top():

@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import save_file
 
 from hf_safe_save import SafeSaveError, repair, verify
-from hf_safe_save.disk import atomic
 from hf_safe_save.recovery.pieces import cast
+from hf_safe_save.storage import atomic
 from support import damage, oracle
 from support.damage import CONFIG, PICKLED, Q0, WEIGHTS, codes, told
 from support.stock_methods import METHODS, method_model

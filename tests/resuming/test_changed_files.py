@@ -13,8 +13,9 @@ import xxhash
 from safetensors.torch import save_file
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
-from hf_safe_save.disk import atomic, resume_files
-from hf_safe_save.disk.seal import read_seal
+from hf_safe_save.formats.seal import read_seal
+from hf_safe_save.storage import atomic
+from hf_safe_save.verification import resume_files
 from support import oracle, ranks
 from support.backends import needs_newest, world_of
 from support.damage import codes, flip_bit, told

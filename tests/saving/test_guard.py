@@ -17,7 +17,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
-from hf_safe_save.trainer.guard.trainer import RELIED_ON
+from hf_safe_save.integrations.transformers.trainer import RELIED_ON
 from support import oracle, ranks
 from support.backends import cases, world_of
 from support.models import token_rows

@@ -12,15 +12,15 @@ import torch
 import torch.distributed as dist
 
 from hf_safe_save import SafeSaveError
-from hf_safe_save.distributed.link import default_link, waiting_turns
-from hf_safe_save.live import gathered_elsewhere
-from hf_safe_save.live.meeting import meet
+from hf_safe_save.distributed import gathered_elsewhere
+from hf_safe_save.distributed.coordinator import coordinate
+from hf_safe_save.distributed.store import default_link, waiting_turns
 from support import ranks
 
 
 def add_up(rounds=1, purpose="test", timeout=20):
-    with meet(purpose, timeout, "") as meeting:
-        return [meeting.decide(ranks.rank, sum) for _ in range(rounds)][-1]
+    with coordinate(purpose, timeout, "") as coordinator:
+        return [coordinator.decide(ranks.rank, sum) for _ in range(rounds)][-1]
 
 
 def count_requests():
@@ -41,14 +41,14 @@ def test_requests_follow_neither_the_number_of_ranks_nor_its_square(late):
     def job():
         dist.init_process_group("gloo")
         requests = count_requests()
-        with meet("test", 30, "") as meeting:
+        with coordinate("test", 30, "") as coordinator:
             requests.clear()
             for _ in range(10):
-                meeting.agree(lambda: None)
+                coordinator.agree(lambda: None)
             prompt = requests.total() / 10
             requests.clear()
             started = time.monotonic()
-            meeting.agree(lambda: time.sleep(1.2 * (ranks.rank() == late)))
+            coordinator.agree(lambda: time.sleep(1.2 * (ranks.rank() == late)))
             return prompt, requests.total() / (time.monotonic() - started)
 
     for prompt, each_second in (outcome.value for outcome in ranks.run(8, job)):
@@ -62,8 +62,8 @@ def test_the_store_does_not_grow_over_a_run():
         sizes = []
         for _ in range(12):
             add_up(3)
-            with contextlib.suppress(SafeSaveError), meet("test", 20, "") as meeting:
-                meeting.agree(lambda: 1 / ranks.rank())
+            with contextlib.suppress(SafeSaveError), coordinate("test", 20, "") as coordinator:
+                coordinator.agree(lambda: 1 / ranks.rank())
             gathered_elsewhere.saved_by_first_rank("save", 20, "") or gathered_elsewhere.leave_note()
             dist.barrier()
             sizes.append(default_link().store.num_keys())
@@ -81,8 +81,8 @@ def test_a_rank_without_its_own_connection_polls_beside_those_that_wait():
             dist.TCPStore.__init__ = lambda *args, **options: torch.empty(-1)
         default_link().connecting.join()
         requests = count_requests()
-        with meet("test", 20, "") as meeting:
-            answer = meeting.from_leader(lambda: time.sleep(0.2) or "late")
+        with coordinate("test", 20, "") as coordinator:
+            answer = coordinator.from_leader(lambda: time.sleep(0.2) or "late")
         return answer, requests["check"] > 10
 
     assert [outcome.value for outcome in ranks.run(3, job)][1:] == [("late", True), ("late", False)]
@@ -136,10 +136,10 @@ def test_ctrl_c_ends_a_wait_and_the_others_hear_of_it(interrupted):
     def job():
         dist.init_process_group("gloo")
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        with meet("test", 60, "") as meeting:
+        with coordinate("test", 60, "") as coordinator:
             signal.setitimer(signal.ITIMER_REAL, 0.1 * (ranks.rank() == interrupted))
-            meeting.agree(lambda: time.sleep(0.4 * (ranks.rank() != interrupted)))
-            meeting.agree(lambda: None)
+            coordinator.agree(lambda: time.sleep(0.4 * (ranks.rank() != interrupted)))
+            coordinator.agree(lambda: None)
 
     outcomes = ranks.launch(2, job, limit=30)
     assert outcomes[interrupted].error_type == "KeyboardInterrupt"
@@ -190,15 +190,15 @@ def test_a_restart_does_not_meet_the_keys_of_a_half_finished_save(attempt, where
         add_up()
         die_soon()
         time.sleep(9 * (ranks.rank() == 1 and where == "roll call"))
-        with meet("test", 20, "") as meeting:
-            meeting.decide(lambda: time.sleep(9 * (ranks.rank() == 1)) or 100, sum)
+        with coordinate("test", 20, "") as coordinator:
+            coordinator.decide(lambda: time.sleep(9 * (ranks.rank() == 1)) or 100, sum)
 
     def again():
         time.sleep(0.3 * (ranks.rank() == late))
         came = time.monotonic()
-        with meet("test", 10, "") as meeting:
+        with coordinate("test", 10, "") as coordinator:
             entered = time.monotonic()
-            return entered > meeting.decide(lambda: came, max), meeting.decide(ranks.rank, sum)
+            return entered > coordinator.decide(lambda: came, max), coordinator.decide(ranks.rank, sum)
 
     assert {outcome.ending for outcome in attempt(4, dies)} == {"killed"}
     assert [outcome.value for outcome in attempt(3, again)] == [(True, 3)] * 3

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 
 import hf_safe_save
-from hf_safe_save.distributed.link import waiting_turns
-from hf_safe_save.live import broadcast, buckets, raw
-from hf_safe_save.live.backends.held import Held, Region, flat_region
-from hf_safe_save.live.gather import Gather
-from hf_safe_save.live.meeting import meet
+from hf_safe_save.distributed import gather, host_memory
+from hf_safe_save.distributed.coordinator import coordinate
+from hf_safe_save.distributed.gather import Gather
+from hf_safe_save.distributed.shards import LocalShard, Region, flat_region
+from hf_safe_save.distributed.store import waiting_turns
 from support import ranks, strict_device
 
 TYPES = (torch.uint8, torch.bool, torch.bfloat16, torch.float32, torch.float64, torch.complex128)
@@ -28,7 +28,7 @@ def cut_at_random(choice, world):
     shape, dtype = tuple(choice.choices([0, 1, 2, 5, 11, 11], k=choice.randint(1, 3))), choice.choice(TYPES)
     count = math.prod(shape)
     data = np.frombuffer(choice.randbytes(count * dtype.itemsize), np.uint8)
-    whole = raw.as_tensor(data % (2 if dtype is torch.bool else 255), dtype, shape)
+    whole = host_memory.as_tensor(data % (2 if dtype is torch.bool else 255), dtype, shape)
     groups = choice.choice([[range(world)], [(0, 1), (2, 3)], [(2, 0), (3, 1)], [(r,) for r in range(world)]])
     (peers,) = (tuple(group) for group in groups if ranks.rank() in group)
     axis = choice.choice([None, *range(len(shape))])
@@ -44,7 +44,7 @@ def cut_at_random(choice, world):
 
     own = region(peers.index(ranks.rank()))
     local = strict_device.on_device(whole.view(own.frame)[own.index])
-    return whole, Held(shape, dtype, True, local, peers, region, scattered=bool(axis))
+    return whole, LocalShard(shape, dtype, True, local, peers, region, scattered=bool(axis))
 
 
 def test_any_layout_arrives_bit_for_bit():
@@ -52,18 +52,18 @@ def test_any_layout_arrives_bit_for_bit():
         dist.init_process_group("gloo")
         strict_device.install()
         choice = random.Random(0)
-        for buckets.LARGEST_BUCKET in (500, 1000, 4096, 10**6):
+        for gather.LARGEST_BUCKET in (500, 1000, 4096, 10**6):
             drawn = {str(n): cut_at_random(choice, 4) for n in range(20)}
             held, writers = {n: h for n, (_, h) in drawn.items()}, choice.sample(range(4), 2)
-            expected = {name: raw.host_bytes(whole).tobytes() for name, (whole, _) in drawn.items()}
-            gather = Gather(held, ranks.rank(), ranks.rank() in writers)
-            gather.run(writers)
-            found = {name: data.tobytes() for name, data in gather.finish().items()}
+            expected = {name: host_memory.host_bytes(whole).tobytes() for name, (whole, _) in drawn.items()}
+            gathering = Gather(held, ranks.rank(), ranks.rank() in writers)
+            gathering.run(writers)
+            found = {name: data.tobytes() for name, data in gathering.finish().items()}
             assert found == (expected if ranks.rank() in writers else {})
-            with meet("test", 30, "") as meeting:
-                values = {name: whole for name, (whole, _) in drawn.items() if meeting.leads}
-                handed = broadcast.from_leader(meeting, held, values)
-                assert {name: raw.host_bytes(value).tobytes() for name, value in handed} == expected
+            with coordinate("test", 30, "") as coordinator:
+                values = {name: whole for name, (whole, _) in drawn.items() if coordinator.leads}
+                handed = gather.from_leader(coordinator, held, values)
+                assert {name: host_memory.host_bytes(value).tobytes() for name, value in handed} == expected
 
     ranks.run(4, job)
 
@@ -75,7 +75,7 @@ def test_a_large_tensor_takes_one_bucket_of_device_memory_and_gives_it_back(offl
         runtime, half = strict_device.install(offloaded=offloaded), 36_000_000
         local = runtime.live(torch.full((1, half), ranks.rank() + 1, dtype=torch.uint8))
         region = functools.partial(Region, (2, half), shape=(1, half))
-        held = Held((2, half), torch.uint8, True, local, (0, 1), lambda p: region((slice(p, p + 1),)))
+        held = LocalShard((2, half), torch.uint8, True, local, (0, 1), lambda p: region((slice(p, p + 1),)))
         gather = Gather({"rows": held}, ranks.rank(), ranks.rank() == 0)
         gather.run([0])
         for data in gather.finish().values():
@@ -87,8 +87,8 @@ def test_a_large_tensor_takes_one_bucket_of_device_memory_and_gives_it_back(offl
         return runtime.peak_memory, runtime.memory
 
     for outcome in ranks.run(2, job):
-        assert outcome.value == (buckets.LARGEST_BUCKET, 0)
-    assert buckets.LARGEST_BUCKET <= 64_000_000
+        assert outcome.value == (gather.LARGEST_BUCKET, 0)
+    assert gather.LARGEST_BUCKET <= 64_000_000
 
 
 def test_the_package_has_no_pairwise_operation_and_no_copy_that_does_not_block():

@@ -9,8 +9,8 @@ import torch.distributed as dist
 import transformers
 
 from hf_safe_save import SafeAdapterSave, SafeSaveError, save_adapter
+from hf_safe_save.distributed import gather
 from hf_safe_save.distributed.devices import collective_device
-from hf_safe_save.live import buckets
 from support import oracle, ranks
 from support.backends import cases, needs_newest, world_of
 from support.models import save_tiny_llama
@@ -60,7 +60,7 @@ def test_layout(base, tmp_path, layout):
             ranks.become_a_world_of_one()
         load = {"use_cache": False}
         trainer = train(backend, base, tmp_path, [SafeAdapterSave()], adapt=uneven, load=load, **options)
-        buckets.LARGEST_BUCKET = 5000
+        gather.LARGEST_BUCKET = 5000
         trainer.save_model(tmp_path / "in-pieces")
         return oracle.observe(trainer)
 
@@ -115,7 +115,7 @@ def test_layouts_on_a_mesh(base, tmp_path, layout):
         # Ranks 0 and 3 are in different replicas, so each collects from its own.
         save_adapter(model, tmp_path / str(ranks.rank()), is_main_process=ranks.rank() in (0, 3))
         # Smaller than any of the tensors.
-        buckets.LARGEST_BUCKET = 150
+        gather.LARGEST_BUCKET = 150
         save_adapter(model, tmp_path / "in-pieces")
         if layout == "fsdp2-hybrid":
             if ranks.rank() == 2:
@@ -161,7 +161,7 @@ def test_collectives_do_not_grow_with_the_layers_and_carry_the_adapter_alone(tmp
 @pytest.mark.parametrize("bucket", [1024, 256], ids=["two-tensors", "half-a-tensor"])
 def test_no_collective_moves_more_than_a_bucket_and_only_the_writer_holds_the_adapter(base, tmp_path, bucket):
     def job():
-        buckets.LARGEST_BUCKET = bucket
+        gather.LARGEST_BUCKET = bucket
         trainer = build_trainer(
             "zero3", base, tmp_path, [SafeAdapterSave()], adapt=lambda m: lora(m, init_lora_weights=False)
         )

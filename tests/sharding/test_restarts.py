@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from hf_safe_save.live.meeting import meet
+from hf_safe_save.distributed.coordinator import coordinate
 
 ROOT = Path(__file__).parents[2]
 
@@ -99,8 +99,8 @@ def work(scenario, node, folder):
         # Only the first node answers the roll call. After the restart, it is the last to come.
         time.sleep(3 * (is_restarted == (node == "0")))
         step()
-    with meet("checkpoint", 60, "") as meeting:
-        answers = meeting.decide(step, list)
+    with coordinate("checkpoint", 60, "") as coordinator:
+        answers = coordinator.decide(step, list)
     result = {"restarts": os.environ["TORCHELASTIC_RESTART_COUNT"], "answers": answers}
     (folder / f"result{node}").write_text(json.dumps(result))
 

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from hf_safe_save import SafeAdapterSave
-from hf_safe_save.distributed.link import default_link
+from hf_safe_save.distributed.store import default_link
 from support import ranks
 from support.backends import needs_newest
 from support.training import on, train

@@ -5,9 +5,9 @@ import torch
 import torch.distributed as dist
 
 from hf_safe_save import SafeAdapterSave
-from hf_safe_save.live import buckets, replicas
-from hf_safe_save.live.backends.held import whole
-from hf_safe_save.live.meeting import meet
+from hf_safe_save.distributed import gather, replicas
+from hf_safe_save.distributed.coordinator import coordinate
+from hf_safe_save.distributed.shards import whole
 from support import oracle, ranks, strict_device
 from support.training import checkpoints, on, own_slice, train
 
@@ -57,7 +57,7 @@ def test_what_counts_as_rounding():
     def job():
         dist.init_process_group("gloo")
         strict_device.install()
-        buckets.LARGEST_BUCKET = 256
+        gather.LARGEST_BUCKET = 256
         torch.manual_seed(0)
         values, tensors = torch.randn(100).index_fill(0, torch.tensor(0), 0), {}
         for dtype in types:
@@ -67,8 +67,8 @@ def test_what_counts_as_rounding():
         tensors["integers"] = torch.tensor([2**40 + (ranks.rank() == 2)])
         tensors["masked"] = torch.tensor([-torch.inf, 1.0 + (ranks.rank() == 2)])
         held = {n: whole(strict_device.on_device(t), True, ranks.rank()) for n, t in tensors.items()}
-        with meet("test", 30, "") as meeting:
-            return replicas.compare(meeting, held)
+        with coordinate("test", 30, "") as coordinator:
+            return replicas.compare(coordinator, held)
 
     expected = {f"{name}, {dtype}": kind for dtype in types for name, (kind, _) in CHANGES.items() if kind}
     expected.update(integers="drift", masked="drift")

@@ -5,8 +5,7 @@ import torch
 import torch.distributed as dist
 
 from hf_safe_save import SafeAdapterSave
-from hf_safe_save.distributed import devices
-from hf_safe_save.live import raw
+from hf_safe_save.distributed import devices, host_memory
 from support import oracle, portable, ranks, strict_device
 from support.backends import needs_newest, world_of
 from support.training import p_tuning, train
@@ -87,7 +86,7 @@ def test_the_harness_catches_planted_faults():
             assert copy.isnan().all()
         runtime.synchronize(tensor.device)
         assert copy.sum() == 16
-        assert raw.as_tensor(raw.host_bytes(tensor), torch.float32, (16,)).sum() == 16
+        assert host_memory.as_tensor(host_memory.host_bytes(tensor), torch.float32, (16,)).sum() == 16
 
         in_the_product = {"__name__": "hf_safe_save.planted", "dist": dist}
         faults = {

@@ -89,14 +89,15 @@ def write_state(folder, step, rate=None):
 
 def add_digests(folder, **fields):
     """Writes the file again as a protected save would have."""
-    from hf_safe_save.disk import atomic, digests, weights
-    from hf_safe_save.disk.tensors import adapter_digest
+    from hf_safe_save.formats import digests, safetensors
+    from hf_safe_save.formats.tensors import adapter_digest
+    from hf_safe_save.storage import atomic
 
-    infos = tuple(weights.read_digests(folder / WEIGHTS).tensors)
+    infos = tuple(safetensors.read_digests(folder / WEIGHTS).tensors)
     data = {k: v.reshape(-1).view(torch.uint8).numpy().tobytes() for k, v in tensors_in(folder).items()}
     config = digests.arithmetic_fields(json.loads((folder / CONFIG).read_text()))
     with atomic.Transaction() as transaction:
-        weights.stage_weights(
+        safetensors.stage_weights(
             transaction, folder / WEIGHTS, digests.DigestRecord(infos, config, **fields), data
         )
         transaction.commit()
@@ -104,7 +105,7 @@ def add_digests(folder, **fields):
 
 
 def add_seal(folder, digest, state="complete", inside="."):
-    from hf_safe_save.disk import seal
+    from hf_safe_save.formats import seal
 
     adapters = (seal.SealedAdapter("default", inside, digest, digest),)
     files = seal.sync_files(folder)

@@ -5,8 +5,8 @@ import shutil
 import torch
 
 from hf_safe_save import latest_checkpoint, repair, verify
-from hf_safe_save.disk.digests import BaseRecord
 from hf_safe_save.findings import Code, warning
+from hf_safe_save.formats.digests import BaseRecord
 from hf_safe_save.verification.adapter import examine
 from support import damage
 from support.damage import WEIGHTS, codes, told

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_safe_save.disk import bounded_json, inert_pickle, tensors, trainer_state
+from hf_safe_save.formats import bounded_json, inert_pickle, tensors, trainer_state
 from support import damage
 from support.damage import CONFIG, PICKLED, WEIGHTS
 

@@ -16,11 +16,11 @@ from safetensors.torch import save_file
 
 from hf_safe_save import SafeSaveError, repair, verify
 from hf_safe_save.checks import adapter_config
-from hf_safe_save.disk import inert_pickle
-from hf_safe_save.disk.scan import scan
-from hf_safe_save.disk.tensor_files import open_tensors
-from hf_safe_save.disk.tensors import FROM_TORCH, TensorInfo
 from hf_safe_save.findings import Code
+from hf_safe_save.formats import inert_pickle
+from hf_safe_save.formats.scan import scan
+from hf_safe_save.formats.tensors import FROM_TORCH, TensorInfo
+from hf_safe_save.formats.weights import open_tensors
 from support import damage
 from support.damage import CONFIG, PICKLED, Q0, WEIGHTS, codes
 

@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 
 from hf_safe_save import SafeSaveError, repair, verify
 from hf_safe_save.adapter import sampling
-from hf_safe_save.disk.digests import BaseRecord, DigestRecord, read_record
+from hf_safe_save.distributed.shards import LocalShard, Region, flat_region
 from hf_safe_save.findings import Code, Finding, Severity
+from hf_safe_save.formats.digests import BaseRecord, DigestRecord, read_record
 from hf_safe_save.formats.fingerprint import fingerprint_of, mismatches
-from hf_safe_save.live.backends.held import Held, Region, flat_region
 from support import oracle
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/digests_v2"
@@ -86,7 +86,7 @@ def test_the_ranks_shares_make_up_the_sample(shape, world, layout):
     parts = []
     for rank in range(world):
         local = torch.from_numpy(weight.numpy().reshape(region(rank).frame)[region(rank).index])
-        held = Held(shape, weight.dtype, False, local, tuple(range(world)), region)
+        held = LocalShard(shape, weight.dtype, False, local, tuple(range(world)), region)
         if share := sampling.share_of(held, rank):
             parts.append(sampling.encode(share, sampling.read_shares({"w": (held, share)})["w"]))
     assert np.array_equal(sampling.joined(shape, parts).values, sampling.sample_of(weight).values)

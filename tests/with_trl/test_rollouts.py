@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from hf_safe_save import SafeSaveError
+from hf_safe_save.distributed import gather
 from hf_safe_save.integrations.trl import save_rollouts
-from hf_safe_save.live import buckets
 from support import ranks
 
 datasets = pytest.importorskip("datasets")
@@ -42,7 +42,7 @@ def rows_of(rank, count):
 def test_ranks_with_any_number_of_rows_of_any_length(tmp_path, monkeypatch):
     counts = [0, 5, 1, 40]
     # So that it takes several collectives.
-    monkeypatch.setattr(buckets, "LARGEST_BUCKET", 4000)
+    monkeypatch.setattr(gather, "LARGEST_BUCKET", 4000)
 
     def save(rank):
         columns = rows_of(rank, counts[rank])

@@ -11,11 +11,11 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from hf_safe_save.disk import atomic, names
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.integrations.llamafactory.config import KEY, callback_for, read_config
 from hf_safe_save.log import logger
+from hf_safe_save.storage import atomic, names
 
 _USAGE = f"""usage: hf-safe-save llamafactory train CONFIG.yaml [key=value ...]
 

@@ -10,7 +10,7 @@ from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 
 if TYPE_CHECKING:
-    from hf_safe_save.trainer.callback import SafeAdapterSave
+    from hf_safe_save.integrations.transformers.callback import SafeAdapterSave
 
 KEY = "safe_adapter_save"
 
@@ -43,7 +43,7 @@ def callback_for(setting: object) -> SafeAdapterSave | None:
     options = {} if setting is True or setting is None else setting
     if not isinstance(options, dict):
         raise fail(Code.BAD_ARGUMENT, f"{KEY} must be a mapping of options, true or false, not {setting!r}.")
-    from hf_safe_save.trainer.callback import SafeAdapterSave
+    from hf_safe_save.integrations.transformers.callback import SafeAdapterSave
 
     known = list(inspect.signature(SafeAdapterSave).parameters)
     if unknown := [str(name) for name in options if name not in known]:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from hf_safe_save.disk import atomic, names
-from hf_safe_save.disk.seal import COMPLETE, OF_A_RUN, Seal, SealedAdapter, trained_digests, write_seal
+from hf_safe_save.checkpointing.checkpoint import library_versions
+from hf_safe_save.checkpointing.confirm import adapter_home
+from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.errors import failure
 from hf_safe_save.findings import errors_in
-from hf_safe_save.trainer.checkpoint import library_versions
-from hf_safe_save.trainer.confirm import adapter_home
-from hf_safe_save.trainer.run import Run
+from hf_safe_save.formats.seal import COMPLETE, OF_A_RUN, Seal, SealedAdapter, trained_digests, write_seal
+from hf_safe_save.storage import atomic, names
 from hf_safe_save.verification.adapter import examine
 
 
-def unseal_output(run: Run) -> None:
+def unseal_output(run: RunContext) -> None:
     """Until the new seal, the folder is judged by its contents: an earlier adapter may still be sound."""
     Path(run.args.output_dir, names.SEAL).unlink(missing_ok=True)
 
 
-def seal_output(run: Run) -> None:
+def seal_output(run: RunContext) -> None:
     """The adapters were proven when they were written, and are now read against their own digests."""
     directory, adapters = Path(run.args.output_dir), []
     files = {path for path in directory.iterdir() if path.is_file()}

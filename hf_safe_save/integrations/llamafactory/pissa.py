@@ -8,14 +8,14 @@ from typing import Any
 from peft import PeftModel
 from transformers import TrainerCallback
 
-from hf_safe_save.disk import atomic, layout, names
-from hf_safe_save.disk.weights import weights_in
+from hf_safe_save.adapter.save import Request, save
+from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
+from hf_safe_save.formats.safetensors import weights_in
 from hf_safe_save.integrations.llamafactory.workflow import calling_run
-from hf_safe_save.live.save import Request, save
-from hf_safe_save.trainer.callers import resumed_from
-from hf_safe_save.trainer.run import Run
+from hf_safe_save.integrations.transformers.callers import resumed_from
+from hf_safe_save.storage import atomic, layout, names
 
 _INITIAL, _BACKUP, _CONVERTED = "pissa_init", "pissa_backup", "pissa_converted"
 
@@ -30,8 +30,10 @@ class PissaOnEveryRank(TrainerCallback):  # type: ignore[misc]
             _save_as_plain(run, _INITIAL)
             return None
         checkpoint = resumed_from(run.trainer)
-        with run.meet("pissa") as meeting:
-            meeting.in_turn(run.writes, lambda: _keep_initial(Path(args.output_dir, _INITIAL), checkpoint))
+        with run.coordinate("pissa") as coordinator:
+            coordinator.in_turn(
+                run.writes, lambda: _keep_initial(Path(args.output_dir, _INITIAL), checkpoint)
+            )
         return None
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
@@ -42,7 +44,7 @@ class PissaOnEveryRank(TrainerCallback):  # type: ignore[misc]
         return None
 
 
-def _pissa_run(args: Any, kwargs: dict[str, Any]) -> Run | None:
+def _pissa_run(args: Any, kwargs: dict[str, Any]) -> RunContext | None:
     return calling_run(args) if isinstance(kwargs.get("model"), PeftModel) else None
 
 
@@ -63,9 +65,9 @@ def _keep_initial(folder: Path, checkpoint: Path | None) -> None:
         raise fail(Code.WEIGHTS_MISSING, message, file=folder)
 
 
-def _save_as_plain(run: Run, name: str) -> None:
+def _save_as_plain(run: RunContext, name: str) -> None:
     """With a config that does not decompose the base again when it is loaded."""
-    config = run.targets[0].host.model.peft_config["default"]
+    config = run.targets[0].root.model.peft_config["default"]
     method, config.init_lora_weights = config.init_lora_weights, True
     try:
         _save(run, name)
@@ -73,13 +75,13 @@ def _save_as_plain(run: Run, name: str) -> None:
         config.init_lora_weights = method
 
 
-def _save(run: Run, name: str, initial: Path | None = None) -> None:
+def _save(run: RunContext, name: str, initial: Path | None = None) -> None:
     request = Request(
         Path(run.args.output_dir, name),
         is_main_process=run.writes,
         safe_serialization=getattr(run.args, "save_safetensors", True),
         initial_adapter=initial,
     )
-    host, contents, each_node = run.targets[0].host, run.options.contents, run.args.save_on_each_node
-    with run.meet("pissa") as meeting:
-        meeting.agree(lambda: save(host, request, contents, run.timeout, each_node=each_node))
+    root, contents, each_node = run.targets[0].root, run.options.contents, run.args.save_on_each_node
+    with run.coordinate("pissa") as coordinator:
+        coordinator.agree(lambda: save(root, request, contents, run.timeout, each_node=each_node))

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from hf_safe_save.disk.resume_files import holds_backend_weights
+from hf_safe_save.adapter.restore import assign
+from hf_safe_save.adapter.write import load_tensors
+from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.checkpointing.restore import load_adapters
+from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, errors_in
 from hf_safe_save.integrations.llamafactory.value_head import HEAD_FILES, live_head
 from hf_safe_save.integrations.llamafactory.workflow import chose_checkpoint_itself
-from hf_safe_save.live.meeting import Meeting
-from hf_safe_save.live.restore import assign
-from hf_safe_save.live.write import load_tensors
-from hf_safe_save.trainer.callers import resumed_from
-from hf_safe_save.trainer.guard.trainer import protected_run
-from hf_safe_save.trainer.restored import load_adapters
-from hf_safe_save.trainer.run import Run
+from hf_safe_save.integrations.transformers.callers import resumed_from
+from hf_safe_save.integrations.transformers.trainer import protected_run
 from hf_safe_save.verification.adapter import examine_plain_file
+from hf_safe_save.verification.resume_files import holds_backend_weights
 
 
 class ResumingNewest(Trainer):  # type: ignore[misc]
@@ -41,13 +41,13 @@ class ResumingWithValueHead(ResumingNewest):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         """The Trainer would look for the wrapper's state, in the file that LLaMA-Factory has split."""
         run, checkpoint = protected_run(self), Path(resume_from_checkpoint)
-        if not run or self.is_fsdp_enabled or not Meeting().agree(lambda: load_adapters(run, checkpoint)):
+        if not run or self.is_fsdp_enabled or not Coordinator().agree(lambda: load_adapters(run, checkpoint)):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
 
-def prepare_to_resume(run: Run) -> None:
+def prepare_to_resume(run: RunContext) -> None:
     """Every rank calls this before the backend loads a checkpoint, and again once it has."""
-    wrapper: Any = run.targets[0].host.ancestors[-1]
+    wrapper: Any = run.targets[0].root.ancestors[-1]
     if _forgive_missing_keys not in wrapper._load_state_dict_post_hooks.values():
         wrapper.register_load_state_dict_post_hook(_forgive_missing_keys)
     if run.trainer is None or run.state.global_step == 0 or (checkpoint := resumed_from(run.trainer)) is None:
@@ -55,10 +55,10 @@ def prepare_to_resume(run: Run) -> None:
     # DeepSpeed has the adapter in its optimizer's copies alone, and only ZeRO-3 passes them on by itself.
     if run.backend() in ("zero1", "zero2"):
         run.trainer.model_wrapped.optimizer.update_lp_params()
-    with run.meet("value_head") as meeting:
+    with run.coordinate("value_head") as coordinator:
         if run.backend() == "zero0":
-            meeting.agree(lambda: load_adapters(run, checkpoint))
-        _restore_head(run, meeting, checkpoint)
+            coordinator.agree(lambda: load_adapters(run, checkpoint))
+        _restore_head(run, coordinator, checkpoint)
 
 
 def _forgive_missing_keys(wrapper: Any, keys: Any) -> None:
@@ -66,9 +66,9 @@ def _forgive_missing_keys(wrapper: Any, keys: Any) -> None:
     keys.missing_keys[:] = [key for key in keys.missing_keys if "pretrained_model." not in key]
 
 
-def _restore_head(run: Run, meeting: Meeting, checkpoint: Path) -> None:
+def _restore_head(run: RunContext, coordinator: Coordinator, checkpoint: Path) -> None:
     """The leader reads it. It is one row of numbers, which the meeting can carry to the others."""
-    live = live_head(run, meeting).held
+    live = live_head(run, coordinator).held
 
     def read() -> dict[str, Any]:
         file = next((checkpoint / name for name in HEAD_FILES if (checkpoint / name).exists()), None)
@@ -85,5 +85,5 @@ def _restore_head(run: Run, meeting: Meeting, checkpoint: Path) -> None:
             )
         return {name: saved[name].tolist() for name in live}
 
-    for name, numbers in meeting.from_leader(read).items():
-        assign(live[name], torch.tensor(numbers, dtype=live[name].dtype), meeting.rank)
+    for name, numbers in coordinator.from_leader(read).items():
+        assign(live[name], torch.tensor(numbers, dtype=live[name].dtype), coordinator.rank)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from transformers import Trainer
 
+from hf_safe_save.adapter.value_head import has_value_head
+from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.integrations.llamafactory.output import seal_output, unseal_output
 from hf_safe_save.integrations.llamafactory.pissa import PissaOnEveryRank
 from hf_safe_save.integrations.llamafactory.resuming import (
@@ -15,22 +17,20 @@ from hf_safe_save.integrations.llamafactory.resuming import (
     prepare_to_resume,
 )
 from hf_safe_save.integrations.llamafactory.value_head import HeadCallback, WithValueHead
-from hf_safe_save.integrations.llamafactory.workflow import meet_to_save
-from hf_safe_save.live.value_head import has_value_head
-from hf_safe_save.trainer import subclassing
-from hf_safe_save.trainer.frameworks import derives_from
-from hf_safe_save.trainer.guard.trainer import Back, Front, protected_run
-from hf_safe_save.trainer.run import Run
+from hf_safe_save.integrations.llamafactory.workflow import coordinate_save
+from hf_safe_save.integrations.transformers import patching
+from hf_safe_save.integrations.transformers.frameworks import derives_from
+from hf_safe_save.integrations.transformers.trainer import Back, Front, protected_run
 
 _CALLBACKS = {"FixValueHeadModelCallback": HeadCallback, "PissaConvertCallback": PissaOnEveryRank}
 
 
-def guard_llamafactory(run: Run) -> None:
+def guard_llamafactory(run: RunContext) -> None:
     trainer = run.trainer
     if trainer is None or not run.targets:
         return
-    has_head = has_value_head(run.targets[0].host)
-    subclassing.wrap(trainer, front=_ValueHeadFront if has_head else _PlainFront, back=Back)
+    has_head = has_value_head(run.targets[0].root)
+    patching.wrap(trainer, front=_ValueHeadFront if has_head else _PlainFront, back=Back)
     if has_head:
         # The head is trained outside the PeftModel, and is saved.
         run.memory.outside_is_handled = True
@@ -41,7 +41,7 @@ def guard_llamafactory(run: Run) -> None:
     for callback in trainer.callback_handler.callbacks:
         for name, layer in _CALLBACKS.items():
             if derives_from(callback, "llamafactory", name):
-                subclassing.wrap(callback, front=layer)
+                patching.wrap(callback, front=layer)
 
 
 class _Sealing(Trainer):  # type: ignore[misc]
@@ -51,11 +51,11 @@ class _Sealing(Trainer):  # type: ignore[misc]
         if run is None or (output_dir is not None and Path(output_dir) != Path(self.args.output_dir)):
             save()
             return
-        with meet_to_save(run) as meeting:
-            meeting.agree(lambda: unseal_output(run) if run.writes else None)
+        with coordinate_save(run) as coordinator:
+            coordinator.agree(lambda: unseal_output(run) if run.writes else None)
             # It agrees on the outcome of its own collectives, so no rank is left behind in one.
-            meeting.agree(save)
-            meeting.agree(lambda: seal_output(run) if run.writes else None)
+            coordinator.agree(save)
+            coordinator.agree(lambda: seal_output(run) if run.writes else None)
 
 
 class _PlainFront(Front, ResumingNewest, _Sealing):

@@ -18,22 +18,22 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from hf_safe_save.disk import layout, names
+from hf_safe_save.adapter.save import Request
+from hf_safe_save.adapter.state import Value
+from hf_safe_save.adapter.value_head import ValueHead, describe_head, writing_head
+from hf_safe_save.adapter.write import describe_file
+from hf_safe_save.checkpointing.checkpoint import CheckpointSave
+from hf_safe_save.checkpointing.confirm import Proofs, sound_snapshot, write_all
+from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.integrations.llamafactory.output import seal_output, unseal_output
-from hf_safe_save.integrations.llamafactory.workflow import calling_run, meet_to_save
-from hf_safe_save.live.image import Value
-from hf_safe_save.live.meeting import Meeting
-from hf_safe_save.live.save import Request
-from hf_safe_save.live.value_head import ValueHead, describe_head, writing_head
-from hf_safe_save.live.write import describe_file
+from hf_safe_save.integrations.llamafactory.workflow import calling_run, coordinate_save
+from hf_safe_save.integrations.transformers.handler import others_listen
+from hf_safe_save.integrations.transformers.model import guard_models, intercepting
+from hf_safe_save.integrations.transformers.trainer import protected_run
 from hf_safe_save.log import logger
-from hf_safe_save.trainer.checkpoint import CheckpointSave
-from hf_safe_save.trainer.confirm import Proofs, sound_snapshot, write_all
-from hf_safe_save.trainer.guard.handler import others_listen
-from hf_safe_save.trainer.guard.model import guard_models, intercepting
-from hf_safe_save.trainer.guard.trainer import protected_run
-from hf_safe_save.trainer.run import Run
+from hf_safe_save.storage import layout, names
 
 Values = Mapping[str, Value]
 
@@ -63,14 +63,14 @@ class WithValueHead(Trainer):  # type: ignore[misc]
             if self.args.push_to_hub and not is_ppo:
                 self.push_to_hub(commit_message="Model save")
             if output_dir is None and run.writes:
-                Meeting().agree(lambda: _await_split(run, head))
+                Coordinator().agree(lambda: _await_split(run, head))
 
     def save_state(self) -> None:
         """The workflow's next call after the split."""
         super().save_state()
         if run := protected_run(self):
-            with meet_to_save(run) as meeting:
-                meeting.agree(_AFTER_SPLIT.pop(self, contextlib.ExitStack()).close)
+            with coordinate_save(run) as coordinator:
+                coordinator.agree(_AFTER_SPLIT.pop(self, contextlib.ExitStack()).close)
 
 
 class HeadCallback(TrainerCallback):  # type: ignore[misc]
@@ -80,10 +80,10 @@ class HeadCallback(TrainerCallback):  # type: ignore[misc]
         return None if calling_run(args) else super().on_save(args, state, control, **kwargs)
 
 
-def _save(run: Run, meeting: Meeting, folder: Path) -> tuple[Proofs, Values]:
+def _save(run: RunContext, coordinator: Coordinator, folder: Path) -> tuple[Proofs, Values]:
     started = time.perf_counter()
-    snapshot = sound_snapshot(run, meeting, run.targets[0])
-    head = live_head(run, meeting).gather(meeting, run.writes)
+    snapshot = sound_snapshot(run, coordinator, run.targets[0])
+    head = live_head(run, coordinator).gather(coordinator, run.writes)
 
     def write() -> Proofs:
         with writing_head(_head_file(run, folder), head):
@@ -94,12 +94,12 @@ def _save(run: Run, meeting: Meeting, folder: Path) -> tuple[Proofs, Values]:
         run.save_companions(folder)
         return proofs
 
-    return meeting.agree(lambda: write() if run.writes else {}), head
+    return coordinator.agree(lambda: write() if run.writes else {}), head
 
 
 def _save_checkpoint(checkpoint: CheckpointSave) -> None:
     run, folder = checkpoint.run, checkpoint.folder
-    checkpoint.proofs["."], head = _save(run, checkpoint.meeting, folder)
+    checkpoint.proofs["."], head = _save(run, checkpoint.coordinator, folder)
 
     def confirm_head() -> None:
         path = _head_file(run, folder)
@@ -113,7 +113,7 @@ def _save_checkpoint(checkpoint: CheckpointSave) -> None:
     checkpoint.confirm_extras = confirm_head
 
 
-def _save_ppo_checkpoint(run: Run) -> None:
+def _save_ppo_checkpoint(run: RunContext) -> None:
     """Its loop calls `save_model`, then `on_save`, which seals. It keeps every checkpoint, and so do we."""
     arguments = copy.copy(run.args)
     arguments.save_total_limit = None
@@ -124,23 +124,23 @@ def _save_ppo_checkpoint(run: Run) -> None:
     with checkpoint.abandoned_on_error():
         checkpoint.begin()
         _save_checkpoint(checkpoint)
-        checkpoint.meeting.agree(lambda: run.state.save_to_json(state_file) if run.writes else None)
+        checkpoint.coordinator.agree(lambda: run.state.save_to_json(state_file) if run.writes else None)
         if run.trainer is not None and others_listen(run.trainer.callback_handler.callbacks, "on_save"):
             checkpoint.release()
 
 
-def _save_outside_checkpoint(run: Run, folder: Path) -> Values:
-    view = Meeting().agree(lambda: run.view(run.targets[0]))
-    is_sharded = view.is_sharded(view.plan.adapters) or not ValueHead(run.targets[0].host).is_whole
+def _save_outside_checkpoint(run: RunContext, folder: Path) -> Values:
+    view = Coordinator().agree(lambda: run.view(run.targets[0]))
+    is_sharded = view.is_sharded(view.plan.adapters) or not ValueHead(run.targets[0].root).is_whole
     seals = run.writes and folder == Path(run.args.output_dir)
-    with meet_to_save(run, is_sharded=is_sharded) as meeting:
-        meeting.agree(lambda: unseal_output(run) if seals else None)
-        _, head = _save(run, meeting, folder)
-        meeting.agree(lambda: seal_output(run) if seals else None)
+    with coordinate_save(run, is_sharded=is_sharded) as coordinator:
+        coordinator.agree(lambda: unseal_output(run) if seals else None)
+        _, head = _save(run, coordinator, folder)
+        coordinator.agree(lambda: seal_output(run) if seals else None)
     return head
 
 
-def _await_split(run: Run, head: Values) -> None:
+def _await_split(run: RunContext, head: Values) -> None:
     """On a writer. The workflow's next line splits the final save, by a function that nothing can replace.
 
     So it gets a file with the head alone. Its save of the adapter is answered with the one that is there.
@@ -163,19 +163,19 @@ def _await_split(run: Run, head: Values) -> None:
         answered = True
         return True
 
-    after.enter_context(intercepting(run.targets[0].host.model, is_the_splits))
+    after.enter_context(intercepting(run.targets[0].root.model, is_the_splits))
     _AFTER_SPLIT[run.trainer] = after
 
 
-def live_head(run: Run, meeting: Meeting) -> ValueHead:
-    return meeting.agree(lambda: ValueHead(run.targets[0].host))
+def live_head(run: RunContext, coordinator: Coordinator) -> ValueHead:
+    return coordinator.agree(lambda: ValueHead(run.targets[0].root))
 
 
-def _is_pickled(run: Run) -> bool:
+def _is_pickled(run: RunContext) -> bool:
     return not getattr(run.args, "save_safetensors", True)
 
 
-def _head_file(run: Run, folder: Path) -> Path:
+def _head_file(run: RunContext, folder: Path) -> Path:
     return folder / HEAD_FILES[_is_pickled(run)]
 
 

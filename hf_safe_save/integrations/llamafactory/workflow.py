@@ -7,14 +7,14 @@ import sys
 from types import FrameType
 from typing import Any
 
-from hf_safe_save.live.meeting import Meeting, meet
-from hf_safe_save.live.save import every_rank_advice
-from hf_safe_save.trainer.callers import calling_trainers
-from hf_safe_save.trainer.guard.trainer import protected_run
-from hf_safe_save.trainer.run import Run
+from hf_safe_save.adapter.save import every_rank_advice
+from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.distributed.coordinator import Coordinator, coordinate
+from hf_safe_save.integrations.transformers.callers import calling_trainers
+from hf_safe_save.integrations.transformers.trainer import protected_run
 
 
-def calling_run(args: Any) -> Run | None:
+def calling_run(args: Any) -> RunContext | None:
     """For one of its callbacks. None if the trainer that calls it is not guarded."""
     return next((protected_run(trainer) for trainer, _ in calling_trainers() if trainer.args is args), None)
 
@@ -27,12 +27,14 @@ def chose_checkpoint_itself() -> bool:
     return config is not None and not any(word.replace("-", "_").startswith("__resume") for word in config)
 
 
-def meet_to_save(run: Run, *, is_sharded: bool = False) -> contextlib.AbstractContextManager[Meeting]:
+def coordinate_save(
+    run: RunContext, *, is_sharded: bool = False
+) -> contextlib.AbstractContextManager[Coordinator]:
     """The workflow saves on every rank. A script that drives a trainer itself may save on one."""
     if _running_config() is not None:
-        return run.meet("llamafactory")
+        return run.coordinate("llamafactory")
     advice = every_rank_advice("trainer.save_model()")
-    return meet("llamafactory", run.options.call_timeout, advice, together=is_sharded)
+    return coordinate("llamafactory", run.options.call_timeout, advice, together=is_sharded)
 
 
 def _running_config() -> Any:

@@ -10,12 +10,12 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 
-from hf_safe_save.trainer import subclassing
-from hf_safe_save.trainer.guard.trainer import Back, Front
-from hf_safe_save.trainer.run import Run
+from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.integrations.transformers import patching
+from hf_safe_save.integrations.transformers.trainer import Back, Front
 
 
-def guard_ppo(run: Run) -> None:
+def guard_ppo(run: RunContext) -> None:
     trainer = run.trainer
     if trainer is None or not run.targets:
         return
@@ -27,7 +27,7 @@ def guard_ppo(run: Run) -> None:
         trainer.deepspeed = trainer.model_wrapped = trainer.model
     # TRL leaves the value model out on purpose: nothing loads it, as its PPO cannot resume.
     run.memory.outside_is_handled = True
-    subclassing.wrap(trainer, front=_PPOFront, back=Back)
+    patching.wrap(trainer, front=_PPOFront, back=Back)
 
 
 class _KeepsItsModel(Trainer):  # type: ignore[misc]

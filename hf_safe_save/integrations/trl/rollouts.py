@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from hf_safe_save.disk import atomic
+from hf_safe_save.adapter.options import checked_timeout
+from hf_safe_save.distributed import heartbeat
+from hf_safe_save.distributed.coordinator import Coordinator, coordinate
+from hf_safe_save.distributed.gather import Gather
+from hf_safe_save.distributed.shards import LocalShard, Region, flat_region
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Report, size_text
-from hf_safe_save.live import pulse
-from hf_safe_save.live.backends.held import Held, Region, flat_region
-from hf_safe_save.live.gather import Gather
-from hf_safe_save.live.meeting import Meeting, meet
-from hf_safe_save.live.options import checked_timeout
 from hf_safe_save.log import logger
+from hf_safe_save.storage import atomic
 
 _ADVICE = "Every rank must call save_rollouts(), with empty columns if it has no rows; only one rank writes."
 
@@ -35,20 +35,20 @@ def save_rollouts(
     entries may be of any length. A file that is already there stays until the new one is proven.
     """
     started = time.perf_counter()
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not pulse.is_distributed():
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not heartbeat.is_distributed():
         message = (
             "This is one of several processes, but they have no process group, so each would write over the "
             "others' rows. Create the Accelerator or the Trainer first, or call init_process_group()."
         )
         raise fail(Code.UNSUPPORTED_SETUP, message)
-    with meet("rollouts", checked_timeout(timeout), _ADVICE) as meeting:
-        file = meeting.agree(lambda: _checked_file(path))
+    with coordinate("rollouts", checked_timeout(timeout), _ADVICE) as coordinator:
+        file = coordinator.agree(lambda: _checked_file(path))
         # Imports pyarrow, which TRL's users have and others need not.
         from hf_safe_save.integrations.trl import tables
 
-        table = meeting.agree(lambda: tables.table_of(columns))
-        meeting.decide(lambda: table.column_names, tables.require_same_columns)
-        parts = _collect(meeting, meeting.agree(lambda: tables.serialize(table)))
+        table = coordinator.agree(lambda: tables.table_of(columns))
+        coordinator.decide(lambda: table.column_names, tables.require_same_columns)
+        parts = _collect(coordinator, coordinator.agree(lambda: tables.serialize(table)))
 
         def write() -> None:
             whole = tables.join(parts)
@@ -60,13 +60,13 @@ def save_rollouts(
                 "Saved and verified %d rollouts (%s) from %d rank%s in %.2f s: %s",
                 whole.num_rows,
                 size_text(file.stat().st_size),
-                meeting.size,
-                "s" if meeting.size > 1 else "",
+                coordinator.size,
+                "s" if coordinator.size > 1 else "",
                 time.perf_counter() - started,
                 file,
             )
 
-        meeting.from_leader(write)
+        coordinator.from_leader(write)
     return Report(str(file))
 
 
@@ -78,23 +78,23 @@ def _checked_file(path: object) -> Path:
     return Path(path)
 
 
-def _collect(meeting: Meeting, own: bytearray) -> list[bytes]:
+def _collect(coordinator: Coordinator, own: bytearray) -> list[bytes]:
     """On the leader, each rank's bytes. They go over the process group: nodes need not share a disk."""
-    if meeting.size == 1:
+    if coordinator.size == 1:
         return [bytes(own)]
-    sizes: list[int] = meeting.decide(lambda: len(own), list)
+    sizes: list[int] = coordinator.decide(lambda: len(own), list)
     # The ranks' bytes, back to back, are gathered as one sharded tensor.
-    bounds, peers = [0, *itertools.accumulate(sizes)], tuple(range(meeting.size))
+    bounds, peers = [0, *itertools.accumulate(sizes)], tuple(range(coordinator.size))
     local, region = torch.frombuffer(own, dtype=torch.uint8), functools.partial(_share, bounds)
-    held = {"rows": Held((bounds[-1],), torch.uint8, False, local, peers, region)}
-    gather = meeting.agree(lambda: Gather(held, meeting.rank, meeting.leads))
-    gather.run([meeting.leader])
+    held = {"rows": LocalShard((bounds[-1],), torch.uint8, False, local, peers, region)}
+    gather = coordinator.agree(lambda: Gather(held, coordinator.rank, coordinator.leads))
+    gather.run([coordinator.leader])
 
     def split() -> list[bytes]:
         spans = list(itertools.pairwise(bounds))
         return [rows[start:stop].tobytes() for rows in gather.finish().values() for start, stop in spans]
 
-    return meeting.agree(split)
+    return coordinator.agree(split)
 
 
 def _share(bounds: list[int], rank: int) -> Region:

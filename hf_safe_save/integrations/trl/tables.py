@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from hf_safe_save.disk.atomic import Transaction
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, Finding, Severity
+from hf_safe_save.storage.atomic import Transaction
 
 # `datasets` holds a whole row group in memory.
 _ROW_GROUP_BYTES = 64 * 2**20

@@ -1,0 +1,64 @@
+"""What must be remembered about a model between saves. It lives beside the model, and goes with it."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_safe_save.adapter.known_base import KnownBase
+from hf_safe_save.adapter.peft_root import PeftRoot
+from hf_safe_save.adapter.vocabulary import base_vocabulary, vocabulary_of
+from hf_safe_save.distributed.heartbeat import global_rank
+from hf_safe_save.findings import Finding
+from hf_safe_save.log import SeenWarnings, logger
+
+
+@dataclass
+class History:
+    # None when the base model's config could not be found.
+    base_vocabulary: int | None
+    # The rows of the input embedding when the model was first seen.
+    first_rows: int | None = None
+    # Tensors of the base model that were ever trainable or changed. Freezing one again does not undo that.
+    trained: set[str] = field(default_factory=set)
+    # How the base compares with the one that the adapter names; None until that has been established.
+    base: KnownBase | None = None
+    # The base model's buffers when training began; None if we were not there.
+    first_buffers: dict[str, torch.Tensor] | None = None
+    # An FSDP unit around the model may hold some of its parameters, and cannot be found from inside.
+    ancestors: list[weakref.ref[nn.Module]] = field(default_factory=list)
+    # The digests of the adapters that `save_pretrained` wrote, whatever its arguments made of them.
+    saved_on_request: set[str] = field(default_factory=set)
+    # Set where a known fault of the stack lets each rank train its own copy. It says what to change.
+    drift_cause: str | None = None
+    plans: dict[object, Any] = field(default_factory=dict)
+    model_cards: dict[object, bytes] = field(default_factory=dict)
+    _warned: SeenWarnings = field(default_factory=SeenWarnings)
+
+    def warn_once(self, finding: Finding) -> None:
+        """Call it on every rank or on the first."""
+        if self._warned.is_new(finding) and global_rank() == 0:
+            logger.warning("%s", finding)
+
+
+_HISTORIES: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()
+
+
+def history_of(root: PeftRoot) -> History:
+    model = root.model
+    if model not in _HISTORIES:
+        config = getattr(model, "config", None)
+        locations = [getattr(config, "_name_or_path", None)]
+        locations += [adapter.base_model_name_or_path for adapter in model.peft_config.values()]
+        known = [str(location) for location in locations if location]
+        _HISTORIES[model] = History(base_vocabulary(config, known) if vocabulary_of(config) else None)
+    history = _HISTORIES[model]
+    known_ancestors = {id(reference()) for reference in history.ancestors}
+    history.ancestors += [
+        weakref.ref(module) for module in root.ancestors if id(module) not in known_ancestors
+    ]
+    return history

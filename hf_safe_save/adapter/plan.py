@@ -1,0 +1,263 @@
+"""Step 1 of a save: what each adapter's file must hold, and where each tensor comes from.
+
+Making a plan walks the model by name and runs PEFT's filters, which is most of what a stock save
+spends its time on. So a plan is kept, and made again when the model changes.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from torch import nn
+
+from hf_safe_save.adapter import shadow_model
+from hf_safe_save.adapter.base_tensors import BaseTensor, base_paths, find_base_tensors
+from hf_safe_save.adapter.history import History
+from hf_safe_save.adapter.options import Contents
+from hf_safe_save.adapter.peft_root import Ownership, Slot, find_owners, slots_of
+from hf_safe_save.adapter.vocabulary import embedding_layers, vocabulary_of
+from hf_safe_save.backends import Holdings
+from hf_safe_save.distributed.host_memory import describe
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+from hf_safe_save.formats.tensors import TensorInfo
+from hf_safe_save.storage.atomic import digest_of
+
+# An integer buffer this large is a packed weight or a mask, and its module's buffers do not train.
+_PACKED_ELEMENTS = 65536
+
+
+@dataclass(frozen=True)
+class AdapterPlan:
+    name: str
+    expected: dict[str, TensorInfo]
+    # For each key that is a live tensor as it is, that tensor's name. PEFT computes the others.
+    sources: dict[str, str]
+    # The live tensors that must be gathered.
+    needs: tuple[str, ...]
+    # The keys that hold tensors of the base model which are trained, or which loading does not give.
+    base_keys: tuple[str, ...]
+    embeddings: bool | str
+    config: dict[str, Any]
+
+    @property
+    def is_computed(self) -> bool:
+        return len(self.sources) < len(self.expected)
+
+
+@dataclass(frozen=True)
+class Plan:
+    adapters: dict[str, AdapterPlan]
+    slots: dict[str, Slot]
+    kinds: dict[str, tuple[tuple[int, ...], torch.dtype]]
+    adapter_of: dict[str, str]
+    # Buffers of the base model that training may change.
+    watched_buffers: tuple[str, ...]
+    # By their place among the modules, with their path in the base model.
+    tuner_layers: dict[int, str]
+    base: dict[str, BaseTensor]
+    embedding_rows: int | None
+    # The embeddings that are saved only because the base model's vocabulary is unknown.
+    saved_in_doubt: tuple[str, ...]
+    # The same on all ranks that hold the same model.
+    digest: str
+
+    def size_of(self, name: str) -> int:
+        shape, dtype = self.kinds[name]
+        return math.prod(shape) * dtype.itemsize
+
+    def additions(self) -> set[str]:
+        """The tensors that we save and stock PEFT would not."""
+        trained = {adapter.sources[key] for adapter in self.adapters.values() for key in adapter.base_keys}
+        return trained | set(self.saved_in_doubt)
+
+    def placeholders(self) -> dict[str, torch.Tensor]:
+        return {name: shadow_model.placeholder(*kind) for name, kind in self.kinds.items()}
+
+
+def make_plan(modules: list[nn.Module], holdings: Holdings, history: History, contents: Contents) -> Plan:
+    return _Planner(modules, holdings, history, contents).plan()
+
+
+class _Planner:
+    def __init__(self, modules: list[nn.Module], holdings: Holdings, history: History, contents: Contents):
+        _refuse_undeclared_sharding(modules)
+        self.modules, self.history, self.contents = modules, history, contents
+        self.slots = {slot.name: slot for slot in slots_of(modules, holdings)}
+        self.kinds, self.trainable = {}, set()
+        for name, slot in self.slots.items():
+            if name == slot.source:
+                held = holdings.hold(modules[slot.module], slot.attribute)
+                self.kinds[name] = held.shape, held.dtype
+                if held.trainable and slot.is_parameter:
+                    self.trainable.add(name)
+        values = {name: shadow_model.placeholder(*kind) for name, kind in self.kinds.items()}
+        self.skeleton = shadow_model.build(modules, list(self.slots.values()), values)
+        self.source_of = {id(tensor): self.slots[name].source for name, tensor in self.skeleton.state.items()}
+        self.model = self.skeleton.model
+        self.owners: Ownership = find_owners(
+            self.model, list(self.slots.values()), list(self.model.peft_config)
+        )
+        self.owned = {self.slots[name].source for name in self.owners.adapter_of}
+        self.saved_in_doubt: set[str] = set()
+        self.base = find_base_tensors(modules, self.slots.values(), self.kinds, self.owners.adapter_of)
+
+    def plan(self) -> Plan:
+        rows = self._embedding_rows()
+        self.history.first_rows = self.history.first_rows or rows
+        vocabulary = vocabulary_of(getattr(self.model, "config", None))
+        known = self.history.base_vocabulary
+        self.resized = rows != self.history.first_rows or (known is not None and vocabulary != known)
+        self.in_doubt = not self.resized and vocabulary is not None and known is None
+        self.history.trained |= self.trainable - self.owned
+        adapters = {name: self._plan_adapter(name) for name in self.model.peft_config}
+        summary = [(name, [(n, self.kinds[n]) for n in adapter.needs]) for name, adapter in adapters.items()]
+        paths = base_paths(self.modules)
+        return Plan(
+            adapters,
+            self.slots,
+            self.kinds,
+            self.owners.adapter_of,
+            self._watched_buffers(),
+            {
+                i: paths[i] or ""
+                for i, module in enumerate(self.modules)
+                if isinstance(module, BaseTunerLayer)
+            },
+            self.base,
+            rows,
+            tuple(sorted(self.saved_in_doubt)),
+            digest_of(repr(summary).encode()),
+        )
+
+    def _plan_adapter(self, adapter: str) -> AdapterPlan:
+        tensors, embeddings = self._file_tensors(adapter)
+        sources = {key: self.source_of[id(t)] for key, t in tensors.items() if id(t) in self.source_of}
+        own = [self.slots[name] for name, owner in self.owners.adapter_of.items() if owner == adapter]
+        is_computed = len(sources) < len(tensors)
+        self._require_complete(adapter, own, tensors, sources)
+
+        base_keys = []
+        saved = set(sources.values())
+        for name in sorted(self._of_the_base() - saved) if self.contents.save_trained_base_weights else ():
+            key = shadow_model.key_prefix(self.model) + name
+            if name in self.kinds and self.slots[name].is_parameter and key not in tensors:
+                tensors[key], sources[key] = self.skeleton.state[name], name
+                base_keys.append(key)
+        needs = {*sources.values(), *(slot.source for slot in own if is_computed)}
+        return AdapterPlan(
+            adapter,
+            {key: describe(key, tensor) for key, tensor in tensors.items()},
+            sources,
+            tuple(sorted(needs)),
+            tuple(base_keys),
+            embeddings,
+            shadow_model.config_fields(self.model, adapter),
+        )
+
+    def _of_the_base(self) -> set[str]:
+        """The tensors that loading the base model does not give back."""
+        carried = (
+            [self.base[name] for name in self.history.base.carried if name in self.base]
+            if self.history.base
+            else []
+        )
+        wants_embeddings = self.contents.save_embedding_layers is not False
+        return self.history.trained | {t.live for t in carried if wants_embeddings or not t.is_embedding}
+
+    def _file_tensors(self, adapter: str) -> tuple[dict[str, torch.Tensor], bool | str]:
+        def ask(embeddings: bool | str) -> dict[str, torch.Tensor]:
+            return shadow_model.file_tensors(self.skeleton, adapter, self.owners.adapter_of, embeddings)
+
+        embeddings: bool | str = self.contents.save_embedding_layers
+        tensors = ask(embeddings)
+        if embeddings is False or not (self.resized or self.in_doubt):
+            return tensors, embeddings
+        layers = [layer for layer in embedding_layers(self.model) if isinstance(layer, nn.Module)]
+        weights = {self.source_of[id(p)]: layer for layer in layers for p in layer.parameters()}
+        weights = {name: layer for name, layer in weights.items() if name not in self.owned}
+        before = {self.source_of.get(id(tensor)) for tensor in tensors.values()}
+        replaced = {n for n, layer in weights.items() if adapter in getattr(layer, "modules_to_save", ())}
+        if not weights or (self.in_doubt and weights.keys() <= replaced | before):
+            return tensors, embeddings
+        if not before & weights.keys():
+            embeddings = True
+            tensors = ask(embeddings)
+        # With an adapter on the input embedding, PEFT leaves out a plain output layer that grew as well.
+        saved = {self.source_of.get(id(tensor)) for tensor in tensors.values()}
+        for name in weights.keys() - saved - replaced:
+            tensors[shadow_model.key_prefix(self.model) + name] = self.skeleton.state[name]
+        if self.in_doubt and self.contents.save_embedding_layers == "auto":
+            self.saved_in_doubt |= weights.keys() - before
+        return tensors, embeddings
+
+    def _require_complete(
+        self, adapter: str, own: list[Slot], tensors: dict[str, torch.Tensor], sources: dict[str, str]
+    ) -> None:
+        # PEFT may still give embeddings, biases or shared projections of an adapter that was unloaded.
+        is_unloaded = (
+            isinstance(self.model._modules.get("base_model"), BaseTuner)
+            and not any(isinstance(module, BaseTunerLayer) for module in self.modules)
+            and not any(".modules_to_save." in slot.name for slot in own)
+        )
+        if is_unloaded or not tensors:
+            raise fail(
+                Code.NO_TENSORS,
+                f"PEFT finds no tensor of the adapter {adapter!r} in the model. After merge_and_unload() or "
+                "unload(), save the model that the call returned.",
+            )
+        saved = set(sources.values())
+        absent = [
+            slot
+            for slot in own
+            if slot.source not in saved
+            and (slot.source in self.trainable or slot.name in self.owners.essential)
+        ]
+        # A tensor may be in the file in another form, under a name that starts as its own does.
+        computed = [key for key in tensors if key not in sources]
+        config = self.model.peft_config[adapter]
+        if config.is_prompt_learning and (computed or config.inference_mode):
+            absent = [slot for slot in absent if not slot.name.startswith("prompt_encoder.")]
+        stems = tuple(computed)
+        prefix = shadow_model.key_prefix(self.model)
+        lost = [
+            slot.name
+            for slot in absent
+            if not any(key.startswith(prefix + slot.name.rpartition(f".{adapter}")[0]) for key in stems)
+        ]
+        if lost:
+            message = f"PEFT would leave {len(lost)} tensors of the adapter {adapter!r} out of its file."
+            raise fail(Code.TENSORS_MISSING, message, tensors=lost)
+
+    def _embedding_rows(self) -> int | None:
+        layer = embedding_layers(self.model)[0]
+        parts = layer.modules() if isinstance(layer, nn.Module) else ()
+        return next((len(part.weight) for part in parts if isinstance(part, nn.Embedding)), None)
+
+    def _watched_buffers(self) -> tuple[str, ...]:
+        buffers = [self.slots[name] for name in self.kinds if not self.slots[name].is_parameter]
+        packed = {
+            slot.module
+            for slot in buffers
+            if self.kinds[slot.name][1].itemsize == 1 or not self.kinds[slot.name][1].is_floating_point
+            if math.prod(self.kinds[slot.name][0]) >= _PACKED_ELEMENTS
+        }
+        return tuple(
+            slot.name for slot in buffers if slot.module not in packed and slot.name not in self.owned
+        )
+
+
+def _refuse_undeclared_sharding(modules: list[nn.Module]) -> None:
+    """These leave each rank plain tensors, which look whole and are not the whole adapter."""
+    layout = getattr(getattr(modules[0], "config", None), "distributed_config", None)
+    if (getattr(layout, "pp_size", None) or 1) > 1:
+        raise fail(Code.UNSUPPORTED_SETUP, "Pipeline parallelism (pp_size) is not supported.")
+    if any("_tp_info" in vars(module) for module in modules):
+        raise fail(
+            Code.UNSUPPORTED_SETUP,
+            "This release of transformers does tensor parallelism without DTensors. Upgrade transformers.",
+        )

@@ -1,0 +1,1 @@
+"""Saving and resuming the checkpoints of a run. Nothing here imports a Trainer."""

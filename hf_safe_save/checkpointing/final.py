@@ -1,0 +1,256 @@
+"""The folder that a run leaves when training ends. A failure here always raises.
+
+It is written under a temporary name at the top of output_dir, which no push to the Hub picks up, and takes
+its own name when it is whole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from hf_safe_save.adapter.conversion import on_original_base
+from hf_safe_save.adapter.save import log_saved
+from hf_safe_save.adapter.snapshot import Snapshot
+from hf_safe_save.adapter.write import describe_file
+from hf_safe_save.checkpointing.confirm import (
+    Proof,
+    Proofs,
+    adapter_home,
+    mend,
+    notice_standstill,
+    sound_snapshot,
+    was_unloaded,
+    write_all,
+)
+from hf_safe_save.checkpointing.context import RunContext, Target
+from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.errors import SafeSaveError, failure
+from hf_safe_save.findings import Code, errors_in, warning
+from hf_safe_save.formats.final_record import FinalRecord, Holds, write_final_record
+from hf_safe_save.formats.safetensors import weights_in
+from hf_safe_save.formats.tensors import adapter_digest
+from hf_safe_save.integrations.transformers.final_extras import has_extras, save_extras
+from hf_safe_save.log import logger
+from hf_safe_save.storage import atomic, layout, names
+from hf_safe_save.storage.atomic import commit_folder
+from hf_safe_save.storage.names import step_of
+from hf_safe_save.verification import verify_adapter
+
+# What an export in a callback leaves: an adapter that was cast or reloaded on one rank, merged, or deleted.
+_RANKS_PARTED = {Code.RANKS_DISAGREE, Code.REPLICAS_DIFFER}
+_TAKEN_APART = _RANKS_PARTED | {Code.NO_TENSORS, Code.BAD_ARGUMENT}
+
+Snapshots = dict[Target, Snapshot]
+
+
+class FinalSave:
+    """Every rank calls `save`, and then `confirm` if other callbacks have run since."""
+
+    def __init__(self, run: RunContext, coordinator: Coordinator) -> None:
+        self._run, self._meeting, self._folder = run, coordinator, run.final_folder()
+        # Of the live model, for callbacks that save it on one rank.
+        self.snapshots: Snapshots = {}
+        # The rest is known to writers only. Paths are relative to the final folder.
+        self._live_digests: list[str] = []
+        self._homes: dict[Target, Path] = {}
+        self._proofs: Proofs = {}
+        # Also of adapters that the script's own save added, such as a converted copy.
+        self._written: set[Path] = set()
+
+    def save(self) -> None:
+        run, started = self._run, time.perf_counter()
+        if self._meeting.decide(lambda: _was_cut_short(run), any):
+            if self._meeting.leads:
+                step = run.state.global_step
+                logger.info("SIGTERM stopped the run at step %d, so there is no final adapter.", step)
+            return
+        for target in run.targets:
+            try:
+                self.snapshots[target] = snapshot = sound_snapshot(run, self._meeting, target)
+            except SafeSaveError as error:
+                if not was_unloaded(error) or run.memory.sealed_step != run.state.global_step:
+                    raise
+                message = "The adapter was unloaded after the last checkpoint, which has its final weights."
+                run.warn_once(warning(Code.NO_ADAPTER, message, file=run.checkpoint_folder()))
+                continue
+            notice_standstill(run, target, {Path(name): Proof.of(i) for name, i in snapshot.images.items()})
+        run.memory.progress.has_stepped = False
+        if self.snapshots:
+            self._write(self.snapshots, started, is_modified=False)
+
+    def confirm(self) -> None:
+        """Other callbacks may have changed the files or the model."""
+        run, coordinator, started = self._run, self._meeting, time.perf_counter()
+        targets, self.snapshots = list(self.snapshots), {}
+        try:
+            snapshots = {target: sound_snapshot(run, coordinator, target) for target in targets}
+        except SafeSaveError as error:
+            codes = {finding.code for finding in error.findings}
+            if coordinator.broken or not codes or not codes <= _TAKEN_APART:
+                raise
+            coordinator.agree(self._require_intact)
+            if codes & _RANKS_PARTED:
+                message = "A callback changed the adapter on some ranks only. The final one is from before."
+                run.warn_once(warning(Code.RANKS_DISAGREE, message, file=self._folder))
+            return
+        if coordinator.decide(lambda: _digests(snapshots) != self._live_digests, any):
+            self._write(snapshots, started, is_modified=True)
+        else:
+            coordinator.agree(lambda: self._mend(snapshots, started) if run.writes else None)
+
+    def _write(self, snapshots: Snapshots, started: float, *, is_modified: bool) -> None:
+        run, coordinator = self._run, self._meeting
+        self._live_digests = _digests(snapshots)
+        calls_save_model, name = coordinator.decide(
+            lambda: has_extras(run), lambda wishes: (any(wishes), atomic.temporary_name(Path()).name)
+        )
+        # Beside the checkpoints: ms-swift, for one, copies files from the folder above.
+        staged = run.directory() / name
+        try:
+            with _logged_as(staged, self._folder):
+                coordinator.agree(lambda: self._begin(staged) if run.writes else None)
+                is_complete = not calls_save_model or self._save_extras(snapshots, staged, is_modified)
+                if not is_complete:
+                    coordinator.agree(lambda: atomic.remove_folder(staged) if run.writes else None)
+                    coordinator.agree(lambda: self._begin(staged) if run.writes else None)
+                finish = functools.partial(self._finish, snapshots, staged, is_modified, is_complete)
+                coordinator.agree(lambda: finish() if run.writes else None)
+            coordinator.in_turn(run.writes, lambda: self._commit(staged))
+        finally:
+            if run.leads_node:
+                atomic.remove_folder(staged)
+        for target, snapshot in snapshots.items() if run.writes else ():
+            images = _for_export(snapshot).images.values()
+            log_saved(self._folder / self._homes[target], images, snapshot.ranks, started)
+            self._notice_others(self._folder / target.folder)
+
+    def _save_extras(self, snapshots: Snapshots, staged: Path, is_modified: bool) -> bool:
+        try:
+            return save_extras(self._run, self._meeting, staged)
+        except SafeSaveError:
+            # The ranks have parted, but the writer has the weights, which may be nowhere else.
+            if self._meeting.broken and self._meeting.leads and self._run.writes:
+                atomic.remove_folder(staged)
+                self._begin(staged)
+                self._finish(snapshots, staged, is_modified, is_complete=False)
+                self._commit(staged)
+            raise
+
+    def _begin(self, staged: Path) -> None:
+        for target in self._run.targets:
+            (staged / target.folder).mkdir(parents=True, exist_ok=True)
+            # PEFT updates a model card that it finds.
+            if (card := self._folder / target.folder / names.MODEL_CARD).is_file():
+                atomic.copy_file(card, staged / target.folder / names.MODEL_CARD)
+            self._run.save_companions(staged / target.folder)
+
+    def _finish(self, snapshots: Snapshots, staged: Path, is_modified: bool, is_complete: bool) -> None:
+        run, self._proofs = self._run, {}
+        for target, live in snapshots.items():
+            home, snapshot = adapter_home(staged) / target.folder, _for_export(live)
+            folders = [home / relative for relative in snapshot.view.folders().values()]
+            if snapshot is live and run.options.guard_trainer and all(map(weights_in, folders)):
+                proofs = mend(run, snapshot, home, 0.0, keep_sound=True)
+            else:
+                proofs = write_all(run, snapshot, home, 0.0)
+            is_modified |= any(p.digest != adapter_digest(p.record.tensors) for p in proofs.values())
+            self._homes[target] = home.relative_to(staged)
+            self._proofs.update({path.relative_to(staged): proof for path, proof in proofs.items()})
+        self._written = {path.parent.relative_to(staged) for path in staged.rglob(names.CONFIG)}
+        step, holds = _origin(run, snapshots)
+        digests = {path.as_posix(): proof.digest for path, proof in self._proofs.items()}
+        holds = "modified" if is_modified else holds
+        write_final_record(staged, FinalRecord(step, holds, run.state.global_step, is_complete, digests))
+
+    def _commit(self, staged: Path) -> None:
+        # Writers on several nodes may share one file system.
+        if staged.exists():
+            # PEFT would load an older safetensors file in place of a new pickle.
+            weights = [
+                path / name for path in self._proofs for name in (names.WEIGHTS, names.INITIAL_WEIGHTS)
+            ]
+            obsolete = [path for path in weights if not (staged / path).exists()]
+            commit_folder(staged, self._folder, last=names.FINAL_RECORD, obsolete=obsolete)
+
+    def _mend(self, snapshots: Snapshots, started: float) -> None:
+        for target, live in snapshots.items():
+            mend(self._run, _for_export(live), self._folder / self._homes[target], started, keep_sound=True)
+
+    def _require_intact(self) -> None:
+        for path in self._proofs:
+            if problems := errors_in(verify_adapter(self._folder / path).findings):
+                raise failure(*problems)
+
+    def _notice_others(self, home: Path) -> None:
+        for folder in [home, *layout.subfolders(home)]:
+            if layout.holds_adapter(folder) and folder.relative_to(self._folder) not in self._written:
+                message = (
+                    "This adapter is from an earlier run, and is left as it was. This run's are beside it."
+                )
+                self._run.warn_once(warning(Code.STALE_ADAPTER, message, file=folder))
+
+
+def _for_export(snapshot: Snapshot) -> Snapshot:
+    """The one way in which the final adapter differs from a checkpoint's: it fits the original base."""
+    if not any(image.initial for image in snapshot.images.values()):
+        return snapshot
+    return replace(snapshot, images={name: on_original_base(i) for name, i in snapshot.images.items()})
+
+
+def _was_cut_short(run: RunContext) -> bool:
+    """A script that trains on after SIGTERM, and later stops without a checkpoint, had another reason."""
+    signalled, step = run.memory.sigterm_step, run.state.global_step
+    if signalled is None or step >= run.state.max_steps:
+        return False
+    return bool(step <= signalled + 1 or run.memory.sealed_step == step)
+
+
+def _digests(snapshots: Snapshots) -> list[str]:
+    return [f"{name} {image.digest}" for s in snapshots.values() for name, image in s.images.items()]
+
+
+def _origin(run: RunContext, snapshots: Snapshots) -> tuple[int, Holds]:
+    """The step that the live weights are from."""
+    last = run.state.global_step
+    if not (getattr(run.args, "load_best_model_at_end", False) and run.state.best_model_checkpoint):
+        return last, "last"
+    best = Path(run.state.best_model_checkpoint)
+    best_step = step_of(best) or getattr(run.state, "best_global_step", None) or last
+    # A script's own loading may average checkpoints, or fail and only log it. Any other has been proven.
+    if not run.memory.has_own_best or _holds(best, snapshots):
+        return best_step, "best"
+    return (last, "last") if _holds(run.checkpoint_folder(), snapshots) else (best_step, "modified")
+
+
+def _holds(checkpoint: Path, snapshots: Snapshots) -> bool:
+    for target, snapshot in snapshots.items():
+        for name, relative in snapshot.view.folders().items():
+            weights = weights_in(adapter_home(checkpoint) / target.folder / relative)
+            try:
+                if weights is None or adapter_digest(describe_file(weights)) != snapshot.images[name].digest:
+                    return False
+            except Exception:  # A damaged pickle can raise anything.
+                return False
+    return True
+
+
+@contextlib.contextmanager
+def _logged_as(staged: Path, final: Path) -> Iterator[None]:
+    """Warnings name the final folder, and nothing is called saved before it is there."""
+
+    def rewrite(record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        record.msg, record.args = text.replace(str(staged), str(final)), ()
+        return record.levelno > logging.INFO or str(staged) not in text
+
+    logger.addFilter(rewrite)
+    try:
+        yield
+    finally:
+        logger.removeFilter(rewrite)

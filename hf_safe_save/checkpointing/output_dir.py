@@ -1,0 +1,86 @@
+"""What a run knows of the folder that its checkpoints go to: what lay there first, and who else uses it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code, warning
+from hf_safe_save.formats.checkpoints import checkpoint_at, list_checkpoints
+from hf_safe_save.formats.seal import COMPLETE, Seal, write_seal
+from hf_safe_save.log import logger
+from hf_safe_save.storage import locks
+
+_ADVICE = "Give each job its own output_dir."
+
+
+class OutputDir:
+    """Writers have one for each `train()`. It lists the folder once, so a save's cost does not grow."""
+
+    def __init__(self, path: Path, run_id: str) -> None:
+        self.path, self.run_id = path, run_id
+        found = list_checkpoints(path)
+        self._first_seals = {(c.seal.run_id, c.seal.sequence) for c in found if c.seal}
+        self._unsealed = [(c.path.name, c.step, c.state_digest()) for c in found if c.seal is None]
+        # The jobs that have held a lock here. One of them that holds none now has ended.
+        self._locking: set[str] = set()
+        self.last_sequence = max((sequence for _, sequence in self._first_seals), default=0)
+
+    def enter(self) -> bool:
+        """Shows other jobs that this one is running. Warns, and gives False, if one of them is too."""
+        locks.announce(self.path, self.run_id)
+        others = self.other_jobs()
+        for run_id, holder in others.items():
+            message = (
+                f"Another job ({holder}) is training into this folder, and the two would replace each "
+                "other's checkpoints. Give each its own output_dir. If that job has died with its machine, "
+                f"delete {locks.lock_file(self.path, run_id).name}."
+            )
+            logger.warning("%s", warning(Code.FOLDER_IN_USE, message, file=self.path))
+        return not others
+
+    def leave(self) -> None:
+        locks.withdraw(self.run_id)
+
+    def other_jobs(self) -> dict[str, str]:
+        self._locking |= locks.announced(self.path)
+        return {run_id: at for run_id, at in locks.running_jobs(self.path).items() if run_id != self.run_id}
+
+    def is_from_another_job(self, seal: Seal | None) -> bool:
+        """Whether another job wrote `seal` while this one ran. This needs no locks."""
+        if seal is None or seal.run_id == self.run_id:
+            return False
+        return (seal.run_id, seal.sequence) not in self._first_seals
+
+    def require_free(self, checkpoint: Path) -> None:
+        """Before a save. A mark that was there before this job began may be a dead job's, and is no bar."""
+        found = checkpoint_at(checkpoint).seal
+        if found is None or not self.is_from_another_job(found):
+            return
+        if found.state != COMPLETE:
+            if found.run_id not in self.other_jobs() and found.run_id in self._locking:
+                return
+            message = f"Another job is saving this very checkpoint, so this one did not. {_ADVICE}"
+            raise fail(Code.FOLDER_IN_USE, message, file=checkpoint)
+        message = f"Another job has saved this checkpoint since this one began. It is replaced. {_ADVICE}"
+        logger.warning("%s", warning(Code.FOLDER_IN_USE, message, file=checkpoint))
+
+    def require_own(self, checkpoint: Path, mark: Seal, *, was_marked: bool) -> None:
+        """Before a seal. Raises if another job has saved into `checkpoint` too."""
+        found = checkpoint_at(checkpoint).seal
+        # The other job may have gone on since, and deleted the folder with the mark in it.
+        suspects = [c.seal for c in list_checkpoints(self.path)] if was_marked and found is None else [found]
+        if not any(seal and seal.step >= mark.step and self.is_from_another_job(seal) for seal in suspects):
+            return
+        if checkpoint.is_dir() and (found is None or found.state != COMPLETE):
+            # That job must not seal it either. Once it has, its digests show what this one wrote over.
+            write_seal(checkpoint, mark)
+        message = (
+            "Another job saved into this checkpoint while this one was saving it, so it may hold files of "
+            f"both, and this job did not seal it. {_ADVICE}"
+        )
+        raise fail(Code.FOLDER_IN_USE, message, file=checkpoint)
+
+    def outdated_by(self, step: int) -> dict[str, str]:
+        """The unsealed checkpoints with higher steps that were here first, for `Seal.outdates`."""
+        return {name: digest for name, their_step, digest in self._unsealed if their_step > step}

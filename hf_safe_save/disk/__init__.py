@@ -1,1 +1,0 @@
-"""Files and their formats. Nothing here imports torch."""

@@ -1,0 +1,88 @@
+"""Tensors as bytes on the host, and the quick look at their values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+from hf_safe_save.formats.tensors import FROM_TORCH, TensorInfo
+
+Bytes = npt.NDArray[np.uint8]
+
+# As integers, NaN and infinity lie above every finite value of their sign. Each entry: the signed and
+# the unsigned type of that width, and the bits of infinity.
+_INFINITY = {
+    torch.float16: (np.int16, np.uint16, 0x7C00),
+    torch.bfloat16: (np.int16, np.uint16, 0x7F80),
+    torch.float32: (np.int32, np.uint32, 0x7F80_0000),
+    torch.float64: (np.int64, np.uint64, 0x7FF0_0000_0000_0000),
+}
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in FROM_TORCH:
+        raise fail(Code.UNSUPPORTED_SETUP, f"safetensors cannot store tensors of type {dtype}.")
+    return FROM_TORCH[name]
+
+
+def describe(name: str, tensor: torch.Tensor, digest: str | None = None) -> TensorInfo:
+    return TensorInfo(name, dtype_name(tensor.dtype), tuple(tensor.shape), digest)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """On the tensor's own device, and without a copy if it is contiguous."""
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def bytes_of(tensor: torch.Tensor, elements: slice) -> torch.Tensor:
+    """Those of some elements, counted in row-major order. At most the rows that hold them are copied."""
+    start, stop, width = elements.start, elements.stop, tensor.dtype.itemsize
+    if not tensor.is_contiguous():
+        row = tensor.numel() // len(tensor)
+        tensor = tensor.detach()[start // row : -(-stop // row)]
+        start, stop = start % row, start % row + stop - start
+    return as_bytes(tensor)[start * width : stop * width]
+
+
+def as_tensor(data: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    if not data.size:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(data).view(dtype).view(shape)
+
+
+def host_bytes(tensor: torch.Tensor) -> Bytes:
+    """Without a copy, if the tensor is contiguous and on the host. From a device, the copy blocks."""
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        tensor = tensor.detach().cpu().contiguous()
+    return np.asarray(_Memory(tensor.detach())) if tensor.nbytes else np.empty(0, dtype=np.uint8)
+
+
+class _Memory:
+    """`Tensor.numpy()` would mark the storage as fixed for good, and FSDP frees its storages by resizing."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._kept_alive = tensor
+        data = (tensor.data_ptr(), False)
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (tensor.nbytes,), "data": data}
+
+
+def is_sound(data: Bytes, dtype: torch.dtype, *, may_be_infinite: bool = False) -> bool:
+    """False for NaN and infinity. Two integer maxima are many times quicker than `isfinite`."""
+    if not data.size or not (dtype.is_floating_point or dtype.is_complex):
+        return True
+    if dtype not in _INFINITY:
+        wider = as_tensor(data, dtype, (-1,))
+        wider = torch.view_as_real(wider) if dtype.is_complex else wider.float()
+        return is_sound(host_bytes(wider), wider.dtype, may_be_infinite=may_be_infinite)
+    signed, unsigned, infinity = _INFINITY[dtype]
+    limit, sign = infinity + may_be_infinite, 1 << (8 * dtype.itemsize - 1)
+    largest = np.maximum.reduce
+    return int(largest(data.view(signed))) < limit and int(largest(data.view(unsigned))) < sign + limit

@@ -1,0 +1,148 @@
+"""The record that travels in a weights file's `__metadata__`. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code, Finding, Severity
+from hf_safe_save.formats import bounded_json
+from hf_safe_save.formats.fingerprint import checked_fingerprint
+from hf_safe_save.formats.tensors import BITS, TensorInfo
+
+KEY = "hf_safe_save"
+VERSION = 2
+
+# Config fields that say where things came from or how to train. All others may change the arithmetic.
+_DESCRIPTIVE = frozenset(
+    {"adapters", "auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"}
+    | {"runtime_config", "task_type", "tokenizer_name_or_path"}
+)
+# PEFT keeps these as sets, and writes them in any order.
+_UNORDERED = frozenset({"exclude_modules", "feedforward_modules", "modules_to_save", "target_modules"})
+
+
+@dataclass(frozen=True)
+class BaseRecord:
+    """The base model that an adapter was trained on."""
+
+    fingerprint: dict[str, str] = field(default_factory=dict)
+    # Of most of its weights: one of safetensors' names, or "quantized".
+    dtype: str | None = None
+    # The `init_lora_weights` that rewrote it, if loading repeats that.
+    repeated_init: str | None = None
+    # If loading does not: the digest of the initial adapter, whose file lies beside this one.
+    initial_adapter: str | None = None
+    # The fields of its config that change the arithmetic and no tensor, as text.
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DigestRecord:
+    tensors: tuple[TensorInfo, ...]
+    config: dict[str, Any] = field(default_factory=dict)
+    base_revision: str | None = None
+    base_vocabulary: int | None = None
+    # Trained tensors of the base model, saved under their own names.
+    base_tensors: tuple[str, ...] = ()
+    # Tensors in which an infinity is not damage: masks, observers' bounds, VB-LoRA's logits.
+    may_be_infinite: tuple[str, ...] = ()
+    base: BaseRecord = field(default_factory=BaseRecord)
+    # Why the file, on the base that it names, does not give back the model that was trained.
+    caveats: tuple[Finding, ...] = ()
+    # Of the file that it was read from. Version 1 sorted the patterns in `config`, whose order matters.
+    version: int = VERSION
+
+    def to_metadata(self) -> dict[str, str]:
+        fields = {
+            "version": VERSION,
+            "algorithm": "xxh3_64",
+            "tensors": {t.name: (t.dtype, t.shape, t.digest) for t in sorted(self.tensors)},
+            "config": dict(sorted(self.config.items())),
+            "base": {
+                "revision": self.base_revision,
+                "vocab_size": self.base_vocabulary,
+                "fingerprint": dict(sorted(self.base.fingerprint.items())),
+                "dtype": self.base.dtype,
+                "repeated_init": self.base.repeated_init,
+                "initial_adapter": self.base.initial_adapter,
+                "settings": dict(sorted(self.base.settings.items())),
+            },
+            "base_tensors": sorted(self.base_tensors),
+            "may_be_infinite": sorted(self.may_be_infinite),
+            "caveats": [(c.code.value, c.severity.value, c.message, c.tensors) for c in self.caveats],
+        }
+        return {"format": "pt", KEY: json.dumps(fields, separators=(",", ":"))}
+
+
+def arithmetic_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a parsed adapter_config.json that change what the adapter computes."""
+    return {
+        key: sorted(value, key=str) if key in _UNORDERED and isinstance(value, list) else value
+        for key, value in config.items()
+        if key not in _DESCRIPTIVE and not key.endswith("dropout")
+    }
+
+
+def read_record(metadata: Mapping[str, str], file: object) -> DigestRecord | None:
+    """None for a file that was saved without us."""
+    if KEY not in metadata:
+        return None
+    try:
+        fields = bounded_json.parse(metadata[KEY], file)
+        if fields["version"] > VERSION:
+            raise fail(
+                Code.FORMAT_TOO_NEW,
+                f"The digests have format version {fields['version']}. Upgrade hf_safe_save to check them.",
+                file=file,
+            )
+        tensors = tuple(
+            TensorInfo(name, dtype, tuple(map(int, _listed(shape))), str(digest))
+            for name, (dtype, shape, digest) in fields["tensors"].items()
+        )
+        if any(tensor.dtype not in BITS for tensor in tensors):
+            raise ValueError("unknown type")
+        record = DigestRecord(
+            tensors,
+            dict(fields["config"]),
+            fields["base"]["revision"],
+            None if fields["base"]["vocab_size"] is None else int(fields["base"]["vocab_size"]),
+            _names(fields["base_tensors"]),
+            _names(fields["may_be_infinite"]),
+            version=1,
+        )
+        return record if fields["version"] < 2 else _with_version_2(record, fields, file)
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+        raise fail(
+            Code.DIGESTS_UNREADABLE,
+            "The digests in the file's header are unreadable, so the header changed after the save.",
+            file=file,
+        ) from None
+
+
+def _listed(value: Any) -> list[Any]:
+    """Text would pass for a list of its characters, at many times its size."""
+    if not isinstance(value, list):
+        raise TypeError("not a list")
+    return value
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    return tuple(map(str, _listed(value)))
+
+
+def _with_version_2(record: DigestRecord, fields: dict[str, Any], file: object) -> DigestRecord:
+    base = fields["base"]
+    dtype, init, initial = (
+        None if base[key] is None else str(base[key]) for key in ("dtype", "repeated_init", "initial_adapter")
+    )
+    settings = {key: str(value) for key, value in base.get("settings", {}).items()}
+    known = BaseRecord(checked_fingerprint(base["fingerprint"]), dtype, init, initial, settings)
+    caveats = tuple(
+        Finding(Code(code), Severity(severity), str(message), str(file), _names(tensors))
+        for code, severity, message, tensors in fields["caveats"]
+    )
+    return replace(record, base=known, caveats=caveats, version=2)

@@ -1,0 +1,134 @@
+"""safe_save.json: whether a checkpoint is finished, and what it held then. docs/formats.md has the fields."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+from hf_safe_save.formats import bounded_json
+from hf_safe_save.formats.adapter_config import read_trainer_state
+from hf_safe_save.storage import atomic, names
+
+VERSION = 2
+
+WRITING = "writing"
+# The Trainer's files are whole, and other callbacks are running. A copy that one of them makes says this.
+SAVED = "saved"
+COMPLETE = "complete"
+
+# The sequence number of a seal on output_dir itself. Those of checkpoints start at 1.
+OF_A_RUN = 0
+
+
+@dataclass(frozen=True)
+class SealedAdapter:
+    name: str
+    # Relative to the checkpoint; "." is the checkpoint itself.
+    folder: str
+    digest: str
+    # Differs from `digest` when another callback replaced the file with a sound one.
+    live_digest: str
+    # True for the second copy that `subdir=` asks for.
+    copy: bool = False
+
+
+@dataclass(frozen=True)
+class Seal:
+    state: str
+    step: int
+    run_id: str
+    sequence: int
+    world_size: int
+    backend: str
+    versions: dict[str, str] = field(default_factory=dict)
+    adapters: tuple[SealedAdapter, ...] = ()
+    files: dict[str, int] = field(default_factory=dict)
+    # Unsealed checkpoints with higher steps that were there first, each with the digest of its state.
+    outdates: dict[str, str] = field(default_factory=dict)
+    # Settings that were on, and by which the backend orders the values in its own files.
+    ordered_by: tuple[str, ...] = ()
+    # Of each file's bytes. Version 1, and the seal of a run's own folder, have only the value head's.
+    digests: dict[str, str] = field(default_factory=dict)
+
+
+def write_seal(checkpoint: Path, seal: Seal) -> None:
+    text = json.dumps({"format_version": VERSION, **asdict(seal)}, indent=1)
+    atomic.write_bytes(checkpoint / names.SEAL, text.encode() + b"\n")
+
+
+def read_seal(checkpoint: Path) -> Seal | None:
+    """None for a checkpoint that was saved without us."""
+    path = checkpoint / names.SEAL
+    if not os.path.lexists(path):
+        return None
+    try:
+        fields = bounded_json.parse(bounded_json.read_bytes(path).removeprefix(b"\xef\xbb\xbf"), path)
+        if fields["format_version"] > VERSION:
+            raise fail(
+                Code.FORMAT_TOO_NEW,
+                f"The seal has format version {fields['format_version']}. Upgrade hf_safe_save to read it.",
+                file=path,
+            )
+        seal = _from_fields(fields)
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        raise fail(
+            Code.SEAL_UNREADABLE,
+            f"The seal is unreadable ({type(error).__name__}: {str(error)[:200]}). Delete it to have the "
+            "checkpoint judged by its contents.",
+            file=path,
+        ) from None
+    return None if _is_outlived(checkpoint, seal) else seal
+
+
+def trained_digests(checkpoint: Path) -> dict[str, str]:
+    """A value head's own digests do not say which step it is from."""
+    head = checkpoint / names.VALUE_HEAD
+    return {head.name: atomic.file_digest(head)} if head.is_file() else {}
+
+
+def _is_outlived(folder: Path, seal: Seal) -> bool:
+    """Whether this is the seal of a run's own folder, in which training went on without us."""
+    if seal.sequence != OF_A_RUN:
+        return False
+    step = read_trainer_state(folder).get("global_step")
+    return type(step) is int and step > seal.step
+
+
+def _from_fields(fields: dict[str, Any]) -> Seal:
+    if fields["state"] not in (WRITING, SAVED, COMPLETE):
+        raise ValueError("unknown state")
+    return Seal(
+        fields["state"],
+        int(fields["step"]),
+        str(fields["run_id"]),
+        int(fields["sequence"]),
+        int(fields["world_size"]),
+        str(fields["backend"]),
+        {name: str(version) for name, version in fields["versions"].items()},
+        tuple(
+            SealedAdapter(
+                str(a["name"]), _inside(a["folder"]), str(a["digest"]), str(a["live_digest"]), bool(a["copy"])
+            )
+            for a in fields["adapters"]
+        ),
+        {_inside(name): int(size) for name, size in fields["files"].items()},
+        {name: str(digest) for name, digest in fields["outdates"].items()},
+        tuple(map(str, fields.get("ordered_by", ()))),
+        {_inside(name): str(digest) for name, digest in fields.get("digests", {}).items()},
+    )
+
+
+def _inside(relative: str) -> str:
+    path = PurePosixPath(relative.replace("\\", "/"))
+    # Only on Windows is "C:x" a path on a drive, and not a name.
+    has_drive = relative[1:3] in (":/", ":\\") or bool(os.path.splitdrive(relative)[0])
+    if path.is_absolute() or ".." in path.parts or "\0" in relative or has_drive:
+        raise ValueError(f"the path {relative!r} leads outside the checkpoint")
+    # Refuses the lone surrogates that JSON allows and file names do not.
+    os.fsencode(relative)
+    return relative

@@ -1,0 +1,85 @@
+"""The one line that a user adds."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Literal
+
+from transformers import Trainer
+
+from hf_safe_save.adapter.options import Contents
+from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.checkpointing.options import Options, checked_subdir
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code, warning
+from hf_safe_save.integrations.transformers import frameworks, guard
+from hf_safe_save.integrations.transformers.callers import trainer_of
+from hf_safe_save.integrations.transformers.hooks import Hooks
+
+
+class SafeAdapterSave(Hooks):
+    """After every save the folder holds the live model's adapter, bit for bit, or every rank raises.
+
+    Args:
+        subdir: A folder for a second copy in each checkpoint, and the name of the final adapter's folder.
+        save_embedding_layers: As in PEFT, but "auto" never asks the network.
+        save_trained_base_weights: Whether tensors of the base go into the adapter's file if they are
+            trained, or are not what loading the base gives.
+        guard_trainer: False leaves the Trainer and the model as they are, and uses the hooks alone.
+        on_checkpoint_failure: "continue" sets a failed checkpoint aside and trains on.
+        timeout: Seconds to wait for a rank that has not come to a save. By default 300 for a save that
+            the script calls, and the run's `ddp_timeout` for those that the Trainer makes.
+        portable: Also save optimizer state that any backend and world size can resume.
+        on_changed_model: "warn" allows a resume onto another base model, or with a config that computes
+            something else.
+    """
+
+    def __init__(
+        self,
+        *,
+        subdir: str | os.PathLike[str] | None = None,
+        save_embedding_layers: bool | Literal["auto"] = "auto",
+        save_trained_base_weights: bool = True,
+        guard_trainer: bool = True,
+        on_checkpoint_failure: Literal["raise", "continue"] = "raise",
+        timeout: float | None = None,
+        portable: bool = False,
+        on_changed_model: Literal["raise", "warn"] = "raise",
+    ) -> None:
+        contents = Contents(save_embedding_layers, save_trained_base_weights)
+        super().__init__(
+            Options(
+                checked_subdir(subdir),
+                contents,
+                guard_trainer,
+                on_checkpoint_failure,
+                timeout,
+                portable,
+                on_changed_model,
+            )
+        )
+
+    def attach(self, trainer: Any) -> None:
+        """For a Trainer that is already built. Unlike `add_callback`, it protects resuming as well."""
+        if not isinstance(trainer, Trainer):
+            raise fail(
+                Code.BAD_ARGUMENT, f"attach() takes a transformers Trainer, not a {type(trainer).__name__}."
+            )
+        if not any(callback is self for callback in trainer.callback_handler.callbacks):
+            trainer.add_callback(self)
+        self._prepare(self._run_of(trainer))
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if (trainer := trainer_of(self, args)) is not None:
+            self._prepare(self._run_of(trainer))
+
+    def _prepare(self, run: RunContext) -> None:
+        if not self._options.guard_trainer:
+            return
+        frameworks.adapt(run)
+        if obstacle := guard.install(run):
+            message = (
+                f"{obstacle}, so only on_save and on_train_end are protected: not save_model(), "
+                "save_pretrained(), resuming, or the order of pushing and deleting."
+            )
+            run.warn_once(warning(Code.GUARD_UNAVAILABLE, message))

@@ -1,0 +1,63 @@
+"""The Trainer's pushes, with their copy into output_dir made atomic, and without our working files."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import shutil
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hf_safe_save.integrations.transformers.patching import is_stock, rebind_globals
+from hf_safe_save.storage import atomic, names
+
+# The Trainer's own pattern, "_*", matches only at the top of the folder.
+_NEVER_PUSHED = [
+    f"{above}{name}"
+    for above in ("", "*/")
+    for name in (
+        f"{names.TEMPORARY_PREFIX}*",
+        f"{names.BACKUP_PREFIX}*",
+        f"{names.FAILED}/*",
+        f"{names.REPLACED}/*",
+    )
+]
+
+
+def safe_push(push: Any) -> Callable[..., Any]:
+    """A twin of the method `push` that sees another `shutil.copy` and another `upload_folder`."""
+    function = getattr(push, "__func__", None)
+    if not isinstance(function, types.FunctionType) or not is_stock(function):
+        return push  # type: ignore[no-any-return]
+    scope = function.__globals__
+    stand_ins: dict[str, object] = {}
+    if scope.get("shutil") is shutil:
+        stand_ins["shutil"] = types.SimpleNamespace(**{**vars(shutil), "copy": _copy})
+    # Older Trainers call the function, and newer ones a client's method.
+    if "upload_folder" in scope:
+        stand_ins["upload_folder"] = functools.partial(_upload, scope["upload_folder"])
+    if "hf_api" in scope:
+        stand_ins["hf_api"] = functools.partial(_client, scope["hf_api"])
+    return types.MethodType(rebind_globals(function, stand_ins), push.__self__)
+
+
+def _copy(source: str, target: str) -> None:
+    initial = Path(source).with_name(names.INITIAL_WEIGHTS)
+    if Path(source).name in (names.WEIGHTS, names.PICKLED_WEIGHTS) and initial.is_file():
+        # Without it, the adapter cannot be converted for the original base.
+        atomic.copy_file(initial, Path(target).with_name(initial.name))
+    atomic.copy_file(Path(source), Path(target))
+
+
+def _client(make: Callable[[], Any]) -> Any:
+    original = make()
+    client = copy.copy(original)
+    client.upload_folder = functools.partial(_upload, original.upload_folder)
+    return client
+
+
+def _upload(upload: Callable[..., Any], /, *args: Any, ignore_patterns: Any = None, **kwargs: Any) -> Any:
+    theirs = [ignore_patterns] if isinstance(ignore_patterns, str) else ignore_patterns or []
+    return upload(*args, ignore_patterns=[*theirs, *_NEVER_PUSHED], **kwargs)

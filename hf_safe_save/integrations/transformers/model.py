@@ -1,0 +1,167 @@
+"""Makes `save_pretrained` on the live model a safe save."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import inspect
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from peft import PeftModel
+from transformers import PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from hf_safe_save.adapter.history import history_of
+from hf_safe_save.adapter.options import Contents
+from hf_safe_save.adapter.peft_root import PeftRoot, is_peft_root
+from hf_safe_save.adapter.save import Request, log_saved, save, write_snapshot
+from hf_safe_save.adapter.snapshot import Snapshot, require_sound
+from hf_safe_save.adapter.state import value_from
+from hf_safe_save.adapter.state_dict_override import given_tensors
+from hf_safe_save.adapter.view import ModelView
+from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed.heartbeat import global_rank
+from hf_safe_save.integrations.transformers import patching
+from hf_safe_save.storage import names
+
+
+@dataclass
+class _Protection:
+    contents: Contents
+    timeout: float
+    each_node: bool
+    # While set, it gets each request first, and returns True if it has dealt with it.
+    interceptor: Callable[[Request], bool] | None = None
+
+
+_PROTECTED: weakref.WeakKeyDictionary[Any, _Protection] = weakref.WeakKeyDictionary()
+
+
+class _GuardedPeftModel(PeftModel):  # type: ignore[misc]
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        _save_pretrained(self, super().save_pretrained, args, kwargs)
+
+
+class _GuardedPreTrainedModel(PreTrainedModel):  # type: ignore[misc]
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        _save_pretrained(self, super().save_pretrained, args, kwargs)
+
+
+def guard_models(run: RunContext) -> None:
+    for root, _ in run.targets:
+        model = root.model
+        # Settles the vocabulary, and notes the wrappers that `save_pretrained` cannot see from inside.
+        history_of(root)
+        protection = _Protection(run.options.contents, run.options.call_timeout, run.args.save_on_each_node)
+        _PROTECTED[model] = replace(protection, interceptor=_PROTECTED.get(model, protection).interceptor)
+        layer = _GuardedPeftModel if isinstance(model, PeftModel) else _GuardedPreTrainedModel
+        patching.wrap(model, back=layer, copied=False)
+
+
+def has_own_save(model: Any) -> bool:
+    """Whether a subclass, or a function set on the instance, comes before the guard."""
+    guarded = (_GuardedPeftModel.save_pretrained, _GuardedPreTrainedModel.save_pretrained)
+    return getattr(model.save_pretrained, "__func__", None) not in guarded
+
+
+def release_models(run: RunContext) -> None:
+    for root, _ in run.targets:
+        if _PROTECTED.pop(root.model, None):
+            patching.unwrap(root.model)
+
+
+@contextlib.contextmanager
+def intercepting(model: Any, interceptor: Callable[[Request], bool]) -> Iterator[None]:
+    if model not in _PROTECTED:
+        yield
+        return
+    outer, _PROTECTED[model].interceptor = _PROTECTED[model].interceptor, interceptor
+    try:
+        yield
+    finally:
+        _PROTECTED[model].interceptor = outer
+
+
+def serve(snapshot: Snapshot, request: Request) -> bool:
+    """Answers a call on the writer alone from what all ranks have gathered just before."""
+    if snapshot.images and request.is_main_process:
+        started = time.perf_counter()
+        if given := given_tensors(snapshot.view, snapshot.adapters, request.state_dict):
+            live = {**snapshot.live, **{name: value_from(tensor) for name, tensor in given.items()}}
+            snapshot = replace(snapshot, live=live, drifted={})
+            snapshot.assemble()
+            snapshot.unsound = [
+                name for name in snapshot.unsound_names() if snapshot.view.plan.slots[name].is_parameter
+            ]
+            require_sound(Coordinator(), snapshot, None)
+        log_saved(request.directory, write_snapshot(snapshot, request).values(), snapshot.ranks, started)
+    return True
+
+
+def _save_pretrained(
+    model: Any, stock: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    protection = _PROTECTED.get(model)
+    if protection is None or not is_peft_root(model):
+        stock(*args, **kwargs)
+        return
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    given.update(given.pop("kwargs", {}))
+    selected, initial = given.get("selected_adapters"), given.get("path_initial_model_for_weight_conversion")
+    if isinstance(model, PeftModel) and (
+        os.path.isfile(given["save_directory"]) or not model.peft_config.keys() >= set(selected or ())
+    ):
+        # PEFT refuses these before it does anything, and scripts may count on its ValueError.
+        stock(*args, **kwargs)
+    request = Request(
+        Path(given["save_directory"]),
+        selected,
+        given.get("state_dict"),
+        "state_dict" in given,
+        given.get("is_main_process", True),
+        given.get("safe_serialization", True),
+        None if initial is None else Path(initial),
+        given.get("save_peft_format", True),
+    )
+    if protection.interceptor is not None and protection.interceptor(request):
+        return
+    embeddings = given.get("save_embedding_layers", protection.contents.save_embedding_layers)
+    contents = replace(protection.contents, save_embedding_layers=embeddings)
+    save(PeftRoot(model, "", ()), request, contents, protection.timeout, each_node=protection.each_node)
+    if given.get("push_to_hub") and not isinstance(model, PeftModel) and request.is_main_process:
+        _push(request.directory, _files_of(ModelView(PeftRoot(model, "", ()), contents), request), given)
+
+
+def _files_of(view: ModelView, request: Request) -> list[str]:
+    """What the save wrote. Times cannot tell: a file that is already right is left alone."""
+    weights = names.WEIGHTS if request.safe_serialization else names.PICKLED_WEIGHTS
+    folders = view.folders(request.selected_adapters).values()
+    files = [
+        Path(folder, name) for folder in folders for name in (names.CONFIG, weights, names.INITIAL_WEIGHTS)
+    ]
+    files += [Path(GENERATION_CONFIG_NAME)] if view.model.can_generate() else []
+    return [file.as_posix() for file in files]
+
+
+def _push(directory: Path, files: list[str], given: dict[str, Any]) -> None:
+    """transformers' `save_pretrained(push_to_hub=True)`. Whatever else lies in the folder may be private."""
+    if global_rank() == 0:
+        api = huggingface_hub.HfApi(token=given.get("token"))
+        repository = api.create_repo(
+            given.get("repo_id", directory.name), private=given.get("private"), exist_ok=True
+        )
+        api.upload_folder(
+            repo_id=repository.repo_id,
+            folder_path=directory,
+            commit_message=given.get("commit_message"),
+            create_pr=given.get("create_pr"),
+            allow_patterns=[glob.escape(file) for file in files],
+        )

@@ -1,0 +1,156 @@
+"""Giving one object a subclass of its class.
+
+A closure set on the instance would break pickling, and a deep copy would call into the original.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
+from transformers import Trainer
+
+ORIGINAL = "_hf_safe_save_original"
+
+
+def wrap(instance: Any, *, front: type | None = None, back: type | None = None, copied: bool = True) -> None:
+    """`front` overrides the object's class. `back` is where the `super()` calls of that class land.
+
+    With `copied=False`, copies and pickles are of the original class and do not need this package.
+    """
+    if not any(layer is not None and isinstance(instance, layer) for layer in (front, back)):
+        instance.__class__ = _subclass(instance.__class__, front, back, copied)
+
+
+def unwrap(instance: object) -> None:
+    """Does nothing if other code has put a class of its own on top since. The guard is then idle."""
+    instance.__class__ = original_class(instance)
+
+
+def original_class(instance: object) -> type:
+    kind: type = vars(type(instance)).get(ORIGINAL, type(instance))
+    return kind
+
+
+@functools.cache
+def _subclass(original: type, front: type | None, back: type | None, copied: bool) -> type:
+    def __reduce_ex__(self: Any, protocol: SupportsIndex) -> Any:
+        reduced = original.__reduce_ex__(self, max(int(protocol), 2))  # type: ignore[call-arg]
+        if type(self) is not subclass or reduced[1][:1] != (subclass,):
+            return reduced
+        if copied:
+            return (_new, (original, front, back), *reduced[2:])
+        return (copyreg._reconstructor, (original, object, None), *reduced[2:])  # type: ignore[attr-defined]
+
+    layers = [layer for layer in (front, original, back) if layer is not None]
+    # A layer that derives from the original class stands in for it.
+    bases = tuple(
+        kind for kind in layers if kind is not original or not back or not issubclass(back, original)
+    )
+    names = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
+    }
+    subclass = type(original)(
+        original.__name__, bases, {**names, ORIGINAL: original, "__reduce_ex__": __reduce_ex__}
+    )
+    return subclass
+
+
+def _new(original: type, front: type | None, back: type | None) -> object:
+    return object.__new__(_subclass(original, front, back, True))
+
+
+# MERGED: The Trainer's methods that a script has replaced: in a subclass, on a class, or on the instance.
+# Called with the Trainer, the method that it surrounds, and that method's arguments.
+Wrapper = Callable[..., Any]
+
+
+def overrides(trainer: Any, method: str) -> bool:
+    """Whether a call of `method` runs code that is neither transformers' nor this package's."""
+    if method in vars(trainer):
+        return True
+    for scope in map(vars, type(trainer).__mro__):
+        if method in scope and not _is_ours(scope[method]):
+            return not is_stock(scope[method])
+    return False
+
+
+def is_stock(method: object) -> bool:
+    return bool(_module_of(method) == Trainer.__module__)
+
+
+def has_own_save_pretrained(model: Any) -> bool:
+    package = _module_of(model.save_pretrained).partition(".")[0]
+    return package not in ("hf_safe_save", "peft", "transformers")
+
+
+@dataclass(eq=False, repr=False)
+class _Wrapped:
+    """Not a closure, so that a copy or a pickle of the Trainer calls itself and not the original."""
+
+    trainer: Any
+    name: str
+    wrapper: Wrapper
+    # What the script set on the instance. None stands for whatever the class has at the time of the call.
+    replacement: Callable[..., Any] | None
+
+    @property
+    def __wrapped__(self) -> Any:
+        """`inspect.signature` looks for this name."""
+        return self.replacement or _bound(self.trainer, self.name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapper(self.trainer, self.__wrapped__, *args, **kwargs)
+
+
+def wrap_replaced(trainer: Any, wrappers: Mapping[str, Wrapper]) -> None:
+    """Puts each wrapper around its method, where a replacement would be called ahead of the guard.
+
+    A replacement may call the method that it found, so a wrapper must bear being called inside itself.
+    """
+    for name, wrapper in wrappers.items():
+        own = vars(trainer).get(name)
+        is_first = own is None and _is_ours(getattr(type(trainer), name, None))
+        if not is_first and not isinstance(own, _Wrapped) and overrides(trainer, name):
+            vars(trainer)[name] = _Wrapped(trainer, name, wrapper, own)
+
+
+def unwrap_replaced(trainer: Any) -> None:
+    for name, own in list(vars(trainer).items()):
+        if isinstance(own, _Wrapped):
+            del vars(trainer)[name]
+            if own.replacement is not None:
+                vars(trainer)[name] = own.replacement
+
+
+def _bound(instance: object, name: str) -> Any:
+    """As if the instance had no attribute of that name."""
+    member = inspect.getattr_static(type(instance), name)
+    return member.__get__(instance, type(instance)) if hasattr(member, "__get__") else member
+
+
+def _is_ours(method: object) -> bool:
+    return _module_of(method).startswith("hf_safe_save.")
+
+
+def _module_of(method: object) -> str:
+    """Where its code is from. `functools.wraps` copies `__module__`, so that cannot tell."""
+    return str(getattr(method, "__globals__", {}).get("__name__", ""))
+
+
+# MERGED: Changing what one of the Trainer's methods calls, where that is a function and cannot be overridden.
+def rebind_globals(function: types.FunctionType, stand_ins: Mapping[str, object]) -> types.FunctionType:
+    """The same code, which sees `stand_ins` among its globals. The function's module stays as it is."""
+    scope = {**function.__globals__, **stand_ins}
+    twin = types.FunctionType(
+        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin

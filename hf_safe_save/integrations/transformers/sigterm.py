@@ -1,0 +1,62 @@
+"""The checkpoint on SIGTERM, taken by all ranks at the end of the same step.
+
+Each rank has its own timer, and the stock callback saves at whichever event comes next. Ranks would
+then wait for each other in different collectives, and the random state would be that of half a step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import TrainerCallback
+
+from hf_safe_save.distributed.devices import collective_device
+from hf_safe_save.integrations.transformers import patching
+from hf_safe_save.integrations.transformers.handler import guarding_hooks
+
+
+def guard_sigterm(callbacks: Iterable[Any]) -> None:
+    for callback in callbacks:
+        if getattr(callback, "jit_manager", None) is not None:
+            patching.wrap(callback, front=_AtStepEnd)
+
+
+class _AtStepEnd(TrainerCallback):  # type: ignore[misc]
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> Any:
+        return None if self._is_guarded() else super().on_step_begin(*args, **kwargs)
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        return None if self._is_guarded() else super().on_pre_optimizer_step(*args, **kwargs)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        return (
+            self._stop_if_asked(args, control)
+            if self._is_guarded()
+            else super().on_step_end(args, state, control, **kwargs)
+        )
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        if not self._is_guarded():
+            return super().on_epoch_end(args, state, control, **kwargs)
+        # A rank whose signal comes after the others have stopped must not save a second time.
+        return None if control.should_training_stop else self._stop_if_asked(args, control)
+
+    def _is_guarded(self) -> bool:
+        hooks = guarding_hooks(self.trainer.callback_handler.callbacks)
+        return hooks is not None and bool(hooks._memory(self.trainer.args).run_id)
+
+    def _stop_if_asked(self, args: Any, control: Any) -> None:
+        asked = self.jit_manager.is_checkpoint_requested
+        if args.world_size > 1:
+            votes = torch.tensor(int(asked), device=collective_device([args.device]))
+            dist.all_reduce(votes)
+            asked = bool(votes.item())
+        if asked:
+            self.jit_manager.is_checkpoint_requested = False
+            control.should_save, control.should_training_stop = False, True
+            self.trainer._save_checkpoint(self.trainer.model, trial=getattr(self.trainer, "_trial", None))
+            if (hooks := guarding_hooks(self.trainer.callback_handler.callbacks)) is not None:
+                hooks._memory(args).note_sigterm(self.trainer.state.global_step)

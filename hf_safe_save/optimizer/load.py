@@ -1,0 +1,221 @@
+"""Putting a checkpoint's weights and portable state into a Trainer, on one rank and with no collective.
+
+Each rank reads one tensor at a time, and keeps its own part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_safe_save.adapter.peft_root import find_roots
+from hf_safe_save.adapter.restore import assign
+from hf_safe_save.distributed.heartbeat import global_rank
+from hf_safe_save.distributed.shards import LocalShard
+from hf_safe_save.errors import fail, failure
+from hf_safe_save.findings import Code, error, sample
+from hf_safe_save.formats.model_weights import tensors_of_state
+from hf_safe_save.formats.optimizer_index import MASTER, WEIGHT, Index, key_of
+from hf_safe_save.formats.safetensors import weights_in
+from hf_safe_save.formats.tensors import FROM_TORCH, StoredTensor
+from hf_safe_save.formats.weights import open_tensors
+from hf_safe_save.optimizer.live import LiveOptimizer, counter, live_optimizer
+from hf_safe_save.optimizer.save import ENGINE_COUNTERS
+from hf_safe_save.optimizer.settings import restore_loss_scale, restore_schedule
+from hf_safe_save.optimizer.shards import OptimizerShard, Parameters
+from hf_safe_save.storage import layout, names
+
+
+class Load:
+    """Making one checks everything and changes nothing; agree on that before calling `run`."""
+
+    def __init__(self, trainer: Any, checkpoint: Path, index: Index) -> None:
+        self._trainer, self._checkpoint, self._index = trainer, checkpoint, index
+        self._live = live_optimizer(trainer)
+        require_model_fits(checkpoint, index, self._live.parameters)
+        require_optimizer_fits(checkpoint, index, self._live)
+        saved = index.stepped()
+        known = [
+            s._replace(parts=[part for part in s.parts if part.name in saved]) for s in self._live.stepped
+        ]
+        self._live = self._live._replace(stepped=[stepped for stepped in known if stepped.parts])
+        self._stored = portable_tensors(checkpoint, index)
+        self._weights = trained_weights(checkpoint, index, self._stored, self._live.groups())
+        self._lost: dict[str, None] = {}
+
+    def run(self) -> list[str]:
+        """Gives a sentence for each thing that did not carry over."""
+        trainer, index, live = self._trainer, self._index, self._live
+        for stepped in live.stepped:
+            self._restore_weights(stepped)
+            self._restore_state(stepped)
+        if absent := restore_wrapper(self._checkpoint, live.parameters, self._weights):
+            sentence = (
+                f"The checkpoint has no whole copy of {sample(absent)}, outside the PEFT model, which keep "
+                "the values that this run gave them."
+            )
+            self._lost[sentence] = None
+        if index.loss_scale:
+            restore_loss_scale(trainer, live.wrapper, index.loss_scale)
+        if trainer.is_deepspeed_enabled:
+            # DeepSpeed names its folder in a checkpoint by its own count of steps.
+            counted = {"global_steps": index.step, "global_samples": index.step * index.global_batch}
+            for name in ENGINE_COUNTERS:
+                setattr(trainer.model_wrapped, name, index.engine.get(name, counted.get(name, 0)))
+        return [*self._lost, *restore_schedule(trainer, live, index)]
+
+    def _restore_weights(self, stepped: OptimizerShard) -> None:
+        for part in stepped.parts:
+            value, weight = read(self._weights[part.name]), self._live.parameters.held(part.name)
+            put(weight, value)
+            if stepped.is_copy:
+                put(part.within(stepped.tensor), value)
+            if value.dtype.itemsize > stepped.tensor.dtype.itemsize:
+                sentence = (
+                    f"Weights and optimizer state are rounded from {value.dtype} to {stepped.tensor.dtype}."
+                )
+                self._lost[sentence] = None
+
+    def _restore_state(self, stepped: OptimizerShard) -> None:
+        saved = [self._index.parameters[part.name] for part in stepped.parts]
+        state: dict[str, Any] = {}
+        dtype = torch.float32 if getattr(stepped.optimizer, "fp32_optimizer_states", False) else None
+        for part, parameter in zip(stepped.parts, saved, strict=True):
+            for key in sorted(parameter.tensors.keys() - {MASTER, WEIGHT}):
+                if key not in state:
+                    # Zero is also right for a parameter that has had no gradient yet.
+                    state[key] = torch.zeros_like(stepped.tensor, dtype=dtype)
+                if (held := part.within(state[key])).local.numel():
+                    put(held, read(self._stored[key_of(part.name, key)]))
+        counters = max((parameter.counters for parameter in saved), key=lambda counts: counts.get("step", 0))
+        if any(parameter.counters != counters for parameter in saved):
+            sentence = "Parameters that had taken different numbers of steps now share the highest count."
+            self._lost[sentence] = None
+        state.update({key: counter(stepped, value) for key, value in counters.items()})
+        # FSDP1 keeps no state for a parameter of which this rank holds nothing.
+        if state and stepped.tensor.numel():
+            stepped.optimizer.state[stepped.tensor] = state
+
+
+# MERGED: Refusing a checkpoint that is not of this model or this optimizer, before anything is loaded.
+_ADVICE = (
+    "Nothing was loaded. Build the model as the saved run did: base model, adapter config and vocabulary."
+)
+
+
+def require_model_fits(checkpoint: Path, index: Index, parameters: Parameters) -> None:
+    """Needs no optimizer, and works before and after the model is sharded."""
+    live = {name: parameters.held(name) for name in parameters.names}
+    trained = index.stepped()
+    misfits = {
+        "were trained, and the model does not have them": [name for name in trained if name not in live],
+        "are trainable now, and were not then": [
+            name for name, held in live.items() if held.trainable and name not in index.parameters
+        ],
+        "have another shape than they had": [
+            f"{name} {list(saved.shape)} -> {list(live[name].shape)}"
+            for name, saved in trained.items()
+            if name in live and live[name].shape != saved.shape
+        ],
+    }
+    _refuse(checkpoint, "model", misfits, _ADVICE)
+
+
+def require_optimizer_fits(checkpoint: Path, index: Index, live: LiveOptimizer) -> None:
+    advice = "Its state was not loaded. Set the optimizer up as the saved run did."
+    if live.family != index.optimizer:
+        message = (
+            f"The checkpoint has the state of {index.optimizer}, and this run's optimizer is "
+            f"{type(live.inner).__name__} ({live.family}). {advice}"
+        )
+        raise failure(error(Code.CHECKPOINT_MISFIT, message, file=checkpoint))
+    stepped, saved = live.groups(), index.stepped()
+    # DeepSpeed leaves frozen parameters out of the optimizer, and torch does not.
+    trainable = {name for name in {*stepped, *saved} if live.parameters.held(name).trainable}
+    misfits = {
+        "were in the optimizer, and are not now": [
+            name for name in saved if name not in stepped and (name in trainable or saved[name].tensors)
+        ],
+        "are in the optimizer now, and were not then": [
+            name for name in stepped if name not in saved and name in trainable
+        ],
+    }
+    _refuse(checkpoint, "optimizer", misfits, advice)
+
+
+def _refuse(checkpoint: Path, subject: str, misfits: Mapping[str, list[str]], advice: str) -> None:
+    findings = [
+        error(
+            Code.CHECKPOINT_MISFIT,
+            f"The checkpoint does not fit the {subject}: {len(names)} parameters {reason}. {advice}",
+            file=checkpoint,
+            tensors=names,
+        )
+        for reason, names in misfits.items()
+        if names
+    ]
+    if findings:
+        raise failure(*findings)
+
+
+# Putting a checkpoint's weights into a model that another backend holds, on one rank, with no collective.
+_DTYPES = {stored: name for name, stored in FROM_TORCH.items()}
+
+
+def portable_tensors(checkpoint: Path, index: Index) -> dict[str, StoredTensor]:
+    files = (checkpoint / names.PORTABLE / file.name for file in index.files)
+    return {key: tensor for file in files for key, tensor in open_tensors(file).tensors.items()}
+
+
+def trained_weights(
+    checkpoint: Path, index: Index, stored: Mapping[str, StoredTensor], wanted: Iterable[str]
+) -> dict[str, StoredTensor]:
+    """The most exact copy of each: a master, else the weight, wherever the index says that it is."""
+    adapters: dict[str, dict[str, StoredTensor]] = {}
+    weights = {}
+    for name in wanted:
+        saved = index.parameters[name]
+        found = stored.get(key_of(name, MASTER)) or stored.get(key_of(name, WEIGHT))
+        if found is None and saved.adapter:
+            folder, key = saved.adapter
+            if folder not in adapters:
+                path = weights_in(checkpoint / folder)
+                adapters[folder] = open_tensors(path).tensors if path else {}
+            found = adapters[folder].get(key)
+        if found is None or found.shape != saved.shape:
+            message = "The adapter's file no longer holds a parameter that was trained."
+            raise fail(Code.CHECKPOINT_MISFIT, message, file=checkpoint, tensors=[name])
+        weights[name] = found
+    return weights
+
+
+def restore_wrapper(checkpoint: Path, parameters: Parameters, done: Collection[str]) -> list[str]:
+    """Loads what a module around the PEFT model has of its own, from the Trainer's file of its state.
+
+    Gives the names that are neither `done` nor in that file.
+    """
+    inside = tuple(f"{root.path}." if root.path else "" for root in find_roots(parameters.modules[0]))
+    own = {slot.source for slot in parameters.slots.values()} - set(done)
+    own = {name for name in own if not name.startswith(inside)}
+    files = layout.full_model_files(checkpoint) if own else []
+    saved = tensors_of_state(files[0]) if files else {}
+    for name, slot in parameters.slots.items():
+        # Of tied tensors, the file may have any one name.
+        if slot.source in own and name in saved and saved[name].shape == parameters.held(name).shape:
+            put(parameters.held(name), read(saved[name]))
+            own.remove(slot.source)
+    return sorted(own)
+
+
+def read(stored: StoredTensor) -> torch.Tensor:
+    dtype = getattr(torch, _DTYPES[stored.dtype])
+    if not stored.size:
+        return torch.empty(stored.shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(stored.read(), dtype=dtype).view(stored.shape)
+
+
+def put(held: LocalShard, value: torch.Tensor) -> None:
+    assign(held, value, global_rank())

@@ -1,0 +1,413 @@
+"""Replacing files so that a final name only ever holds bytes that were synced and read back."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import os
+import shutil
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import BinaryIO
+
+import xxhash
+
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+from hf_safe_save.storage import names
+
+# How object stores and FUSE mounts say that they have no rename or no fsync.
+# ENOTSUP and EOPNOTSUPP differ on macOS.
+UNSUPPORTED = frozenset(
+    {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, errno.EXDEV}
+)
+# Small enough to be hashed while it is still in the processor's cache.
+READ_BLOCK = 256 * 1024
+_WRITE_BLOCK = 4 * 2**20
+_ABANDONED_AFTER_SECONDS = 3600
+_STALE_LOCK_SECONDS = 30
+_RENAME_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)
+# Windows' IO_REPARSE_TAG_MOUNT_POINT.
+_JUNCTION = 0xA0000003
+
+Chunks = Iterable[bytes | memoryview]
+
+
+class Transaction:
+    """Stage any number of files, then `commit`. Until then no final name has changed."""
+
+    def __init__(self) -> None:
+        self._staged: list[tuple[Path, Path]] = []
+
+    def __enter__(self) -> Transaction:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        for temporary, _ in self._staged:
+            remove_quietly(temporary)
+
+    def stage(self, path: Path, write: Callable[[BinaryIO], object], prove: Callable[[Path], None]) -> None:
+        """`prove` is given the synced temporary file, and raises unless it holds what `write` meant."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for _, other in self._staged:
+            if other.name == path.name and other != path and other.parent.samefile(path.parent):
+                message = (
+                    f"This is the same file as {other}, by a link or on a file system that ignores case, so "
+                    "one would replace the other. Give the adapters other names."
+                )
+                raise fail(Code.BAD_ARGUMENT, message, file=path)
+        temporary = temporary_name(path.parent)
+        self._staged.append((temporary, path))
+        with open(temporary, "xb") as file:
+            write(file)
+            file.flush()
+            _sync(file.fileno())
+        prove(temporary)
+
+    def stage_chunks(self, path: Path, chunks: Chunks) -> None:
+        written = xxhash.xxh3_64()
+
+        def write(file: BinaryIO) -> None:
+            for chunk in chunks:
+                written.update(chunk)
+                file.write(chunk)
+
+        self.stage(path, write, lambda temporary: _prove(temporary, written.hexdigest(), path))
+
+    def stage_copy(self, source: Path, path: Path) -> None:
+        with open(source, "rb") as file:
+            self.stage_chunks(path, iter(lambda: file.read(READ_BLOCK), b""))
+
+    def stage_bytes(self, path: Path, data: bytes) -> None:
+        """Leaves alone a file that already holds `data`."""
+        if not (path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data):
+            self.stage_chunks(path, [data])
+
+    def commit(self) -> None:
+        """Renames in the order of staging. A config is put back if its weights do not follow it."""
+        old_config: tuple[Path, bytes] | None = None
+        for temporary, path in self._staged:
+            is_config = path.name == names.CONFIG and path.is_file()
+            replaced = (path, path.read_bytes()) if is_config else None
+            try:
+                _publish(temporary, path)
+            except BaseException:
+                if old_config and old_config[0].parent == path.parent:
+                    with contextlib.suppress(Exception):
+                        write_bytes(*old_config)
+                raise
+            old_config = replaced
+        folders = dict.fromkeys(path.parent for _, path in self._staged)
+        self._staged.clear()
+        for folder in folders:
+            sync_path(folder)
+
+
+def write_eagerly(file: BinaryIO, chunks: Chunks) -> None:
+    """Sets the disk to work while later bytes are still being copied, so that the fsync has little left."""
+    sent = written = 0
+    for chunk in chunks:
+        for start in range(0, len(chunk), _WRITE_BLOCK):
+            written += file.write(chunk[start : start + _WRITE_BLOCK])
+            if written - sent >= _WRITE_BLOCK and hasattr(os, "posix_fadvise"):
+                # For pages that are dirty, this advice starts their writeback and keeps them cached.
+                with contextlib.suppress(OSError):
+                    os.posix_fadvise(file.fileno(), sent, written - sent, os.POSIX_FADV_DONTNEED)
+                sent = written
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with Transaction() as transaction:
+        transaction.stage_bytes(path, data)
+        transaction.commit()
+
+
+def copy_file(source: Path, path: Path) -> None:
+    with Transaction() as transaction:
+        transaction.stage_copy(source, path)
+        transaction.commit()
+
+
+def file_digest(path: Path) -> str:
+    digest, block = xxhash.xxh3_64(), memoryview(bytearray(READ_BLOCK))
+    with open(path, "rb", buffering=0) as file:
+        while count := file.readinto(block):
+            digest.update(block[:count])
+    return digest.hexdigest()
+
+
+def sync_path(path: Path) -> int:
+    """Syncs a file or folder that anybody wrote, and gives its size."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:
+        # Windows and some mounts cannot open a folder.
+        if path.is_dir():
+            return 0
+        raise
+    try:
+        try:
+            _sync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EBADF:
+                raise
+            # Windows syncs only what is open for writing. What cannot be opened so, we did not just write.
+            with contextlib.suppress(PermissionError, IsADirectoryError), open(path, "r+b") as file:
+                _sync(file.fileno())
+        # On NFS, only an open file is sure to show what another node wrote.
+        return os.fstat(descriptor).st_size
+    finally:
+        os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> None:
+    """On Windows, `target` must not exist."""
+    _patiently(os.rename, source, target)
+
+
+def _patiently(move: Callable[[Path, Path], None], source: Path, target: Path) -> None:
+    """Windows moves nothing that is open, and virus scanners and indexers open each new file briefly."""
+    for pause in _RENAME_PAUSES:
+        try:
+            return move(source, target)
+        except PermissionError as error:
+            if error.errno != errno.EACCES:
+                raise
+        time.sleep(pause)
+    return move(source, target)
+
+
+def move_folder(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        rename(source, target)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        # The seal goes last and the state before it, so that half a copy is never taken for a checkpoint.
+        last = {names.TRAINER_STATE: 1, names.SEAL: 2}
+        target.mkdir()
+        for file in sorted(source.rglob("*"), key=lambda file: last.get(file.name, 0)):
+            if file.is_file():
+                copy = target / file.relative_to(source)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                _copy_in_place(file, copy)
+        remove_folder(source)
+    sync_path(target.parent)
+
+
+def remove_folder(folder: Path) -> None:
+    if _is_link(folder):
+        # What it points to may be another run's.
+        remove_quietly(folder)
+        return
+    # The state goes first, so that what a kill leaves is never taken for a checkpoint.
+    remove_quietly(folder / names.TRAINER_STATE)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_link(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.is_symlink() or getattr(os.lstat(path), "st_reparse_tag", 0) == _JUNCTION
+    return False
+
+
+def remove_quietly(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def temporary_name(folder: Path) -> Path:
+    return folder / f"{names.TEMPORARY_PREFIX}{_host()}.{os.getpid()}.{uuid.uuid4().hex[:12]}"
+
+
+def clear_temporaries(folder: Path, *, all_abandoned: bool = False) -> None:
+    """Removes what killed saves left in `folder`, but not what a save that is running has staged."""
+    for path in folder.glob(f"{names.TEMPORARY_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if all_abandoned or _is_abandoned(path):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _is_abandoned(path: Path) -> bool:
+    if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+        return True
+    root, _, rest = path.name.removeprefix(names.TEMPORARY_PREFIX).partition(".")
+    process = rest.partition(".")[0]
+    if os.name != "posix" or root != _host() or not process.isdigit():
+        return False
+    try:
+        os.kill(int(process), 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
+def _host() -> str:
+    return digest_of(socket.gethostname().encode())[:8]
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+        if sys.platform == "darwin":
+            import fcntl
+
+            # There, fsync leaves the bytes in the drive's cache. Not every file system has this call.
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+
+
+def _prove(file: Path, digest: str, final: Path) -> None:
+    if file_digest(file) != digest:
+        raise fail(
+            Code.READ_BACK_DIFFERS,
+            "The bytes read back are not those that were written. The storage is faulty: use another.",
+            file=final,
+        )
+
+
+def _publish(temporary: Path, path: Path) -> None:
+    try:
+        _patiently(os.replace, temporary, path)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        with _taking_turns(path):
+            _publish_by_copy(temporary, path)
+
+
+@contextlib.contextmanager
+def _taking_turns(path: Path) -> Iterator[None]:
+    """Replicas may all save to one folder. A lock whose holder has stopped writing there is taken over."""
+    lock = path.with_name(f"{names.TEMPORARY_PREFIX}lock.{path.name}")
+    sizes, last_progress = None, time.monotonic()
+    while time.monotonic() - last_progress < _STALE_LOCK_SECONDS:
+        with contextlib.suppress(FileExistsError):
+            lock.touch(exist_ok=False)
+            break
+        with contextlib.suppress(FileNotFoundError):
+            if sizes != (sizes := [entry.stat().st_size for entry in path.parent.iterdir()]):
+                last_progress = time.monotonic()
+        time.sleep(0.05)
+    try:
+        yield
+    finally:
+        remove_quietly(lock)
+
+
+def _publish_by_copy(temporary: Path, path: Path) -> None:
+    """Without rename the final name must be written in place, so the old file gets a backup first."""
+    backup = path.with_name(names.BACKUP_PREFIX + path.name)
+    had_file = path.exists()
+    if had_file and file_digest(path) == file_digest(temporary):
+        remove_quietly(temporary)
+        return
+    # A backup that a killed save left may be the only whole copy.
+    if had_file and not backup.exists():
+        _copy_in_place(path, backup)
+    try:
+        _copy_in_place(temporary, path)
+    except BaseException:
+        if had_file:
+            with contextlib.suppress(Exception):
+                _copy_in_place(backup, path)
+                backup.unlink()
+        raise
+    remove_quietly(backup)
+    remove_quietly(temporary)
+
+
+def _copy_in_place(source: Path, target: Path) -> None:
+    # Object stores refuse to overwrite, and a reader that has the old file mapped must keep it.
+    target.unlink(missing_ok=True)
+    try:
+        with open(source, "rb") as reader, open(target, "xb") as writer:
+            shutil.copyfileobj(reader, writer, READ_BLOCK)
+            writer.flush()
+            _sync(writer.fileno())
+        _prove(target, file_digest(source), target)
+    except BaseException:
+        remove_quietly(target)
+        raise
+
+
+# MERGED: Gives a folder that was written under a temporary name its final name, over one that may be there.
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def commit_folder(staged: Path, target: Path, *, last: str, obsolete: Collection[Path] = ()) -> None:
+    """Moves all that is in `staged` to `target`, in one step where the file system can.
+
+    What only `target` has stays, except for the relative paths in `obsolete`. Where it takes several
+    steps, each file is still replaced whole, and the one called `last` is absent until all others are new.
+    """
+    entries = sorted(path.relative_to(staged) for path in staged.rglob("*"))
+    for path in (*(staged / entry for entry in entries), staged):
+        if path.exists():
+            sync_path(path)
+    target = Path(os.path.realpath(target))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if _exchange(staged, target, obsolete) if target.exists() else _rename(staged, target):
+        sync_path(target.parent)
+    else:
+        _copy_each(staged, target, sorted(entries, key=lambda entry: entry == Path(last)), last)
+        for entry in obsolete:
+            (target / entry).unlink(missing_ok=True)
+    remove_folder(staged)
+
+
+def _rename(staged: Path, target: Path) -> bool:
+    try:
+        rename(staged, target)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        return False
+    return True
+
+
+def _exchange(staged: Path, target: Path, obsolete: Collection[Path]) -> bool:
+    """Linux can swap two folders. Two renames would leave a moment in which neither has the name."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if swap is None:
+        return False
+
+    def keep(old: str, new: str) -> None:
+        if not os.path.lexists(new) and Path(new).relative_to(staged) not in obsolete:
+            os.link(old, new)
+
+    with contextlib.suppress(OSError):
+        shutil.copytree(target, staged, symlinks=True, copy_function=keep, dirs_exist_ok=True)
+        # The copy has the old folder's time, by which it would be taken for abandoned.
+        os.utime(staged)
+        for folder, _, _ in os.walk(staged):
+            sync_path(Path(folder))
+        return bool(swap(_AT_FDCWD, bytes(staged), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0)
+    return False
+
+
+def _copy_each(staged: Path, target: Path, entries: list[Path], last: str) -> None:
+    with Transaction() as transaction:
+        for entry in entries:
+            if (staged / entry).is_dir():
+                (target / entry).mkdir(parents=True, exist_ok=True)
+            else:
+                transaction.stage_copy(staged / entry, target / entry)
+        (target / last).unlink(missing_ok=True)
+        transaction.commit()
+
+
+def digest_of(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)

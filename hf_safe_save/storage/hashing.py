@@ -1,0 +1,95 @@
+"""Hashing the files of a checkpoint, so that ranks can share the work and no file is read twice."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from hf_safe_save.storage import atomic, names
+
+# DeepSpeed's shards, the Trainer's random states and the shards of torch.distributed.checkpoint.
+_RANK_IN_NAME = re.compile(r"(?:zero_pp_rank_|rng_state_|/__(?=\d+_\d+\.distcp))([0-9]{1,9})")
+
+
+class Hashed(NamedTuple):
+    digest: str
+    size: int
+    # The file's times just before it was read. While they and the size stay, so does the digest.
+    times: str
+
+    @property
+    def is_large(self) -> bool:
+        return self.size > 1_000_000
+
+
+def rank_of(name: str) -> int | None:
+    """The rank that writes and loads this file, if its name says."""
+    match = _RANK_IN_NAME.search(name)
+    return int(match[1]) if match else None
+
+
+def share_of(checkpoint: Path, rank: int, world_size: int) -> list[str]:
+    """The files named after `rank`, or after ranks past `world_size` that it stands in for."""
+    paths = (Path(parent, name) for parent, _, files in os.walk(checkpoint) for name in files)
+    # By name first: on a network file system, thousands of ranks must not each look at every file.
+    found = (path.relative_to(checkpoint).as_posix() for path in paths)
+    own = [name for name in found if (owner := rank_of(name)) is not None and owner % world_size == rank]
+    return [name for name in own if (checkpoint / name).is_file()]
+
+
+def sync_and_hash(checkpoint: Path, known: Mapping[str, Hashed]) -> dict[str, Hashed]:
+    """Every file. They are hashed from the page cache while the disk is still taking them."""
+    with ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(_hash, checkpoint, files_in(checkpoint), known)
+        synced = sync_files(checkpoint)
+        return {name: file for name, file in hashing.result().items() if name in synced}
+
+
+def hash_share(
+    checkpoint: Path, rank: int, world_size: int, known: Mapping[str, Hashed]
+) -> dict[str, Hashed]:
+    """The files that `rank` wrote, which only its own node has in its page cache."""
+    return _hash(checkpoint, share_of(checkpoint, rank, world_size), known)
+
+
+def _hash(checkpoint: Path, files: Iterable[str], known: Mapping[str, Hashed]) -> dict[str, Hashed]:
+    """Reads only those that are not in `known`, or have changed since."""
+    hashed = {}
+    for name in files:
+        # On NFS, only an open file is sure to show what another node wrote.
+        with contextlib.suppress(FileNotFoundError), open(checkpoint / name, "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            stamp = status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}"
+            is_known = name in known and known[name][1:] == stamp
+            hashed[name] = known[name] if is_known else Hashed(atomic.file_digest(checkpoint / name), *stamp)
+    return hashed
+
+
+def files_in(checkpoint: Path) -> list[str]:
+    """Relative paths of all that a seal describes. Pipes and dangling links are no files."""
+    paths = (
+        Path(parent, name)
+        for parent, _, files in os.walk(checkpoint)
+        for name in files
+        if name not in (names.SEAL, names.SIGTERM_MARKER) and not name.startswith(names.TEMPORARY_PREFIX)
+        if not names.OF_A_FILE_MANAGER.fullmatch(name)
+    )
+    return sorted(path.relative_to(checkpoint).as_posix() for path in paths if path.is_file())
+
+
+def sync_files(checkpoint: Path) -> dict[str, int]:
+    """Syncs all that this node sees of `checkpoint`, and gives the size of each file."""
+    sizes = {}
+    # An uploader may just have taken any of them away.
+    for name in files_in(checkpoint):
+        with contextlib.suppress(FileNotFoundError):
+            sizes[name] = atomic.sync_path(checkpoint / name)
+    for parent, _, _ in os.walk(checkpoint):
+        with contextlib.suppress(FileNotFoundError):
+            atomic.sync_path(Path(parent))
+    return sizes

@@ -1,0 +1,42 @@
+"""The names of files and folders: PEFT's, the Trainer's and ours."""
+
+import re
+from pathlib import Path
+
+WEIGHTS = "adapter_model.safetensors"
+PICKLED_WEIGHTS = "adapter_model.bin"
+CONFIG = "adapter_config.json"
+MODEL_CARD = "README.md"
+VALUE_HEAD = "value_head.safetensors"
+MODEL_CONFIG = "config.json"
+
+TRAINER_STATE = "trainer_state.json"
+TRAINING_ARGUMENTS = "training_args.bin"
+SIGTERM_MARKER = "checkpoint-is-incomplete.txt"
+
+SEAL = "safe_save.json"
+FINAL_ADAPTER = "final_adapter"
+FINAL_RECORD = "safe_save_final.json"
+PORTABLE = "portable"
+# Where the adapter goes when the folder holds a full model, to which transformers would apply it.
+BESIDE_FULL_MODEL = "adapter"
+REFUSED_WEIGHTS = "refused_weights.safetensors"
+# The adapter as it was before training, where its initialization rewrote the base.
+INITIAL_WEIGHTS = "initial_adapter.safetensors"
+
+# The Trainer pushes nothing to the Hub whose name starts with an underscore.
+FAILED = "_failed"
+REPLACED = "_replaced"
+TEMPORARY_PREFIX = "_safe_save_tmp."
+BACKUP_PREFIX = "_safe_save_previous."
+
+
+PORTABLE_INDEX = f"{PORTABLE}/index.json"
+# What Finder and Explorer drop into any folder that they show, and change at will.
+OF_A_FILE_MANAGER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
+
+
+def step_of(folder: Path) -> int | None:
+    match = _CHECKPOINT.fullmatch(folder.name)
+    return int(match[1]) if match else None
