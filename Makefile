@@ -16,10 +16,10 @@ test-stacks: test
 	$(MAKE) test-stack STACK=old PYTEST_ARGS="-m core"
 	$(MAKE) test-stack STACK=old-torch PYTEST_ARGS="-m core"
 	$(MAKE) test-stack STACK=lf PYTEST_ARGS="-m core"
-	$(MAKE) test-stack STACK=lf PYTEST_ARGS=tests/with_llamafactory
-	$(MAKE) test-stack STACK=lf-ppo PYTEST_ARGS=tests/with_llamafactory
-	$(MAKE) test-stack STACK=trl-ppo PYTEST_ARGS=tests/with_trl
-	$(MAKE) test-stack STACK=trl-step-ppo PYTEST_ARGS=tests/with_trl
+	$(MAKE) test-stack STACK=lf PYTEST_ARGS=tests/integrations/llamafactory
+	$(MAKE) test-stack STACK=lf-ppo PYTEST_ARGS=tests/integrations/llamafactory
+	$(MAKE) test-stack STACK=trl-ppo PYTEST_ARGS=tests/integrations/trl
+	$(MAKE) test-stack STACK=trl-step-ppo PYTEST_ARGS=tests/integrations/trl
 
 test-exhaustive:
 	@$(MAKE) --no-print-directory test PYTEST_ARGS="--exhaustive -m exhaustive"

@@ -11,7 +11,7 @@ import torch
 from hf_safe_save import verify
 from support import oracle, ranks, reinforcement
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.skipif(not reinforcement.HAS_TRAINER_PPO, reason="needs TRL 0.13 to 1.12")

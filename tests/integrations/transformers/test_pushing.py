@@ -11,6 +11,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from hf_safe_save import SafeAdapterSave
 from support import ranks
+from support.backends import needs_add_adapter
 from support.faults import FileOperations
 from support.training import Trainer, build_trainer, lora, lora_config, on, train
 
@@ -41,6 +42,7 @@ def record_uploads():
     return uploads
 
 
+@needs_add_adapter
 def test_save_pretrained_uploads_only_what_it_wrote(base, tmp_path):
     def adapt(model):
         model.add_adapter(lora_config())
