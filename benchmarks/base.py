@@ -15,7 +15,7 @@ import transformers
 
 from benchmarks.saving import SMOL, peak_memory
 from hf_safe_save import save_adapter
-from hf_safe_save.adapter import watch
+from hf_safe_save.adapter import live_base
 from hf_safe_save.adapter.base_check import check_base
 from hf_safe_save.adapter.options import Contents
 from hf_safe_save.adapter.save import only_root
@@ -92,7 +92,7 @@ def _trial(folder):
     peak = peak_memory(lambda: check_base(Coordinator(), snapshot))
 
     def at_a_save(now):
-        watch.look_at_base(now), base_record(now, "default")
+        live_base.look_at_base(now), base_record(now, "default")
         # For the file, and for the warnings.
         caveats_of(now, "default", []), caveats_of(now, "default", [])
 

@@ -15,11 +15,16 @@ from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from torch import nn
 
 from hf_safe_save.adapter import shadow_model
-from hf_safe_save.adapter.base_tensors import BaseTensor, base_paths, find_base_tensors
+from hf_safe_save.adapter.base_model import (
+    BaseTensor,
+    base_paths,
+    embedding_layers,
+    find_base_tensors,
+    vocabulary_of,
+)
 from hf_safe_save.adapter.history import History
 from hf_safe_save.adapter.options import Contents
 from hf_safe_save.adapter.peft_root import Ownership, Slot, find_owners, slots_of
-from hf_safe_save.adapter.vocabulary import embedding_layers, vocabulary_of
 from hf_safe_save.backends import Holdings
 from hf_safe_save.distributed.host_memory import describe
 from hf_safe_save.errors import fail

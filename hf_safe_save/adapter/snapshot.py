@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from hf_safe_save.adapter import watch
-from hf_safe_save.adapter.buffers import changed_buffers
+from hf_safe_save.adapter import live_base
+from hf_safe_save.adapter.live_base import changed_buffers
 from hf_safe_save.adapter.state import AdapterState, Value, make_image, may_be_infinite, value_from, value_of
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.adapter.warnings import meaning_warnings
+from hf_safe_save.adapter.warnings import adapter_warnings
 from hf_safe_save.distributed import heartbeat, host_memory, replicas
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.gather import Gather
@@ -50,7 +50,7 @@ class Snapshot:
         return found or [key for i in self.images.values() for key, v in i.values.items() if not v.is_sound]
 
     def warnings(self) -> list[Finding]:
-        findings = meaning_warnings(self.view, self.adapters, self.buffers)
+        findings = adapter_warnings(self.view, self.adapters, self.buffers)
         if self.drifted and self.drifted.keys() <= set(self.rounded):
             findings.append(replicas.rounding_warning(len(self.rounded)))
         elif self.drifted:
@@ -87,14 +87,14 @@ def take_snapshot(
     def allocate() -> list[Any]:
         held.update({name: _to_read(coordinator, view, name) for name in needs})
         gathers.append(Gather(held, coordinator.rank, writes))
-        return [[[view.plan.digest, adapters], writes], watch.look_at_base(view)]
+        return [[[view.plan.digest, adapters], writes], live_base.look_at_base(view)]
 
-    def agree_on(answers: list[Any]) -> tuple[list[int], watch.Report]:
+    def agree_on(answers: list[Any]) -> tuple[list[int], live_base.Report]:
         plans, reports = zip(*answers, strict=True)
-        return _writers(coordinator, list(plans)), watch.join_reports(view, list(reports))
+        return _writers(coordinator, list(plans)), live_base.join_reports(view, list(reports))
 
     writers, changed = coordinator.decide(allocate, agree_on)
-    watch.note_changes(view, changed)
+    live_base.note_changes(view, changed)
     gathers[0].run(writers)
     # Buffers may rightly differ between ranks.
     parameters = {name: tensor for name, tensor in held.items() if view.plan.slots[name].is_parameter}

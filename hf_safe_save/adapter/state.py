@@ -12,7 +12,7 @@ import torch
 
 from hf_safe_save.adapter import shadow_model
 from hf_safe_save.adapter.plan import AdapterPlan
-from hf_safe_save.adapter.source import TORCH_TYPES
+from hf_safe_save.adapter.stored_base import TORCH_TYPES
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import base_record, caveats_of
 from hf_safe_save.checks.against_live import compare

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from hf_safe_save.adapter.config_check import config_caveats, scaling_caveats
+from hf_safe_save.adapter.rebuilt_model import config_caveats, scaling_caveats
 from hf_safe_save.adapter.shadow_model import key_prefix
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.findings import Code, Finding, size_text, warning
@@ -79,7 +79,7 @@ def _of_the_base(view: ModelView, adapter: str, buffers: Iterable[str]) -> Itera
 
 
 # MERGED: Warnings about a file that is right, but will not mean what the user may think.
-def meaning_warnings(view: ModelView, adapters: Iterable[str], buffers: list[str]) -> list[Finding]:
+def adapter_warnings(view: ModelView, adapters: Iterable[str], buffers: list[str]) -> list[Finding]:
     """`buffers` are those of the base model that are saved, or are expected to be."""
     findings = [*_in_doubt(view), *_base_tensors(view, buffers)]
     caveats = (caveat for adapter in adapters for caveat in caveats_of(view, adapter, buffers))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hf_safe_save.adapter.same_run import config_changes
+from hf_safe_save.adapter.model_changes import config_changes
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.checkpointing.confirm import adapter_home
 from hf_safe_save.checkpointing.context import RunContext, Target

@@ -10,13 +10,13 @@ import transformers
 from transformers import PreTrainedModel
 
 from hf_safe_save.adapter.base_check import check_base, forget_unless_shared
-from hf_safe_save.adapter.buffers import changed_buffers, remember_buffers, running_statistics
 from hf_safe_save.adapter.history import history_of
+from hf_safe_save.adapter.live_base import changed_buffers, remember_buffers, running_statistics
+from hf_safe_save.adapter.model_changes import resumed_in
 from hf_safe_save.adapter.peft_root import unwrap
-from hf_safe_save.adapter.same_run import resumed_in
 from hf_safe_save.adapter.snapshot import take_snapshot
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.adapter.warnings import meaning_warnings, tokenizer_warnings
+from hf_safe_save.adapter.warnings import adapter_warnings, tokenizer_warnings
 from hf_safe_save.checkpointing import portability
 from hf_safe_save.checkpointing.context import RunContext, Target, batches_per_epoch
 from hf_safe_save.checkpointing.same_model import (
@@ -123,7 +123,7 @@ def _try_gather(run: RunContext, coordinator: Coordinator, target: Target, check
         run.warn_once(warning(Code.NOTHING_TRAINABLE, message))
     buffers = running_statistics(view) if run.options.contents.save_trained_base_weights else []
     if coordinator.leads:
-        findings = meaning_warnings(view, adapters, sorted({*buffers, *changed_buffers(view)}))
+        findings = adapter_warnings(view, adapters, sorted({*buffers, *changed_buffers(view)}))
         for finding in findings + tokenizer_warnings(view, run.processing_class):
             view.history.warn_once(finding)
 

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from hf_safe_save import SafeSaveError, repair, verify
-from hf_safe_save.adapter import sampling
+from hf_safe_save.adapter import live_base
 from hf_safe_save.distributed.shards import LocalShard, Region, flat_region
 from hf_safe_save.findings import Code, Finding, Severity
 from hf_safe_save.formats.digests import BaseRecord, DigestRecord, read_record
@@ -64,9 +64,9 @@ def test_a_fingerprint_survives_casts_and_nothing_else(shape, seed, scale, casts
     weight = cast = random_weight(shape, seed, scale)
     for dtype in casts:
         cast = cast.to(dtype)
-    fingerprint = fingerprint_of({"w": sampling.sample_of(weight)})
-    assert not mismatches(fingerprint, {"w": sampling.sample_of(cast)})
-    assert mismatches(fingerprint, {"w": sampling.sample_of(cast + scale)}) == ["w"]
+    fingerprint = fingerprint_of({"w": live_base.sample_of(weight)})
+    assert not mismatches(fingerprint, {"w": live_base.sample_of(cast)})
+    assert mismatches(fingerprint, {"w": live_base.sample_of(cast + scale)}) == ["w"]
 
 
 @quick
@@ -87,9 +87,9 @@ def test_the_ranks_shares_make_up_the_sample(shape, world, layout):
     for rank in range(world):
         local = torch.from_numpy(weight.numpy().reshape(region(rank).frame)[region(rank).index])
         held = LocalShard(shape, weight.dtype, False, local, tuple(range(world)), region)
-        if share := sampling.share_of(held, rank):
-            parts.append(sampling.encode(share, sampling.read_shares({"w": (held, share)})["w"]))
-    assert np.array_equal(sampling.joined(shape, parts).values, sampling.sample_of(weight).values)
+        if share := live_base.share_of(held, rank):
+            parts.append(live_base.encode(share, live_base.read_shares({"w": (held, share)})["w"]))
+    assert np.array_equal(live_base.joined(shape, parts).values, live_base.sample_of(weight).values)
 
 
 @quick
@@ -102,7 +102,7 @@ def test_the_ranks_shares_make_up_the_sample(shape, world, layout):
     ),
 )
 def test_a_record_reads_back_as_it_was_written(tensors, texts, caveats):
-    fingerprint = fingerprint_of({n: sampling.sample_of(random_weight(s, 0)) for n, s in tensors.items()})
+    fingerprint = fingerprint_of({n: live_base.sample_of(random_weight(s, 0)) for n, s in tensors.items()})
     findings = tuple(Finding(code, severity, text, "file", names) for code, severity, text, names in caveats)
     record = DigestRecord((), base=BaseRecord(fingerprint, *texts), caveats=findings)
     assert read_record(record.to_metadata(), "file") == record

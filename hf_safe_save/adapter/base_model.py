@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
 from hf_safe_save.adapter.peft_root import Slot, is_pefts, unwrap, wrapped_name
-from hf_safe_save.adapter.vocabulary import embedding_layers
+from hf_safe_save.formats.model_weights import model_weights_in
+from hf_safe_save.formats.tensors import StoredTensor
+from hf_safe_save.storage import names
 
 # The attributes in which PEFT's modules keep what they wrap.
 _WRAPPED = frozenset({"base_layer", "base_model", "model", "original_module", "token_adapter"})
@@ -97,3 +103,73 @@ def _is_quantized(module: nn.Module, attribute: str, dtype: torch.dtype) -> bool
         module._parameters.get(attribute)
     ).__module__.startswith(("torchao", "optimum"))
     return not dtype.is_floating_point or dtype.itemsize == 1 or (is_disguised and attribute != "bias")
+
+
+# MERGED: The base model's vocabulary size, from the disk alone. PEFT asks the Hub at every save.
+def vocabulary_of(config: Any) -> int | None:
+    size = getattr(config, "vocab_size", None)
+    if size is None and hasattr(config, "get_text_config"):
+        try:
+            size = getattr(config.get_text_config(), "vocab_size", None)
+        except ValueError:
+            # The model has several text configs, and so no one vocabulary.
+            return None
+    return size if isinstance(size, int) else None
+
+
+def base_vocabulary(config: Any, locations: list[str]) -> int | None:
+    """As in the config.json of the first of `locations` that is a folder or in the Hub's cache."""
+    for location in locations:
+        try:
+            path = config_file(location, getattr(config, "_commit_hash", None))
+            if path is not None:
+                fields = json.loads(path.read_text(encoding="utf-8"))
+                size = fields.get("vocab_size")
+                # A config file leaves out what is at its class's default.
+                return (
+                    size
+                    if isinstance(size, int)
+                    else vocabulary_of(type(config).from_pretrained(path.parent))
+                )
+        except Exception:  # A name that is no repository, or a config that its class refuses: unknown.
+            continue
+    return None
+
+
+def config_file(location: str, revision: str | None) -> Path | None:
+    """The config.json of a model in a folder or in the Hub's cache."""
+    local = Path(location, names.MODEL_CONFIG)
+    if os.path.isfile(local):
+        return local
+    try:
+        cached = try_to_load_from_cache(location, names.MODEL_CONFIG, revision=revision)
+    except ValueError:  # Not the name of a repository.
+        return None
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def embedding_layers(model: Any) -> list[Any]:
+    layers = []
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        try:
+            layers.append(getattr(model, getter)())
+        except (AttributeError, NotImplementedError):
+            layers.append(None)
+    return layers
+
+
+class Location(NamedTuple):
+    name: str
+    folder: Path
+    tensors: dict[str, StoredTensor]
+
+
+def locate(base: Any, fields: Mapping[str, Any]) -> Location | None:
+    """In a folder or the Hub's cache. `base` is the live base model, and `fields` an adapter's config."""
+    named, loaded = fields.get("base_model_name_or_path"), getattr(base, "name_or_path", None)
+    commit = getattr(getattr(base, "config", None), "_commit_hash", None)
+    for name, revision in ((named, fields.get("revision")), (loaded, commit)):
+        config = config_file(str(name), revision) if name else None
+        if config is not None and (tensors := model_weights_in(config.parent)):
+            return Location(str(name), config.parent, tensors)
+    return None

@@ -16,9 +16,9 @@ import peft
 import torch
 from torch import nn
 
+from hf_safe_save.adapter.live_base import sample_of
 from hf_safe_save.adapter.peft_root import names_of
-from hf_safe_save.adapter.rebuilt import config_from, undisturbed
-from hf_safe_save.adapter.sampling import sample_of
+from hf_safe_save.adapter.rebuilt_model import config_from, undisturbed
 from hf_safe_save.adapter.shadow_model import key_prefix
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.formats.fingerprint import Floats, Sample, agree, positions

@@ -1,0 +1,205 @@
+"""Samples of live tensors, of which each rank reads the elements that it holds. Nothing is gathered."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+
+from hf_safe_save.adapter.history import Share, Watch
+from hf_safe_save.adapter.view import ModelView
+from hf_safe_save.distributed import host_memory
+from hf_safe_save.distributed.shards import LocalShard
+from hf_safe_save.formats.fingerprint import (
+    Floats,
+    Sample,
+    agree,
+    positions,
+    roundings_apart,
+    thinned,
+    to_text,
+)
+
+_ENTRY = np.dtype([("place", "<u2"), ("value", "<f4")])
+
+
+def share_of(held: LocalShard, rank: int) -> Share | None:
+    if held.strides is not None or held.local.is_meta or held.local.layout is not torch.strided:
+        return None
+    region = held.region(held.peers.index(rank))
+    wanted = positions(math.prod(held.shape))
+    if not region.count or not wanted.size:
+        return None
+    is_here, offsets = np.ones(len(wanted), bool), np.zeros(len(wanted), np.int64)
+    axes = np.unravel_index(wanted, region.frame) if region.frame else ()
+    for along, index, length in zip(axes, region.index, region.shape, strict=True):
+        if isinstance(index, slice):
+            local = along - (index.start or 0)
+            is_here &= (local >= 0) & (local < length)
+        else:
+            matches = along[:, None] == index.reshape(-1)
+            local = matches.argmax(axis=1)
+            is_here &= matches.any(axis=1)
+        offsets = offsets * length + local
+    return Share(np.flatnonzero(is_here), offsets[is_here], region.count) if is_here.any() else None
+
+
+def read_shares(shares: Mapping[str, tuple[LocalShard, Share]]) -> dict[str, Floats]:
+    """With one copy to and one from each device."""
+    by_device: dict[torch.device, list[str]] = {}
+    for name, (held, _) in shares.items():
+        by_device.setdefault(held.local.device, []).append(name)
+    values: dict[str, Floats] = {}
+    for device, names in by_device.items():
+        counts = [len(shares[name][1].offsets) for name in names]
+        offsets = torch.from_numpy(np.concatenate([shares[name][1].offsets for name in names])).to(device)
+        with torch.no_grad():
+            parts = zip(names, torch.split(offsets, counts), strict=True)
+            picked = torch.cat(
+                [shares[name][0].local.reshape(-1).index_select(0, own) for name, own in parts]
+            )
+        data, start = host_memory.host_bytes(picked.float()).view(np.float32), 0
+        for name, count in zip(names, counts, strict=True):
+            values[name], start = data[start : start + count], start + count
+    return values
+
+
+def encode(share: Share, values: Floats) -> str:
+    entries = np.empty(len(values), _ENTRY)
+    entries["place"], entries["value"] = share.places, values
+    return base64.b64encode(entries.tobytes()).decode()
+
+
+def joined(shape: tuple[int, ...], parts: Iterable[str]) -> Sample:
+    """The sample that several ranks' encoded shares make up."""
+    values = np.full(len(positions(math.prod(shape))), np.nan, np.float32)
+    for part in parts:
+        entries = np.frombuffer(base64.b64decode(part), _ENTRY)
+        values[entries["place"]] = entries["value"]
+    return Sample(shape, values)
+
+
+def sample_of(tensor: torch.Tensor) -> Sample:
+    """Of a whole tensor."""
+    values = tensor.detach().reshape(-1)[torch.from_numpy(positions(tensor.numel()))]
+    return Sample(tuple(tensor.shape), values.float().cpu().numpy())
+
+
+Report = dict[str, str | None]
+
+# A save looks at this many tensors, and the next at the next, so its cost does not grow with the base.
+_WINDOW = 320
+# Of the tensors that changed: how many are named, and how many of those enter the fingerprint.
+_NAMED, _FINGERPRINTED = 256, 16
+# A change of fewer rounding steps is told, and does not stop a resume onto the first base.
+_SURELY_OTHER = 8
+
+
+def look_at_base(view: ModelView) -> Report:
+    """The tensors whose sample on this rank has changed, some with their new values."""
+    if view.history.base is None:
+        return {}
+    watch = view.history.base.watch
+    # A merged adapter is taken out again later, and has a warning of its own.
+    if watch.first and not view.merged_adapters():
+        names = list(watch.first)
+        window = (names[watch.start :] + names[: watch.start])[:_WINDOW]
+        watch.start = (watch.start + len(window)) % len(names)
+        is_suspect = watch.report or _changed(view, watch, window)
+        watch.report = _changed(view, watch, names) if is_suspect else {}
+    return watch.report
+
+
+def join_reports(view: ModelView, reports: list[Report]) -> Report:
+    """Each changed tensor, some with their entry for the fingerprint."""
+    names = list(dict.fromkeys(name for report in reports for name in report if name in view.plan.base))
+    changed: Report = dict.fromkeys(names[:_NAMED])
+    sampled = [name for name in names if any(report.get(name) for report in reports)]
+    for name in sampled[:_FINGERPRINTED]:
+        shape = view.plan.kinds[view.plan.base[name].live][0]
+        parts = [part for report in reports if (part := report.get(name))]
+        changed[name] = to_text(thinned(joined(shape, parts)))
+    return changed
+
+
+def note_changes(view: ModelView, changed: Mapping[str, str | None]) -> None:
+    if view.history.base is not None:
+        view.history.base.watch.changed = dict(changed)
+
+
+def _changed(view: ModelView, watch: Watch, names: Iterable[str]) -> Report:
+    shares = {}
+    for name in names:
+        tensor, share = view.plan.base.get(name), watch.first[name][0]
+        if tensor is not None and not tensor.is_quantized and tensor.live not in view.history.trained:
+            held = view.held(tensor.live)
+            # Otherwise it was resized or sharded anew, and the same offsets are other elements.
+            if held.local.numel() == share.local_count and not held.local.is_meta:
+                shares[name] = held, share
+    report: Report = {}
+    for name, values in read_shares(shares).items():
+        share, first = watch.first[name]
+        if values.tobytes() == first.tobytes() or agree(first, values) or len(report) == _NAMED:
+            continue
+        # Merging and unmerging at every step, as for vLLM, lets rounding errors add up.
+        steps = roundings_apart(first, values)
+        if steps > 1:
+            is_fingerprinted = steps > _SURELY_OTHER and len(report) < _FINGERPRINTED
+            report[name] = encode(share, values) if is_fingerprinted else None
+    return report
+
+
+def remember_buffers(view: ModelView) -> None:
+    """Call it when training begins: by then the backend has cast them and synchronized the ranks."""
+    first = view.history.first_buffers or {}
+    for name in view.plan.watched_buffers:
+        buffer = view.held(name).local
+        # safetensors cannot store a sparse one.
+        if name not in first and not buffer.is_meta and buffer.layout is torch.strided:
+            first[name] = buffer.detach().to("cpu", copy=True)
+    view.history.first_buffers = first
+
+
+def running_statistics(view: ModelView) -> list[str]:
+    """The buffers that a forward pass in training mode is known to change."""
+    slots = [view.plan.slots[name] for name in view.plan.watched_buffers]
+    return [slot.name for slot in slots if vars(view.modules[slot.module]).get("track_running_stats")]
+
+
+def changed_buffers(view: ModelView) -> list[str]:
+    history = view.history
+    if not view.contents.save_trained_base_weights:
+        return []
+    kept = history.trained | {
+        view.plan.base[n].live for n in (history.base.carried if history.base else ()) if n in view.plan.base
+    }
+    if history.first_buffers is None:
+        kept.update(running_statistics(view))
+    for name, first in (history.first_buffers or {}).items():
+        if (
+            name not in kept
+            and name in view.plan.kinds
+            and differs_beyond_casts(first, view.held(name).local)
+        ):
+            history.trained.add(name)
+            kept.add(name)
+    return [name for name in view.plan.watched_buffers if name in kept]
+
+
+def differs_beyond_casts(first: torch.Tensor, now: torch.Tensor) -> bool:
+    """`first` is on the host."""
+    if first.shape != now.shape:
+        # A cache that grew, which PEFT could not load into a new model.
+        return False
+    now = now.detach().cpu()
+    # FSDP casts buffers at its first forward pass, and sometimes back.
+    routes = (first.dtype, torch.bfloat16, torch.float16) if first.is_floating_point() else (first.dtype,)
+    return not any(_equal(first.to(dtype).to(now.dtype), now) for dtype in routes)
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """NaN that has stayed where it was is no change."""
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
