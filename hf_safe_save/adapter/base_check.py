@@ -38,7 +38,7 @@ from hf_safe_save.formats.digests import BaseRecord
 from hf_safe_save.formats.fingerprint import Sample, fingerprint_of, in_fixed_shuffle
 from hf_safe_save.formats.tensors import StoredTensor, adapter_digest
 from hf_safe_save.recovery.conversion import described
-from hf_safe_save.recovery.pieces import Piece
+from hf_safe_save.recovery.lazy_tensor import LazyTensor
 
 # Of a base with more tensors, the others are compared by name and shape alone.
 _SAMPLED = 4096
@@ -58,7 +58,7 @@ def check_base(
     resumed: Resumed | None = None,
     *,
     is_before_training: bool = False,
-    first_factors: Mapping[str, Piece] | None = None,
+    first_factors: Mapping[str, LazyTensor] | None = None,
 ) -> list[Finding]:
     """Every rank of the meeting calls this, and makes a new View afterwards. The leader must be a writer.
 
@@ -165,7 +165,7 @@ def _was_edited(view: ModelView, coordinator: Coordinator, name: str, where: lis
     )
 
 
-def _initial_factors(coordinator: Coordinator, view: ModelView, known: KnownBase) -> dict[str, Piece]:
+def _initial_factors(coordinator: Coordinator, view: ModelView, known: KnownBase) -> dict[str, LazyTensor]:
     """Every rank keeps a copy, as any may be asked to write."""
     assert known.rewritten_by is not None
     values = take_snapshot(coordinator, view, [known.rewritten_by], True).images[known.rewritten_by].values
@@ -198,7 +198,7 @@ class Judge:
         snapshot: Snapshot,
         parts: list[dict[str, str]],
         resumed: Resumed | None,
-        initial: dict[str, Piece],
+        initial: dict[str, LazyTensor],
         is_before_training: bool,
     ) -> None:
         view = self._view = snapshot.view

@@ -17,7 +17,7 @@ from hf_safe_save.findings import Code
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.safetensors import weights_in
 from hf_safe_save.recovery.conversion import converted, converted_record
-from hf_safe_save.recovery.pieces import Piece
+from hf_safe_save.recovery.lazy_tensor import LazyTensor
 from hf_safe_save.storage import atomic, names
 
 
@@ -47,7 +47,7 @@ def convert(image: AdapterState, initial: Path) -> AdapterState:
     return _converted(image, {key: piece_of(first[key]) for key in factors})
 
 
-def factors_in(initial: Path | None) -> dict[str, Piece]:
+def factors_in(initial: Path | None) -> dict[str, LazyTensor]:
     """The LoRA factors of the adapter in the folder `initial`. `convert` says what is wrong with it."""
     weights = weights_in(initial) if initial else None
     tensors = load_tensors(weights) if weights else {}
@@ -55,7 +55,7 @@ def factors_in(initial: Path | None) -> dict[str, Piece]:
     return {key: piece_of(value_from(tensors[key].clone())) for key in factors}
 
 
-def _converted(image: AdapterState, initial: Mapping[str, Piece]) -> AdapterState:
+def _converted(image: AdapterState, initial: Mapping[str, LazyTensor]) -> AdapterState:
     before = {key: piece_of(value) for key, value in image.values.items()}
     after, config = converted(before, image.config, initial)
     values = {

@@ -18,7 +18,7 @@ from hf_safe_save.findings import Finding
 from hf_safe_save.formats.digests import BaseRecord
 from hf_safe_save.formats.fingerprint import Floats
 from hf_safe_save.log import SeenWarnings, logger
-from hf_safe_save.recovery.pieces import Piece
+from hf_safe_save.recovery.lazy_tensor import LazyTensor
 
 
 @dataclass
@@ -103,7 +103,7 @@ class KnownBase:
     rewritten: list[str]
     rewritten_by: str | None
     # Its factors as they were then, by their keys in the file. Empty if loading repeats the rewriting.
-    initial: dict[str, Piece] = field(default_factory=dict)
+    initial: dict[str, LazyTensor] = field(default_factory=dict)
     watch: Watch = field(default_factory=Watch)
     # What a new process builds from each config that was saved, which takes too long for every save.
     rebuilt: dict[str, Any] = field(default_factory=dict)

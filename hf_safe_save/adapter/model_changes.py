@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import CHANGED_IN_TRAINING
 from hf_safe_save.checks import methods
-from hf_safe_save.checks.adapter_config import AdapterConfig
-from hf_safe_save.checks.patterns import reordered_fields
+from hf_safe_save.checks.adapter_config import AdapterConfig, reordered_fields
 from hf_safe_save.findings import Code, Finding, error, warning
 from hf_safe_save.formats.adapter_config import read_object
 from hf_safe_save.formats.digests import BaseRecord, DigestRecord, arithmetic_fields, read_record
@@ -18,7 +17,7 @@ from hf_safe_save.formats.fingerprint import Sample, mismatches
 from hf_safe_save.formats.tensors import FROM_TORCH
 from hf_safe_save.formats.weights import open_tensors
 from hf_safe_save.recovery.conversion import read_initial
-from hf_safe_save.recovery.pieces import Piece
+from hf_safe_save.recovery.lazy_tensor import LazyTensor
 from hf_safe_save.storage import names
 
 # These only choose layers, and may choose the same in other words.
@@ -43,7 +42,7 @@ class Resumed(NamedTuple):
     folder: Path | None = None
     base: BaseRecord | None = None
     # The adapter's first factors, if its initialization rewrote the base in a way that loading does not.
-    initial: Mapping[str, Piece] = {}
+    initial: Mapping[str, LazyTensor] = {}
     # Frozen tensors that had changed in training.
     changed: tuple[str, ...] = ()
 

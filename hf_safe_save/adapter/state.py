@@ -21,7 +21,7 @@ from hf_safe_save.distributed.host_memory import Bytes
 from hf_safe_save.errors import failure
 from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
 from hf_safe_save.formats.tensors import TensorInfo, adapter_digest
-from hf_safe_save.recovery.pieces import Piece
+from hf_safe_save.recovery.lazy_tensor import LazyTensor
 from hf_safe_save.storage.atomic import digest_of
 
 
@@ -49,11 +49,11 @@ def value_from(tensor: torch.Tensor, may_be_infinite: bool = False) -> Value:
     return value_of(host_memory.host_bytes(tensor), tensor.dtype, tuple(tensor.shape), may_be_infinite)
 
 
-def piece_of(value: Value) -> Piece:
-    return Piece(host_memory.dtype_name(value.dtype), value.shape, lambda: value.data.data)
+def piece_of(value: Value) -> LazyTensor:
+    return LazyTensor(host_memory.dtype_name(value.dtype), value.shape, lambda: value.data.data)
 
 
-def value_in(piece: Piece) -> Value:
+def value_in(piece: LazyTensor) -> Value:
     return value_of(np.frombuffer(piece.read(), np.uint8), TORCH_TYPES[piece.dtype], piece.shape)
 
 
@@ -71,7 +71,7 @@ class AdapterState:
     config: dict[str, Any]
     record: DigestRecord
     # The factors that were taken out of the base, if loading does not take them out again.
-    initial: Mapping[str, Piece] = field(default_factory=dict)
+    initial: Mapping[str, LazyTensor] = field(default_factory=dict)
 
     @property
     def digest(self) -> str:

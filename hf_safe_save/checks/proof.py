@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hf_safe_save.checks.patterns import reordered_fields
+from hf_safe_save.checks.adapter_config import reordered_fields
 from hf_safe_save.checks.subject import Subject
 from hf_safe_save.findings import Code, Finding, error, sample, warning
 from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields

@@ -13,7 +13,7 @@ from hf_safe_save.findings import Code, Finding, errors_in, note, sample, warnin
 from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
 from hf_safe_save.formats.scan import Scanned, scan
 from hf_safe_save.formats.tensors import BITS, TensorInfo, failing_checksums
-from hf_safe_save.recovery.pieces import Piece, Source, can_cast, cast, unusable
+from hf_safe_save.recovery.lazy_tensor import LazyTensor, Source, can_cast, cast, unusable
 from hf_safe_save.recovery.salvage import Remains, changes_with_every_step
 from hf_safe_save.storage.atomic import READ_BLOCK
 from hf_safe_save.verification.adapter import Advance
@@ -45,7 +45,7 @@ class Goal:
 
 
 def assemble(
-    source: Source, pieces: dict[str, Piece], place: Place, goal: Goal, advance: Advance | None
+    source: Source, pieces: dict[str, LazyTensor], place: Place, goal: Goal, advance: Advance | None
 ) -> Rebuilt:
     remains, path = goal.remains, source.path
     has_own = any(methods.split(name, goal.config.prefix) or name == methods.PROMPT for name in pieces)
@@ -91,7 +91,7 @@ def assemble(
     return Rebuilt(data, _Unrecorded(record.tensors) if is_doubted else record, findings)
 
 
-def _spare_copies(pieces: dict[str, Piece], goal: Goal, path: Path) -> tuple[set[str], list[Finding]]:
+def _spare_copies(pieces: dict[str, LazyTensor], goal: Goal, path: Path) -> tuple[set[str], list[Finding]]:
     """PEFT saves an adapted embedding's frozen weights too. They matter only if it was resized."""
     remains, vocabulary, spare = goal.remains, goal.hint.size("vocab_size"), set()
     for name in () if remains.has_digests else remains.names - pieces.keys() - remains.sound.keys():
@@ -112,7 +112,9 @@ def _spare_copies(pieces: dict[str, Piece], goal: Goal, path: Path) -> tuple[set
     ]
 
 
-def _fill_in(pieces: dict[str, Piece], remains: Remains, spare: set[str], path: Path) -> dict[str, Piece]:
+def _fill_in(
+    pieces: dict[str, LazyTensor], remains: Remains, spare: set[str], path: Path
+) -> dict[str, LazyTensor]:
     lacking = sorted(
         name for name in remains.names - spare if name not in pieces or pieces[name].shape == (0,)
     )
@@ -123,7 +125,7 @@ def _fill_in(pieces: dict[str, Piece], remains: Remains, spare: set[str], path: 
             "leave frozen tensors, such as resized embeddings, out of a PEFT run's files.",
             path,
         )
-    return {name: Piece.of(usable[name][0]) for name in lacking if name in usable}
+    return {name: LazyTensor.of(usable[name][0]) for name in lacking if name in usable}
 
 
 def _check_identity(

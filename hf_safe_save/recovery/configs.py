@@ -7,14 +7,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_safe_save.checks import methods
-from hf_safe_save.checks.adapter_config import WRONG_CONFIG, AdapterConfig, check_alpha, check_fields
+from hf_safe_save.checks.adapter_config import (
+    WRONG_CONFIG,
+    AdapterConfig,
+    check_alpha,
+    check_fields,
+    lost_orders,
+)
 from hf_safe_save.checks.keys import parse_key
-from hf_safe_save.checks.patterns import lost_orders
 from hf_safe_save.checks.subject import BaseHint
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, errors_in, note, sample, warning
 from hf_safe_save.formats.adapter_config import read_config
-from hf_safe_save.recovery.pieces import Piece
+from hf_safe_save.recovery.lazy_tensor import LazyTensor
 from hf_safe_save.storage import names
 from hf_safe_save.verification.adapter import Examined
 
@@ -69,7 +74,7 @@ def config_beside(folder: Path) -> ChosenConfig | None:
     return ChosenConfig(fields, note(Code.RECOVERED, "The config came from beside the weights.", file=path))
 
 
-def implied_fields(pieces: Mapping[str, Piece]) -> str | None:
+def implied_fields(pieces: Mapping[str, LazyTensor]) -> str | None:
     """What the tensors say about the config that is missing."""
     for method, prefix in sorted(methods.PREFIXES.items(), key=lambda entry: entry[0] != "LORA"):
         config = AdapterConfig({"peft_type": method})

@@ -20,7 +20,7 @@ from hf_safe_save.findings import Code
 from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
 from hf_safe_save.formats.tensors import BITS, TensorInfo, adapter_digest
 from hf_safe_save.formats.weights import open_tensors
-from hf_safe_save.recovery.pieces import Piece, as_array, as_bytes, cast
+from hf_safe_save.recovery.lazy_tensor import LazyTensor, as_array, as_bytes, cast
 from hf_safe_save.storage import names
 from hf_safe_save.storage.atomic import digest_of
 
@@ -28,8 +28,8 @@ _FACTOR = re.compile(r"(?P<layer>.*)\.lora_(?:(?P<linear>[AB])\.weight|embedding
 
 
 def converted(
-    tensors: Mapping[str, Piece], config: Mapping[str, Any], initial: Mapping[str, Piece]
-) -> tuple[dict[str, Piece], dict[str, Any]]:
+    tensors: Mapping[str, LazyTensor], config: Mapping[str, Any], initial: Mapping[str, LazyTensor]
+) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
     """The new tensors and config. A layer that `initial` lacks was not rewritten, and gets zeros."""
     result = dict(tensors)
     for key, piece in tensors.items():
@@ -67,15 +67,15 @@ def converted_record(
     )
 
 
-def described(pieces: Mapping[str, Piece]) -> tuple[TensorInfo, ...]:
+def described(pieces: Mapping[str, LazyTensor]) -> tuple[TensorInfo, ...]:
     return tuple(TensorInfo(key, p.dtype, p.shape, digest_of(p.read())) for key, p in pieces.items())
 
 
-def read_initial(folder: Path, digest: str) -> dict[str, Piece]:
+def read_initial(folder: Path, digest: str) -> dict[str, LazyTensor]:
     """The initial adapter in `folder`, in memory. Raises unless it has this digest."""
     path = folder / names.INITIAL_WEIGHTS
     try:
-        pieces = {key: in_memory(Piece.of(stored)) for key, stored in open_tensors(path).tensors.items()}
+        pieces = {key: in_memory(LazyTensor.of(stored)) for key, stored in open_tensors(path).tensors.items()}
     except SafeSaveError:
         pieces = {}
     if adapter_digest(described(pieces)) != digest:
@@ -87,12 +87,12 @@ def read_initial(folder: Path, digest: str) -> dict[str, Piece]:
     return pieces
 
 
-def in_memory(piece: Piece) -> Piece:
+def in_memory(piece: LazyTensor) -> LazyTensor:
     data = piece.read()
-    return Piece(piece.dtype, piece.shape, lambda: data)
+    return LazyTensor(piece.dtype, piece.shape, lambda: data)
 
 
-def _joined(key: str, trained: Piece, first: Piece | None, axis: int) -> Piece:
+def _joined(key: str, trained: LazyTensor, first: LazyTensor | None, axis: int) -> LazyTensor:
     if first is not None and first.shape != trained.shape:
         raise fail(Code.SHAPE_MISMATCH, "The initial adapter does not match the trained one.", tensors=[key])
     dtype = trained.dtype if first is None or first.dtype == trained.dtype else "F32"
@@ -105,4 +105,4 @@ def _joined(key: str, trained: Piece, first: Piece | None, axis: int) -> Piece:
     if first is not None and axis:
         other = other ^ other.dtype.type(1 << BITS[dtype] - 1)  # The sign's bit: -B0.
     joined = numpy.concatenate([own, other], axis)
-    return Piece(dtype, joined.shape, partial(as_bytes, joined))
+    return LazyTensor(dtype, joined.shape, partial(as_bytes, joined))

@@ -11,7 +11,7 @@ from hf_safe_save.findings import Code
 from hf_safe_save.formats.digests import read_record
 from hf_safe_save.formats.model_weights import tensors_of_state
 from hf_safe_save.formats.weights import open_tensors
-from hf_safe_save.recovery.pieces import Piece, Source, unusable
+from hf_safe_save.recovery.lazy_tensor import LazyTensor, Source, unusable
 from hf_safe_save.storage import layout, names
 
 Opener = Callable[[], Source]
@@ -44,9 +44,9 @@ def open_adapter_file(path: Path) -> Source:
         if refusal.findings[0].code is Code.FORMAT_TOO_NEW:
             raise
         raise unusable("Its header has changed since the save, so its tensors may have too.", path) from None
-    pieces = {name: Piece.of(tensor) for name, tensor in tensors.items()}
+    pieces = {name: LazyTensor.of(tensor) for name, tensor in tensors.items()}
     return Source(path, path.name, pieces, is_adapter_file=True, record=record)
 
 
 def _open_state(path: Path, description: str) -> Source:
-    return Source(path, description, {name: Piece.of(t) for name, t in tensors_of_state(path).items()})
+    return Source(path, description, {name: LazyTensor.of(t) for name, t in tensors_of_state(path).items()})

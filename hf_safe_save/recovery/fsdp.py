@@ -20,7 +20,7 @@ from hf_safe_save.formats.model_weights import is_plain_name
 from hf_safe_save.formats.tensors import BITS, FROM_TORCH, failing_checksums
 from hf_safe_save.formats.torch_archive import MALFORMED, TorchFile, dimensions
 from hf_safe_save.recovery.files import Opener
-from hf_safe_save.recovery.pieces import Piece, Source, as_array, as_bytes, unusable
+from hf_safe_save.recovery.lazy_tensor import LazyTensor, Source, as_array, as_bytes, unusable
 
 _MALFORMED = "Its files are not laid out as torch.distributed.checkpoint's are."
 
@@ -52,7 +52,7 @@ def _open(shards: Path) -> Source:
         raise unusable(_MALFORMED, shards) from None
 
 
-def _pieces(metadata: dict[str, Any], shards: Path) -> Iterator[tuple[str, Piece]]:
+def _pieces(metadata: dict[str, Any], shards: Path) -> Iterator[tuple[str, LazyTensor]]:
     places = {}
     for key, value in metadata["storage_data"].items():
         place = value.state
@@ -74,7 +74,10 @@ def _pieces(metadata: dict[str, Any], shards: Path) -> Iterator[tuple[str, Piece
         }
         chunks = [_Chunk(corner, sizes, *places[name, corner]) for corner, sizes in boxes.items()]
         # accelerate saves {"model": state_dict}.
-        yield name.removeprefix("model."), Piece(dtype, shape, partial(_assemble, name, dtype, shape, chunks))
+        yield (
+            name.removeprefix("model."),
+            LazyTensor(dtype, shape, partial(_assemble, name, dtype, shape, chunks)),
+        )
 
 
 def _assemble(name: str, dtype: str, shape: tuple[int, ...], chunks: list[_Chunk]) -> memoryview:

@@ -16,8 +16,8 @@ from hf_safe_save.formats.weights import open_tensors
 from hf_safe_save.recovery.assembly import Rebuilt
 from hf_safe_save.recovery.configs import given_config
 from hf_safe_save.recovery.conversion import converted, converted_record, described, read_initial
+from hf_safe_save.recovery.lazy_tensor import LazyTensor
 from hf_safe_save.recovery.output import check_output, write_output
-from hf_safe_save.recovery.pieces import Piece
 from hf_safe_save.recovery.search import Begin, Found, Search
 from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import examine
@@ -95,7 +95,9 @@ def _on_original_base(found: Found) -> Found:
         return found
     home = paths[0].parent if paths else found.folders[0]
     data = found.rebuilt.data
-    tensors = {t.name: Piece(t.dtype, t.shape, partial(data.__getitem__, t.name)) for t in record.tensors}
+    tensors = {
+        t.name: LazyTensor(t.dtype, t.shape, partial(data.__getitem__, t.name)) for t in record.tensors
+    }
     pieces, config = converted(tensors, fields, read_initial(home, digest))
     message = f"It was converted to a LoRA of rank {config['r']}, which is exact on the original base model."
     findings = [*found.rebuilt.findings, note(Code.RECOVERED, message, file=home / names.INITIAL_WEIGHTS)]

@@ -9,9 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from hf_safe_save.checks import values
-from hf_safe_save.checks.adapter_config import WRONG_CONFIG, AdapterConfig
+from hf_safe_save.checks.adapter_config import WRONG_CONFIG, AdapterConfig, lost_orders, same_arithmetic
 from hf_safe_save.checks.keys import parse_key
-from hf_safe_save.checks.patterns import lost_orders, same_arithmetic
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, Finding, Severity, error, errors_in, warning
 from hf_safe_save.formats.history import read_history
@@ -20,7 +19,7 @@ from hf_safe_save.recovery import configs, files
 from hf_safe_save.recovery.assembly import Goal, Rebuilt, assemble
 from hf_safe_save.recovery.configs import ChosenConfig
 from hf_safe_save.recovery.fsdp import fsdp_shards
-from hf_safe_save.recovery.pieces import Source, unusable
+from hf_safe_save.recovery.lazy_tensor import Source, unusable
 from hf_safe_save.recovery.salvage import Remains, changes_with_every_step, find_remains
 from hf_safe_save.recovery.selection import adapters_in, check_place, select
 from hf_safe_save.recovery.zero import zero_shards

@@ -11,7 +11,7 @@ from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.checks.keys import PREFIX, Key, parse_key
 from hf_safe_save.checks.subject import BaseHint
 from hf_safe_save.formats.weights import are_of_a_head
-from hf_safe_save.recovery.pieces import Piece, Source, as_array, as_bytes, unusable
+from hf_safe_save.recovery.lazy_tensor import LazyTensor, Source, as_array, as_bytes, unusable
 
 # What a live model calls the tensors of prompt learning. The other methods save their encoder's output.
 _PROMPT_KEYS = {
@@ -46,7 +46,7 @@ def check_place(source: Source, config: AdapterConfig, hint: BaseHint, expected:
 
 def select(
     source: Source, adapter: str, config: AdapterConfig, hint: BaseHint, expected: Collection[str]
-) -> dict[str, Piece]:
+) -> dict[str, LazyTensor]:
     """`expected` has the names that the damaged file is known to have had."""
     if source.record:
         return dict(source.pieces)
@@ -56,7 +56,7 @@ def select(
     keys = {k: parse_key(k, config, hint, (adapter, "default")) for k in source.pieces if k not in copies}
     has_base = not source.is_adapter_file and _holds_the_base(keys, source, config)
     is_named = any(parsed.adapter for parsed in keys.values()) and not source.is_adapter_file
-    chosen: dict[str, Piece] = {}
+    chosen: dict[str, LazyTensor] = {}
     for key, parsed in keys.items():
         name, piece = _saved_name(parsed.name, config), source.pieces[key]
         if parsed.adapter not in (None, adapter) or (_NEVER_SAVED.search(name) and name not in expected):
@@ -131,7 +131,7 @@ def _holds_the_base(keys: Mapping[str, Key], source: Source, config: AdapterConf
 
 
 def _peft_saves(
-    name: str, piece: Piece, config: AdapterConfig, hint: BaseHint, expected: Collection[str]
+    name: str, piece: LazyTensor, config: AdapterConfig, hint: BaseHint, expected: Collection[str]
 ) -> bool:
     if name.endswith(".bias"):
         bias = config.text("bias") or "none"
@@ -146,7 +146,7 @@ def _peft_saves(
     return not expected and piece.shape != (0,)
 
 
-def _reconcile(name: str, first: Piece, second: Piece, source: Source) -> Piece:
+def _reconcile(name: str, first: LazyTensor, second: LazyTensor, source: Source) -> LazyTensor:
     """Two keys for one tensor, as in a file that mixes conventions."""
     if not first.size or not second.size:
         return first if first.size else second
@@ -158,7 +158,7 @@ def _reconcile(name: str, first: Piece, second: Piece, source: Source) -> Piece:
     return first
 
 
-def _without_pruned_ranks(pieces: dict[str, Piece], config: AdapterConfig) -> dict[str, Piece]:
+def _without_pruned_ranks(pieces: dict[str, LazyTensor], config: AdapterConfig) -> dict[str, LazyTensor]:
     """AdaLoRA keeps every rank in the live model, and saves those that its masks keep."""
     for pattern, mask in config.mapping("rank_pattern").items():
         module = PREFIX + pattern.partition(".lora_E")[0]
@@ -173,5 +173,5 @@ def _without_pruned_ranks(pieces: dict[str, Piece], config: AdapterConfig) -> di
     return pieces
 
 
-def _take(piece: Piece, indices: list[int], axis: int) -> memoryview:
+def _take(piece: LazyTensor, indices: list[int], axis: int) -> memoryview:
     return as_bytes(as_array(piece.read(), piece.dtype, piece.shape).take(indices, axis))

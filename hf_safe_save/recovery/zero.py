@@ -24,7 +24,7 @@ from hf_safe_save.formats.inert_pickle import Named
 from hf_safe_save.formats.tensors import BITS, StoredTensor
 from hf_safe_save.formats.torch_archive import MALFORMED, TorchFile, dimensions
 from hf_safe_save.recovery.files import Opener
-from hf_safe_save.recovery.pieces import Piece, Source, can_cast, cast, unusable
+from hf_safe_save.recovery.lazy_tensor import LazyTensor, Source, can_cast, cast, unusable
 from hf_safe_save.storage import layout
 
 _TAG = re.compile(r"global_step([0-9]+)")
@@ -79,7 +79,7 @@ def _read(shards: Path) -> Source:
     trained = [{name: dimensions(shape) for name, shape in group.items()} for group in groups]
     if not all(isinstance(name, str) for name in chain(live, *trained)):
         raise ValueError("a name is not text")
-    pieces = {name: Piece.of(tensor) for name, tensor in live.items()}
+    pieces = {name: LazyTensor.of(tensor) for name, tensor in live.items()}
     is_whole = not states[0].name.startswith("zero_pp_rank_") and all(
         name in live and live[name].shape == shape for group in trained for name, shape in group.items()
     )
@@ -94,7 +94,7 @@ def _read(shards: Path) -> Source:
             raise unusable(
                 f"{name} has the type {dtype}, which cannot be rebuilt from master weights.", shards
             )
-        pieces[name] = Piece(dtype, shape, partial(_join, parts, dtype), tuple(parts))
+        pieces[name] = LazyTensor(dtype, shape, partial(_join, parts, dtype), tuple(parts))
     frozen = dict(_frozen_of_stage_3(model, len(ranks))) if stage == 3 else {}
     pieces.update(frozen)
     for alias, name in dict(model.root.get("shared_params") or {}).items():
@@ -159,7 +159,7 @@ def _slices_of_stage_3(ranks: list[TorchFile], groups: list[Shapes]) -> Iterator
         raise unusable("The shards' sizes do not add up to the parameters' sizes.", ranks[0].path.parent)
 
 
-def _frozen_of_stage_3(first: TorchFile, world_size: int) -> Iterator[tuple[str, Piece]]:
+def _frozen_of_stage_3(first: TorchFile, world_size: int) -> Iterator[tuple[str, LazyTensor]]:
     """Each rank's model state has its slices of them, unless the Trainer took the model for a PeftModel."""
     shapes = first.root.get("frozen_param_shapes")
     paths = [first.path.with_name(f"zero_pp_rank_{r}_mp_rank_00_model_states.pt") for r in range(world_size)]
@@ -173,7 +173,7 @@ def _frozen_of_stage_3(first: TorchFile, world_size: int) -> Iterator[tuple[str,
         count = math.prod(shape)
         if isinstance(name, str) and len(flat) == world_size and count:
             parts, dtype = _cut(flat, 0, count), flat[0].dtype
-            yield name, Piece(dtype, shape, partial(_join, parts, dtype), tuple(parts))
+            yield name, LazyTensor(dtype, shape, partial(_join, parts, dtype), tuple(parts))
 
 
 def _stretches(ranks: list[TorchFile], groups: list[Shapes]) -> Iterator[Located]:

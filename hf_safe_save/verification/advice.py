@@ -7,8 +7,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from hf_safe_save.checks.adapter_config import WRONG_CONFIG
-from hf_safe_save.checks.patterns import lost_orders, same_arithmetic
+from hf_safe_save.checks.adapter_config import WRONG_CONFIG, lost_orders, same_arithmetic
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Severity
 from hf_safe_save.storage import layout, names

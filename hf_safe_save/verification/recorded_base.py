@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hf_safe_save.checks.patterns import same_arithmetic
+from hf_safe_save.checks.adapter_config import same_arithmetic
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, error, note
 from hf_safe_save.formats.digests import BaseRecord, DigestRecord

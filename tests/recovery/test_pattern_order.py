@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hf_safe_save import repair, verify
-from hf_safe_save.checks.patterns import fields_whose_order_matters, reordered_fields
+from hf_safe_save.checks.adapter_config import fields_whose_order_matters, reordered_fields
 from support import damage, oracle
 from support.damage import CONFIG, WEIGHTS, codes, edit_config, told
 

@@ -17,7 +17,7 @@ from hf_safe_save.formats.tensors import BITS, StoredTensor
 _NUMPY_FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
-class Piece(NamedTuple):
+class LazyTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     read: Callable[[], memoryview]
@@ -25,7 +25,7 @@ class Piece(NamedTuple):
     stored: tuple[StoredTensor, ...] = ()
 
     @classmethod
-    def of(cls, tensor: StoredTensor) -> Piece:
+    def of(cls, tensor: StoredTensor) -> LazyTensor:
         return cls(tensor.dtype, tensor.shape, tensor.read, (tensor,))
 
     @property
@@ -37,7 +37,7 @@ class Source(NamedTuple):
     path: Path
     description: str
     # Under the source's own keys, which may be a live model's.
-    pieces: Mapping[str, Piece]
+    pieces: Mapping[str, LazyTensor]
     # An adapter's file has this adapter alone. A model's state may have others, and the base.
     is_adapter_file: bool = False
     record: DigestRecord | None = None
