@@ -1,4 +1,4 @@
-"""`python -m benchmarks [PART ...]` prints the tables of docs/performance.md, and redraws its chart."""
+"""`python -m benchmarks [PART ...]` makes the tables of docs/reference/performance.md and its chart."""
 
 import argparse
 import importlib
@@ -154,7 +154,7 @@ def chart(results):
     axes.set_xlabel("trainer.save_model() of a 78 MB adapter, in ms")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    figure.savefig(ROOT / "docs/performance.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(ROOT / "docs/reference/performance.svg", metadata={"Date": None, "Creator": None})
 
 
 PARTS = {

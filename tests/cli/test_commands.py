@@ -85,7 +85,7 @@ def test_json_has_the_documented_fields(command, sound, damaged):
     document = json.loads(out)
     assert (document["exit_code"], [r["status"] for r in document["reports"]]) == (code, ["sound", "damaged"])
     report = document["reports"][1]
-    section = (ROOT / "docs/verify.md").read_text().partition("## JSON")[2].partition("\n## ")[0]
+    section = (ROOT / "docs/reference/cli.md").read_text().partition("## JSON")[2].partition("\n## ")[0]
     documented = {line.split("`")[1] for line in section.splitlines() if line.startswith("| `")}
     assert documented == {*document, *report, *report["parts"][0], *report["findings"][0]}
 

@@ -241,7 +241,7 @@ def test_a_wrong_argument_raises(path):
 
 
 def test_every_code_is_documented():
-    docs = Path(__file__).parents[2] / "docs"
+    docs = Path(__file__).parents[2] / "docs/reference"
     rows = [
         line.split("`")[1]
         for line in (docs / "findings.md").read_text().splitlines()
