@@ -1,0 +1,147 @@
+"""Each writer gives exactly the bytes in tests/fixtures/written, which are never regenerated."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import xxhash
+
+from hf_safe_save import Finding
+from hf_safe_save.findings import Code, Severity
+from hf_safe_save.formats.digests import BaseRecord, DigestRecord, read_record
+from hf_safe_save.formats.final_record import FinalRecord, write_final_record
+from hf_safe_save.formats.optimizer_index import (
+    File,
+    Index,
+    LossScale,
+    Parameter,
+    Schedule,
+    encode,
+    read_index,
+    write_index,
+)
+from hf_safe_save.formats.safetensors import stage_weights
+from hf_safe_save.formats.seal import Seal, SealedAdapter, read_seal, write_seal
+from hf_safe_save.formats.tensors import TensorInfo
+from hf_safe_save.formats.weights import open_tensors
+from hf_safe_save.storage import locks
+from hf_safe_save.storage.atomic import Transaction
+
+ROOT = Path(__file__).parents[2]
+WRITTEN = ROOT / "tests/fixtures/written"
+
+# Nothing below is in sorted order, so that a writer which starts or stops sorting shows.
+DATA = {"b.é": bytes(range(4)), "c": bytes(range(8)), "a": bytes(range(4, 10)), "empty": b""}
+TENSORS = tuple(
+    TensorInfo(name, dtype, shape, xxhash.xxh3_64_hexdigest(DATA[name]))
+    for name, dtype, shape in [("b.é", "BF16", (2,)), ("c", "F32", (1, 2)), ("a", "F16", (3,)), ("empty", "U8", (0,))]
+)  # fmt: skip
+CONFIG = {"r": 2, "rank_pattern": {"v": 4, "q": 8}, "peft_type": "LORA", "target_modules": ["é", "q"]}
+FINDING = Finding(Code.BASE_DIFFERS, Severity.WARNING, 'A "changed" base, é.', "a/b", ("y", "x"), (3, 1))
+RECORD = DigestRecord(
+    TENSORS,
+    CONFIG,
+    "main",
+    96,
+    ("c", "a"),
+    ("empty", "b.é"),
+    BaseRecord(
+        {"w": "1x1:AACAPw==", "n": "1:AAAAQA=="}, "BF16", "pissa", "0" * 16, {"theta": "1", "act": "silu"}
+    ),
+    (replace(FINDING, file=None, ranks=()),),
+)
+SEAL = Seal(
+    "complete",
+    20,
+    "run",
+    3,
+    2,
+    "zero3",
+    {"torch": "2.5.0", "peft": "0.14.0"},
+    (SealedAdapter("default", ".", "1" * 16, "2" * 16), SealedAdapter("é", "é", "3" * 16, "3" * 16, True)),
+    {"z.pt": 7, "a/b.pt": 0},
+    {"checkpoint-40": "4" * 16},
+    ("round_robin_gradients",),
+    {"z.pt": "5" * 16, "a/b.pt": "6" * 16},
+)
+INDEX = Index(
+    20,
+    "run",
+    "fsdp2",
+    2,
+    16,
+    "adam",
+    [encode({"lr": 1e-4, "betas": (0.9, 0.999), "hook": print})],
+    Schedule("LambdaLR", 20, encode({"last_epoch": 20, "best": float("inf")})),
+    LossScale(65536.0, 7, 2),
+    {"skipped_steps": 1, "global_steps": 20},
+    [File("state-00001.safetensors", 100, "7" * 16)],
+    {
+        "q.é": Parameter((2, 3), 0, {"step": 20.0}, {"master": 0, "exp_avg": 0}, (".", "key")),
+        "frozen": Parameter((), None, {}, {}, None),
+    },
+    5,
+)
+PLAIN_INDEX = replace(INDEX, scheduler=None, loss_scale=None, engine={}, steps_per_epoch=None)
+
+
+def assert_written(name, data):
+    assert data == (WRITTEN / name).read_bytes()
+
+
+@pytest.mark.parametrize(("name", "record"), [("digests", RECORD), ("plain_digests", DigestRecord(TENSORS))])
+def test_weights_with_their_digests(tmp_path, name, record):
+    path = tmp_path / "weights.safetensors"
+    with Transaction() as transaction:
+        stage_weights(transaction, path, record, DATA)
+        transaction.commit()
+    assert_written(f"{name}.safetensors", path.read_bytes())
+    assert read_record(open_tensors(path).metadata, path).to_metadata() == record.to_metadata()
+
+
+def test_the_seal(tmp_path):
+    write_seal(tmp_path, SEAL)
+    assert_written("seal.json", (tmp_path / "safe_save.json").read_bytes())
+    assert read_seal(tmp_path) == SEAL
+
+
+def test_the_final_record(tmp_path):
+    write_final_record(tmp_path, FinalRecord(10, "best", 20, True, {"é": "2" * 16, ".": "1" * 16}))
+    assert_written("final_record.json", (tmp_path / "safe_save_final.json").read_bytes())
+
+
+@pytest.mark.parametrize(("name", "index"), [("index", INDEX), ("plain_index", PLAIN_INDEX)])
+def test_the_optimizer_index(tmp_path, name, index):
+    write_index(tmp_path, index)
+    assert_written(f"{name}.json", (tmp_path / "portable/index.json").read_bytes())
+    assert read_index(tmp_path) == index
+
+
+def test_the_lock_of_a_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "getpid", lambda: 1234)
+    monkeypatch.setattr(socket, "gethostname", lambda: "node-7")
+    locks.announce(tmp_path, "run")
+    text = (tmp_path / "_safe_save_job.run").read_bytes()
+    locks.withdraw("run")
+    assert_written("lock.txt", text)
+
+
+def test_a_finding():
+    assert_written("finding.json", json.dumps(FINDING.to_dict()).encode())
+    assert Finding.from_dict(json.loads((WRITTEN / "finding.json").read_text())) == FINDING
+
+
+def test_the_report_of_the_command_line(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/checkpoint_v2", tmp_path / "run")
+    (tmp_path / "run/checkpoint-2/optimizer.pt").write_bytes(b"damaged")
+    command = [sys.executable, "-m", "hf_safe_save", "verify", "--json", "run"]
+    done = subprocess.run(
+        command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)}, capture_output=True
+    )
+    assert_written("report.json", done.stdout)
