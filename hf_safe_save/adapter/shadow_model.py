@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from hf_safe_save.adapter.peft_root import Slot, unwrap
-from hf_safe_save.backends.dtensor import is_fsdp2_unit
+from hf_safe_save.backends import is_unit
 
 # Set on the instance by accelerate and torch.compile, and bound to the live module.
 _BOUND = ("forward", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl")
@@ -59,9 +59,7 @@ def _copy(module: nn.Module, copies: dict[int, Any]) -> Any:
     if id(module) in copies:
         return copies[id(module)]
     kind: Any = next(
-        parent
-        for parent in type(module).__mro__
-        if issubclass(parent, nn.Module) and not is_fsdp2_unit(parent)
+        parent for parent in type(module).__mro__ if issubclass(parent, nn.Module) and not is_unit(parent)
     )
     twin = copies[id(module)] = object.__new__(_without_finalizer(kind) if hasattr(kind, "__del__") else kind)
     fields = vars(twin)

@@ -13,35 +13,72 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from hf_safe_save.backends.base import (
+    Backend,
+    FsdpBackend,
+    NamedParameters,
+    Part,
+    Ranks,
+    Setup,
+    UnitParameter,
+    part_of,
+)
 from hf_safe_save.distributed.shards import LocalShard, Region
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 
 
+class DTensorBackend(FsdpBackend):
+    """FSDP2 and tensor parallelism. The optimizer's state is DTensors, placed as the parameters are."""
+
+    @classmethod
+    def detect(cls, model: nn.Module, setup: Setup) -> Backend | None:
+        dtensors: list[Any] = list(filter(manages, model.parameters()))
+        meshes = [tensor.device_mesh.mesh_dim_names or () for tensor in dtensors]
+        if any(map(cls.is_unit, set(map(type, model.modules())))):
+            return cls("tp+fsdp2" if any("tp" in mesh for mesh in meshes) else "fsdp2", setup)
+        if cls.plugin_version(setup) == 2:
+            return cls("fsdp2", setup)
+        return cls("tp", setup) if meshes else None
+
+    @staticmethod
+    def local_shard(tensor: Any, module: nn.Module, attribute: str, ranks: Ranks) -> LocalShard | None:
+        return _local_shard(tensor, ranks.own) if manages(tensor) else None
+
+    @staticmethod
+    def is_unit(kind: type) -> bool:
+        return any(parent.__name__ == "FSDPModule" for parent in kind.__mro__)
+
+    @staticmethod
+    def unit_parameters(unit: Any, ranks: Ranks) -> Iterator[UnitParameter]:
+        """After a forward pass, FSDP2 leaves unsharded copies in some modules, perhaps in lower precision."""
+        state = unit._get_fsdp_state()
+        groups = (
+            state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        )
+        for group in groups:
+            for managed in group.fsdp_params if group is not None and not group.is_sharded else ():
+                info, sharded = managed._module_info, managed.sharded_param
+                copy = info.module._parameters[info.param_name]
+                find = functools.partial(_local_shard, sharded, ranks.own, copy)
+                yield UnitParameter(info.module, info.param_name, id(sharded), find)
+                for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
+                    yield UnitParameter(module, name, id(sharded), find)
+
+    def _parts_finder(self, parameters: NamedParameters) -> Callable[[torch.Tensor], list[Part]]:
+        return lambda tensor: [part_of(parameters, parameters.name_of(tensor), _local_tensor)]
+
+
 def manages(tensor: object) -> bool:
+    """Whether `tensor` is a DTensor."""
     return hasattr(tensor, "_local_tensor")
 
 
-def is_fsdp2_unit(kind: type) -> bool:
-    return any(parent.__name__ == "FSDPModule" for parent in kind.__mro__)
+def _local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
 
 
-def unsharded_parameters_of(
-    unit: Any, rank: int
-) -> Iterator[tuple[nn.Module, str, object, Callable[[], LocalShard]]]:
-    """After a forward pass, FSDP2 leaves copies in some modules, perhaps in lower precision."""
-    state = unit._get_fsdp_state()
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    for group in groups:
-        for managed in group.fsdp_params if group is not None and not group.is_sharded else ():
-            info, sharded = managed._module_info, managed.sharded_param
-            holder = functools.partial(hold, sharded, rank, info.module._parameters[info.param_name])
-            yield info.module, info.param_name, id(sharded), holder
-            for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
-                yield module, name, id(sharded), holder
-
-
-def hold(tensor: Any, rank: int, copy: torch.Tensor | None = None) -> LocalShard:
+def _local_shard(tensor: Any, rank: int, copy: torch.Tensor | None = None) -> LocalShard:
     spec, local = tensor._spec, tensor._local_tensor
     shape = tuple(spec.shape)
     peers, region, own_shape = _layout(spec.mesh, spec.placements, shape, rank)
@@ -54,8 +91,8 @@ def hold(tensor: Any, rank: int, copy: torch.Tensor | None = None) -> LocalShard
     is_exact = copy is not None and not manages(copy) and copy.dtype == local.dtype and copy.shape == shape
     gathered, on_submesh = copy if is_exact else None, spec.mesh.size() < dist.get_world_size()
     by_rows = all(p.is_replicate() or (type(p).__name__ == "Shard" and p.dim == 0) for p in spec.placements)
-    held = LocalShard(shape, local.dtype, tensor.requires_grad, local, peers, region, gathered)
-    return held._replace(on_submesh=on_submesh, scattered=not by_rows)
+    shard = LocalShard(shape, local.dtype, tensor.requires_grad, local, peers, region, gathered)
+    return shard._replace(on_submesh=on_submesh, scattered=not by_rows)
 
 
 def _layout(

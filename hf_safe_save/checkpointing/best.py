@@ -49,9 +49,9 @@ def _load(run: RunContext, best: Path, is_portable: bool) -> list[str]:
         wanted = index.stepped().keys() & parameters.slots.keys()
         weights = trained_weights(best, index, portable_tensors(best, index), wanted)
     for name, stored in weights.items():
-        put(parameters.held(name), read(stored))
+        put(parameters.local_shard(name), read(stored))
     return [
         name
         for name in restore_wrapper(best, parameters, weights)
-        if parameters.held(name).trainable or not parameters.slots[name].is_parameter
+        if parameters.local_shard(name).trainable or not parameters.slots[name].is_parameter
     ]

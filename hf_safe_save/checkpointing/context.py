@@ -15,7 +15,7 @@ from transformers.trainer_utils import has_length
 
 from hf_safe_save.adapter.peft_root import PeftRoot, find_roots
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.backends import dtensor, fsdp1, zero
+from hf_safe_save.backends import Setup, find_backend
 from hf_safe_save.checkpointing.options import Options
 from hf_safe_save.checkpointing.output_dir import OutputDir
 from hf_safe_save.checkpointing.progress import Progress
@@ -163,17 +163,7 @@ class RunContext:
         return self.memory.backend
 
     def _find_backend(self) -> str:
-        if (config := self.deepspeed_config()) is not None:
-            return f"zero{config.get('zero_optimization', {}).get('stage', 0)}"
-        parameters, kinds = list(self.model.parameters()), set(map(type, self.model.modules()))
-        if any(map(zero.manages, parameters)):
-            return "zero3"
-        if any(map(fsdp1.is_unit, kinds)):
-            return "fsdp1"
-        meshes = [p.device_mesh.mesh_dim_names or () for p in parameters if dtensor.manages(p)]
-        if any(map(dtensor.is_fsdp2_unit, kinds)):
-            return "tp+fsdp2" if any("tp" in mesh for mesh in meshes) else "fsdp2"
-        return "tp" if meshes else "ddp" if self.args.world_size > 1 else "single"
+        return find_backend(self.model, Setup(self.args.world_size, self.deepspeed_config())).name
 
     def save_companions(self, folder: Path) -> None:
         """What the Trainer puts beside a model."""

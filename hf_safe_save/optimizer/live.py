@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hf_safe_save.backends import Setup, find_backend
+from hf_safe_save.backends.base import OptimizerShard
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
-from hf_safe_save.optimizer import zero
-from hf_safe_save.optimizer.shards import OptimizerShard, Parameters, stepped_in_place
+from hf_safe_save.optimizer.shards import Parameters
 
 # The entries of a parameter's state that are one number.
 COUNTERS = ("step", "mu_product")
@@ -53,11 +54,14 @@ def live_optimizer(trainer: Any) -> LiveOptimizer:
     inner = trainer.optimizer
     while type(inner).__module__.startswith("accelerate.") and hasattr(inner, "optimizer"):
         inner = inner.optimizer
-    wrapper = inner if zero.is_wrapper(inner) else None
-    inner = wrapper.optimizer if wrapper else inner
+    backend = find_backend(
+        trainer.model, Setup(deepspeed_config={} if trainer.is_deepspeed_enabled else None)
+    )
+    outer, inner = inner, backend.inner_optimizer(inner)
+    wrapper = None if outer is inner else outer
     family = _family(inner, trainer.args)
     parameters = Parameters(trainer.model)
-    stepped = zero.stepped_copies(wrapper, parameters) if wrapper else stepped_in_place(inner, parameters)
+    stepped = backend.optimizer_shards(outer, parameters)
     return LiveOptimizer(inner, wrapper, family, parameters, stepped)
 
 

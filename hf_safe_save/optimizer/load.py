@@ -13,6 +13,7 @@ import torch
 
 from hf_safe_save.adapter.peft_root import find_roots
 from hf_safe_save.adapter.restore import assign
+from hf_safe_save.backends.base import OptimizerShard
 from hf_safe_save.distributed.heartbeat import global_rank
 from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.errors import fail, failure
@@ -25,7 +26,7 @@ from hf_safe_save.formats.weights import open_tensors
 from hf_safe_save.optimizer.live import LiveOptimizer, counter, live_optimizer
 from hf_safe_save.optimizer.save import ENGINE_COUNTERS
 from hf_safe_save.optimizer.settings import restore_loss_scale, restore_schedule
-from hf_safe_save.optimizer.shards import OptimizerShard, Parameters
+from hf_safe_save.optimizer.shards import Parameters
 from hf_safe_save.storage import layout, names
 
 
@@ -69,7 +70,7 @@ class Load:
 
     def _restore_weights(self, stepped: OptimizerShard) -> None:
         for part in stepped.parts:
-            value, weight = read(self._weights[part.name]), self._live.parameters.held(part.name)
+            value, weight = read(self._weights[part.name]), self._live.parameters.local_shard(part.name)
             put(weight, value)
             if stepped.is_copy:
                 put(part.within(stepped.tensor), value)
@@ -108,7 +109,7 @@ _ADVICE = (
 
 def require_model_fits(checkpoint: Path, index: Index, parameters: Parameters) -> None:
     """Needs no optimizer, and works before and after the model is sharded."""
-    live = {name: parameters.held(name) for name in parameters.names}
+    live = {name: parameters.local_shard(name) for name in parameters.names}
     trained = index.stepped()
     misfits = {
         "were trained, and the model does not have them": [name for name in trained if name not in live],
@@ -134,7 +135,7 @@ def require_optimizer_fits(checkpoint: Path, index: Index, live: LiveOptimizer) 
         raise failure(error(Code.CHECKPOINT_MISFIT, message, file=checkpoint))
     stepped, saved = live.groups(), index.stepped()
     # DeepSpeed leaves frozen parameters out of the optimizer, and torch does not.
-    trainable = {name for name in {*stepped, *saved} if live.parameters.held(name).trainable}
+    trainable = {name for name in {*stepped, *saved} if live.parameters.local_shard(name).trainable}
     misfits = {
         "were in the optimizer, and are not now": [
             name for name in saved if name not in stepped and (name in trainable or saved[name].tensors)
@@ -204,8 +205,8 @@ def restore_wrapper(checkpoint: Path, parameters: Parameters, done: Collection[s
     saved = tensors_of_state(files[0]) if files else {}
     for name, slot in parameters.slots.items():
         # Of tied tensors, the file may have any one name.
-        if slot.source in own and name in saved and saved[name].shape == parameters.held(name).shape:
-            put(parameters.held(name), read(saved[name]))
+        if slot.source in own and name in saved and saved[name].shape == parameters.local_shard(name).shape:
+            put(parameters.local_shard(name), read(saved[name]))
             own.remove(slot.source)
     return sorted(own)
 

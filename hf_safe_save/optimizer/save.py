@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from hf_safe_save.backends.base import OptimizerShard
 from hf_safe_save.checkpointing.confirm import adapter_home
 from hf_safe_save.checkpointing.context import RunContext, batches_per_epoch
 from hf_safe_save.distributed import host_memory
@@ -32,7 +33,6 @@ from hf_safe_save.formats.tensors import TensorInfo
 from hf_safe_save.integrations.transformers.frameworks import derives_from
 from hf_safe_save.optimizer.live import COUNTERS, LiveOptimizer, live_optimizer
 from hf_safe_save.optimizer.settings import describe_groups, describe_loss_scale, describe_scheduler
-from hf_safe_save.optimizer.shards import OptimizerShard
 from hf_safe_save.storage import names
 from hf_safe_save.storage.atomic import Transaction, digest_of
 
@@ -167,7 +167,7 @@ def _lay_out(
             if key not in COUNTERS
         }
         for part in stepped.parts:
-            weight, adapter = live.parameters.held(part.name), None
+            weight, adapter = live.parameters.local_shard(part.name), None
             # An optimizer made from `model.parameters()` has the frozen base too.
             if not (weight.trainable or outline or part.name in in_adapters):
                 continue
@@ -186,7 +186,7 @@ def _lay_out(
                 places[key] = len(files) - 1
             parameters[part.name] = Parameter(weight.shape, stepped.group, counters, places, adapter)
     for name in live.parameters.names:
-        if name not in parameters and (held := live.parameters.held(name)).trainable:
+        if name not in parameters and (held := live.parameters.local_shard(name)).trainable:
             parameters[name] = Parameter(held.shape, None, {}, {}, None)
     return _Contents(parameters, files)
 
