@@ -12,7 +12,8 @@ from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.integrations.transformers.handler import guard_handler
 from hf_safe_save.integrations.transformers.model import guard_models
 from hf_safe_save.integrations.transformers.sigterm import guard_sigterm
-from hf_safe_save.integrations.transformers.trainer import RELIED_ON, guard_trainer
+from hf_safe_save.integrations.transformers.trainer import guard_trainer
+from hf_safe_save.upstream import GUARD_NEEDS
 
 
 def install(run: RunContext) -> str | None:
@@ -20,7 +21,7 @@ def install(run: RunContext) -> str | None:
     trainer = run.trainer
     if trainer is None:
         return "No Trainer is calling this callback"
-    for name in RELIED_ON:
+    for name in GUARD_NEEDS:
         if not callable(getattr(Trainer, name, None)) or not callable(getattr(trainer, name, None)):
             return f"This Trainer has no method {name}"
     if not callable(getattr(trainer.callback_handler, "call_event", None)):

@@ -30,18 +30,6 @@ from hf_safe_save.integrations.transformers.model import guard_models, release_m
 from hf_safe_save.integrations.transformers.patching import Wrapper, overrides, unwrap_replaced, wrap_replaced
 from hf_safe_save.integrations.transformers.save_model import save_model
 
-RELIED_ON = (
-    "train",
-    "save_model",
-    "_save",
-    "_save_checkpoint",
-    "_get_output_dir",
-    "_push_from_checkpoint",
-    "_load_from_checkpoint",
-    "_load_best_model",
-    "_load_optimizer_and_scheduler",
-)
-
 
 def guard_trainer(trainer: Any) -> None:
     patching.wrap(trainer, front=Front, back=Back)

@@ -17,7 +17,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
-from hf_safe_save.integrations.transformers.trainer import RELIED_ON
+from hf_safe_save.upstream import GUARD_NEEDS
 from support import oracle, ranks
 from support.backends import cases, world_of
 from support.models import token_rows
@@ -363,7 +363,7 @@ def test_no_shared_class_is_changed(base, tmp_path):
 
 @pytest.mark.core
 def test_the_private_names_that_the_guard_relies_on():
-    assert all(callable(getattr(Trainer, name)) for name in RELIED_ON)
+    assert all(callable(getattr(Trainer, name)) for name in GUARD_NEEDS)
     checkpoint = inspect.getsource(Trainer._save_checkpoint)
     calls = [
         "self._get_output_dir(",
