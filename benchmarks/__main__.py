@@ -1,4 +1,4 @@
-"""`python -m benchmarks [PART ...]` makes the tables of docs/reference/performance.md and its chart."""
+"""`python -m benchmarks [PART ...]` makes the figures and chart of docs/reference/performance.md."""
 
 import argparse
 import importlib

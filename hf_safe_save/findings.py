@@ -20,7 +20,7 @@ class Severity(_Text):
 
 
 class Code(_Text):
-    """Stable names for findings. docs/findings.md explains each."""
+    """Stable names for findings. docs/reference/findings.md explains each."""
 
     # During training
     BAD_ARGUMENT = "bad-argument"

@@ -1,4 +1,4 @@
-"""The record that travels in a weights file's `__metadata__`. docs/formats.md describes it."""
+"""The record that travels in a weights file's `__metadata__`. docs/reference/formats.md describes it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""safe_save_final.json: which weights the final adapter's folder holds. docs/formats.md has the fields."""
+"""safe_save_final.json: which weights the final adapter's folder holds. See docs/reference/formats.md."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """A few values of a base model's tensors, by which it is known again after a cast.
 
 Values are kept, and not their hashes, so that two samples can be compared up to rounding. Which elements
-are sampled is part of the stored format: docs/formats.md describes it.
+are sampled is part of the stored format: docs/reference/formats.md describes it.
 """
 
 from __future__ import annotations

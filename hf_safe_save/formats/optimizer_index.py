@@ -1,4 +1,4 @@
-"""portable/index.json: everything but the tensors, and where those are. docs/portable.md has the fields."""
+"""portable/index.json: everything but the tensors, and where those are. See docs/reference/formats.md."""
 
 from __future__ import annotations
 

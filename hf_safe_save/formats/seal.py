@@ -1,4 +1,4 @@
-"""safe_save.json: whether a checkpoint is finished, and what it held then. docs/formats.md has the fields."""
+"""safe_save.json: whether a checkpoint is finished, and what it held then. See docs/reference/formats.md."""
 
 from __future__ import annotations
 
