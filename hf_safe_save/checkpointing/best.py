@@ -13,8 +13,8 @@ from hf_safe_save.findings import Code, Finding, warning
 from hf_safe_save.formats.checkpoints import checkpoint_at
 from hf_safe_save.formats.optimizer_index import read_index
 from hf_safe_save.log import SeenWarnings
-from hf_safe_save.optimizer.load import portable_tensors, put, read, restore_wrapper, trained_weights
-from hf_safe_save.optimizer.shards import Parameters
+from hf_safe_save.optimizer.live import Parameters
+from hf_safe_save.optimizer.load import load_weights
 from hf_safe_save.verification.resume_files import has_whole_portable
 
 
@@ -42,16 +42,4 @@ def load_foreign_best(run: RunContext, coordinator: Coordinator, best: Path) -> 
 
 
 def _load(run: RunContext, best: Path, is_portable: bool) -> list[str]:
-    """All that may be missing from the adapters' files. Gives what training changes and no file holds."""
-    parameters, weights = Parameters(run.model), {}
-    if is_portable:
-        index = read_index(best)
-        wanted = index.stepped().keys() & parameters.slots.keys()
-        weights = trained_weights(best, index, portable_tensors(best, index), wanted)
-    for name, stored in weights.items():
-        put(parameters.local_shard(name), read(stored))
-    return [
-        name
-        for name in restore_wrapper(best, parameters, weights)
-        if parameters.local_shard(name).trainable or not parameters.slots[name].is_parameter
-    ]
+    return load_weights(Parameters(run.model), best, read_index(best) if is_portable else None)

@@ -35,7 +35,7 @@ def check_at_start(run: RunContext, coordinator: Coordinator, optimizer: Any) ->
     if resume:
         resume.begin(run, coordinator)
     if run.options.portable:
-        from hf_safe_save.optimizer.save import require_portable
+        from hf_safe_save.checkpointing.portable import require_portable
 
         coordinator.agree(lambda: require_portable(run))
 
@@ -43,7 +43,7 @@ def check_at_start(run: RunContext, coordinator: Coordinator, optimizer: Any) ->
 def add_to_checkpoint(run: RunContext, coordinator: Coordinator, folder: Path, *, guarded: bool) -> None:
     """Every rank calls this once per checkpoint, after the Trainer's files and before the seal."""
     if run.options.portable:
-        from hf_safe_save.optimizer.save import save_portable
+        from hf_safe_save.checkpointing.portable import save_portable
 
         save_portable(run, coordinator, folder)
     elif not guarded:

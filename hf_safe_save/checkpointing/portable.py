@@ -3,20 +3,75 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
-from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.backends import Setup, find_backend
+from hf_safe_save.checkpointing.confirm import adapter_home
+from hf_safe_save.checkpointing.context import RunContext, batches_per_epoch
 from hf_safe_save.checkpointing.resume_plan import Route, describe_setup
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.formats.checkpoints import checkpoint_at
 from hf_safe_save.formats.optimizer_index import Index, read_index
+from hf_safe_save.integrations.transformers.frameworks import derives_from
 from hf_safe_save.log import logger
-from hf_safe_save.optimizer.load import Load, require_model_fits
-from hf_safe_save.optimizer.save import global_batch, steps_per_epoch
-from hf_safe_save.optimizer.shards import Parameters
+from hf_safe_save.optimizer.live import Optimization, Parameters, live_optimizer
+from hf_safe_save.optimizer.load import StateLoader, require_model_fits
+from hf_safe_save.optimizer.save import require_savable, save_state
+
+
+def optimization_of(run: RunContext) -> Optimization:
+    trainer: Any = run.trainer
+    if trainer is None:
+        message = "portable=True needs the Trainer's optimizer and scheduler, and no Trainer is calling."
+        raise fail(Code.UNSUPPORTED_SETUP, message)
+    if derives_from(trainer, "trl", "PPOTrainer"):
+        message = "portable=True is of no use to a PPOTrainer, which cannot resume. Drop the option."
+        raise fail(Code.UNSUPPORTED_SETUP, message)
+    args, batches = trainer.args, batches_per_epoch(trainer)
+    if hasattr(trainer, "get_total_train_batch_size"):
+        global_batch = trainer.get_total_train_batch_size(args)
+    else:
+        global_batch = trainer._train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return Optimization(
+        model=trainer.model,
+        backend=find_backend(trainer.model, Setup(args.world_size, run.deepspeed_config())),
+        optimizer=trainer.optimizer,
+        scheduler=trainer.lr_scheduler,
+        grad_scaler=getattr(trainer.accelerator, "scaler", None),
+        engine=trainer.model_wrapped if trainer.is_deepspeed_enabled else None,
+        optimizer_option=getattr(args.optim, "value", args.optim),
+        global_batch=int(global_batch),
+        steps_per_epoch=None if batches is None else math.ceil(batches / args.gradient_accumulation_steps),
+    )
+
+
+def require_portable(run: RunContext) -> None:
+    """Raises now what the first checkpoint would raise."""
+    require_savable(live_optimizer(optimization_of(run)))
+
+
+def save_portable(run: RunContext, coordinator: Coordinator, checkpoint: Path) -> None:
+    live, in_adapters = coordinator.agree(
+        lambda: (live_optimizer(optimization_of(run)), _in_adapters(run, checkpoint))
+    )
+    step, run_id = run.state.global_step, run.memory.run_id
+    save_state(coordinator, live, checkpoint, in_adapters, step=step, run_id=run_id, writes=run.writes)
+
+
+def _in_adapters(run: RunContext, checkpoint: Path) -> dict[str, tuple[str, str]]:
+    """The folder and key of each tensor that an adapter's file holds as it is."""
+    found: dict[str, tuple[str, str]] = {}
+    for target in run.targets:
+        view, prefix = run.view(target), f"{target.root.path}." if target.root.path else ""
+        for adapter, relative in view.folders().items():
+            folder = (adapter_home(checkpoint) / target.folder / relative).relative_to(checkpoint).as_posix()
+            for key, name in view.plan.adapters[adapter].sources.items():
+                found.setdefault(prefix + name, (folder, key))
+    return found
 
 
 @dataclasses.dataclass
@@ -28,10 +83,12 @@ class Resume:
     is_loaded: bool = False
     _lost: list[str] = dataclasses.field(default_factory=list)
 
-    def load(self, trainer: Any, coordinator: Coordinator) -> None:
+    def load(self, run: RunContext, coordinator: Coordinator) -> None:
         """Once the optimizer and the scheduler exist."""
-        load = coordinator.agree(lambda: Load(trainer, self.checkpoint, self.index))
-        self._lost = coordinator.agree(load.run)
+        loader = coordinator.agree(
+            lambda: StateLoader(live_optimizer(optimization_of(run)), self.checkpoint, self.index)
+        )
+        self._lost = coordinator.agree(loader.load)
         self.is_loaded = True
 
     def begin(self, run: RunContext, coordinator: Coordinator) -> None:
@@ -39,14 +96,15 @@ class Resume:
         trainer: Any = run.trainer
         # The Trainer's own loading did not come by: there is no guard, or a subclass has replaced it.
         if not self.is_loaded:
-            self.load(trainer, coordinator)
+            self.load(run, coordinator)
         # Older Trainers impose the batch size of this record on whoever resumes from a later checkpoint.
         run.state.train_batch_size = trainer._train_batch_size
         if coordinator.leads:
             logger.warning("%s", warning(Code.BACKEND_CHANGED, self._notice(run), file=self.checkpoint))
 
     def _notice(self, run: RunContext) -> str:
-        index, batch, steps = self.index, global_batch(run.trainer), steps_per_epoch(run.trainer)
+        loop = optimization_of(run)
+        index, batch, steps = self.index, loop.global_batch, loop.steps_per_epoch
         sentences = [
             f"Resumed from the portable files: saved {describe_setup(index.backend, index.world_size)}, and "
             f"going on {describe_setup(run.backend(), run.args.world_size)}.",

@@ -1,17 +1,23 @@
-"""The optimizers whose state can be cut anywhere: one value for each element, and counters."""
+"""What one rank has of a model's parameters and of its optimizer, by parameter name. Needs no collective.
+
+Only optimizers whose state can be cut anywhere are accepted: one value for each element, and counters.
+"""
 
 from __future__ import annotations
 
 import inspect
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
-from hf_safe_save.backends import Setup, find_backend
+from hf_safe_save.adapter.peft_root import modules_of, slots_of
+from hf_safe_save.backends import Backend, Holdings
 from hf_safe_save.backends.base import OptimizerShard
+from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
-from hf_safe_save.optimizer.shards import Parameters
 
 # The entries of a parameter's state that are one number.
 COUNTERS = ("step", "mu_product")
@@ -33,45 +39,107 @@ _FAMILIES = {
 }
 
 
-class LiveOptimizer(NamedTuple):
-    """What one rank has of the Trainer's optimizer. Made anew for each use: backends swap their tensors."""
+@dataclass(frozen=True)
+class Optimization:
+    """How a training loop steps its model: all that this package is told about the loop."""
 
-    # The torch optimizer inside accelerate's and DeepSpeed's wrappers.
+    model: nn.Module
+    backend: Backend
+    # These two may be inside accelerate's wrappers.
+    optimizer: Any
+    scheduler: Any | None
+    # torch's GradScaler, under fp16.
+    grad_scaler: Any | None
+    # DeepSpeed's engine, which counts the steps itself.
+    engine: Any | None
+    # The Trainer's `optim`, for messages.
+    optimizer_option: str
+    global_batch: int
+    # None for data of unknown length.
+    steps_per_epoch: int | None
+
+
+class Parameters:
+    """A model's parameters by canonical name: as if nothing wrapped the model, and one name for tied ones."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = modules_of(model)
+        self._holdings = Holdings(self.modules)
+        # Buffers too.
+        self.slots = {slot.name: slot for slot in slots_of(self.modules, self._holdings)}
+        self.names = [name for name, slot in self.slots.items() if slot.is_parameter and name == slot.source]
+        self._by_identity = {
+            self._holdings.parameters(self.modules[self.slots[name].module])[self.slots[name].attribute]: name
+            for name in self.names
+        }
+
+    def local_shard(self, name: str) -> LocalShard:
+        """What this rank holds of a parameter or buffer."""
+        slot = self.slots[name]
+        return self._holdings.hold(self.modules[slot.module], slot.attribute)
+
+    def name_of(self, parameter: torch.Tensor, identity: object = None) -> str:
+        """Raises if it is not the model's. `identity` is that of a `UnitParameter`."""
+        name = self._by_identity.get(identity or id(parameter))
+        if name is None:
+            message = (
+                f"portable=True stores state by parameter name, and the optimizer has a tensor of shape "
+                f"{list(parameter.shape)} that is not a parameter of the model. Drop the option."
+            )
+            raise fail(Code.UNSUPPORTED_SETUP, message)
+        return name
+
+
+class LiveOptimizer(NamedTuple):
+    """An `Optimization` with its wrappers taken off. Make one for each use: backends swap their tensors."""
+
+    loop: Optimization
+    # The torch optimizer inside all wrappers.
     inner: Any
-    # DeepSpeed's wrapper, if there is one.
+    # The backend's wrapper, if there is one.
     wrapper: Any | None
+    # None also for a placeholder that has no state.
+    scheduler: Any | None
+    # What the state is, whichever implementation keeps it.
     family: str
     parameters: Parameters
-    stepped: list[OptimizerShard]
+    shards: list[OptimizerShard]
 
     def groups(self) -> dict[str, int]:
         """The group of each parameter."""
-        return {part.name: stepped.group for stepped in self.stepped for part in stepped.parts}
+        return {part.name: shard.group for shard in self.shards for part in shard.parts}
 
 
-def live_optimizer(trainer: Any) -> LiveOptimizer:
+def live_optimizer(loop: Optimization) -> LiveOptimizer:
     """Raises, with its name, for an optimizer that cannot be carried."""
-    inner = trainer.optimizer
-    while type(inner).__module__.startswith("accelerate.") and hasattr(inner, "optimizer"):
-        inner = inner.optimizer
-    backend = find_backend(
-        trainer.model, Setup(deepspeed_config={} if trainer.is_deepspeed_enabled else None)
+    outer = _inside_accelerate(loop.optimizer, "optimizer")
+    inner = loop.backend.inner_optimizer(outer)
+    scheduler = _inside_accelerate(loop.scheduler, "scheduler")
+    family, parameters = _family(inner, loop.optimizer_option), Parameters(loop.model)
+    return LiveOptimizer(
+        loop,
+        inner,
+        None if outer is inner else outer,
+        scheduler if hasattr(scheduler, "state_dict") else None,
+        family,
+        parameters,
+        loop.backend.optimizer_shards(outer, parameters),
     )
-    outer, inner = inner, backend.inner_optimizer(inner)
-    wrapper = None if outer is inner else outer
-    family = _family(inner, trainer.args)
-    parameters = Parameters(trainer.model)
-    stepped = backend.optimizer_shards(outer, parameters)
-    return LiveOptimizer(inner, wrapper, family, parameters, stepped)
 
 
-def counter(stepped: OptimizerShard, value: float) -> object:
+def counter(shard: OptimizerShard, value: float) -> object:
     """`value` in the form in which this optimizer keeps a counter."""
-    if not _implementation(stepped.optimizer).startswith("torch."):
+    if not _implementation(shard.optimizer).startswith("torch."):
         return int(value)
-    group = stepped.optimizer.param_groups[stepped.group]
+    group = shard.optimizer.param_groups[shard.group]
     on_device = group.get("fused") or group.get("capturable")
-    return torch.tensor(value, dtype=torch.float32, device=stepped.tensor.device if on_device else "cpu")
+    return torch.tensor(value, dtype=torch.float32, device=shard.tensor.device if on_device else "cpu")
+
+
+def _inside_accelerate(wrapped: Any, attribute: str) -> Any:
+    while type(wrapped).__module__.startswith("accelerate.") and hasattr(wrapped, attribute):
+        wrapped = getattr(wrapped, attribute)
+    return wrapped
 
 
 def _implementation(optimizer: object) -> str:
@@ -79,10 +147,10 @@ def _implementation(optimizer: object) -> str:
     return f"{step.__module__}.{step.__qualname__.removesuffix('.step')}"
 
 
-def _family(optimizer: Any, args: Any) -> str:
+def _family(optimizer: Any, option: str) -> str:
     family = _FAMILIES.get(_implementation(optimizer))
     if family is None:
-        kind, option = type(optimizer), getattr(args.optim, "value", args.optim)
+        kind = type(optimizer)
         asked = "" if option.startswith("adamw_torch") and "bit" not in option else f" (optim={option!r})"
         message = (
             f"portable=True cannot carry the state of {kind.__module__}.{kind.__name__}{asked}. Quantized, "
@@ -91,5 +159,5 @@ def _family(optimizer: Any, args: Any) -> str:
         )
         raise fail(Code.UNSUPPORTED_SETUP, message)
     # These keep one more tensor, and do not make it for state that they find.
-    extras = [option for option in ("amsgrad", "centered") if optimizer.param_groups[0].get(option)]
+    extras = [extra for extra in ("amsgrad", "centered") if optimizer.param_groups[0].get(extra)]
     return "+".join([family, *extras])

@@ -1,6 +1,7 @@
-"""Putting a checkpoint's weights and portable state into a Trainer, on one rank and with no collective.
+"""Putting a checkpoint's weights and portable state into a model and its optimizer, with no collective.
 
-Each rank reads one tensor at a time, and keeps its own part.
+A checkpoint of another model or optimizer is refused before anything is loaded. Then each rank reads one
+tensor at a time, and keeps its own part.
 """
 
 from __future__ import annotations
@@ -23,88 +24,88 @@ from hf_safe_save.formats.optimizer_index import MASTER, WEIGHT, Index, key_of
 from hf_safe_save.formats.safetensors import weights_in
 from hf_safe_save.formats.tensors import FROM_TORCH, StoredTensor
 from hf_safe_save.formats.weights import open_tensors
-from hf_safe_save.optimizer.live import LiveOptimizer, counter, live_optimizer
-from hf_safe_save.optimizer.save import ENGINE_COUNTERS
-from hf_safe_save.optimizer.settings import restore_loss_scale, restore_schedule
-from hf_safe_save.optimizer.shards import Parameters
+from hf_safe_save.optimizer.live import LiveOptimizer, Parameters, counter
+from hf_safe_save.optimizer.settings import restore_settings
 from hf_safe_save.storage import layout, names
 
+_DTYPES = {stored: name for name, stored in FROM_TORCH.items()}
 
-class Load:
-    """Making one checks everything and changes nothing; agree on that before calling `run`."""
 
-    def __init__(self, trainer: Any, checkpoint: Path, index: Index) -> None:
-        self._trainer, self._checkpoint, self._index = trainer, checkpoint, index
-        self._live = live_optimizer(trainer)
-        require_model_fits(checkpoint, index, self._live.parameters)
-        require_optimizer_fits(checkpoint, index, self._live)
+class StateLoader:
+    """Making one checks everything and changes nothing. The ranks agree on that before they call `load`."""
+
+    def __init__(self, live: LiveOptimizer, checkpoint: Path, index: Index) -> None:
+        require_model_fits(checkpoint, index, live.parameters)
+        _require_optimizer_fits(checkpoint, index, live)
         saved = index.stepped()
-        known = [
-            s._replace(parts=[part for part in s.parts if part.name in saved]) for s in self._live.stepped
-        ]
-        self._live = self._live._replace(stepped=[stepped for stepped in known if stepped.parts])
-        self._stored = portable_tensors(checkpoint, index)
-        self._weights = trained_weights(checkpoint, index, self._stored, self._live.groups())
-        self._lost: dict[str, None] = {}
+        known = [s._replace(parts=[part for part in s.parts if part.name in saved]) for s in live.shards]
+        self._live = live._replace(shards=[shard for shard in known if shard.parts])
+        self._checkpoint, self._index = checkpoint, index
+        self._stored = _portable_tensors(checkpoint, index)
+        self._weights = _trained_weights(checkpoint, index, self._stored, self._live.groups())
+        self._lost: list[str] = []
 
-    def run(self) -> list[str]:
+    def load(self) -> list[str]:
         """Gives a sentence for each thing that did not carry over."""
-        trainer, index, live = self._trainer, self._index, self._live
-        for stepped in live.stepped:
-            self._restore_weights(stepped)
-            self._restore_state(stepped)
-        if absent := restore_wrapper(self._checkpoint, live.parameters, self._weights):
-            sentence = (
+        for shard in self._live.shards:
+            self._restore_weights(shard)
+            self._restore_state(shard)
+        if absent := _restore_wrapper(self._checkpoint, self._live.parameters, self._weights):
+            self._lost.append(
                 f"The checkpoint has no whole copy of {sample(absent)}, outside the PEFT model, which keep "
                 "the values that this run gave them."
             )
-            self._lost[sentence] = None
-        if index.loss_scale:
-            restore_loss_scale(trainer, live.wrapper, index.loss_scale)
-        if trainer.is_deepspeed_enabled:
-            # DeepSpeed names its folder in a checkpoint by its own count of steps.
-            counted = {"global_steps": index.step, "global_samples": index.step * index.global_batch}
-            for name in ENGINE_COUNTERS:
-                setattr(trainer.model_wrapped, name, index.engine.get(name, counted.get(name, 0)))
-        return [*self._lost, *restore_schedule(trainer, live, index)]
+        return [*dict.fromkeys(self._lost), *restore_settings(self._live, self._index)]
 
-    def _restore_weights(self, stepped: OptimizerShard) -> None:
-        for part in stepped.parts:
-            value, weight = read(self._weights[part.name]), self._live.parameters.local_shard(part.name)
-            put(weight, value)
-            if stepped.is_copy:
-                put(part.within(stepped.tensor), value)
-            if value.dtype.itemsize > stepped.tensor.dtype.itemsize:
-                sentence = (
-                    f"Weights and optimizer state are rounded from {value.dtype} to {stepped.tensor.dtype}."
+    def _restore_weights(self, shard: OptimizerShard) -> None:
+        for part in shard.parts:
+            value, weight = _read(self._weights[part.name]), self._live.parameters.local_shard(part.name)
+            _put(weight, value)
+            if shard.is_copy:
+                _put(part.within(shard.tensor), value)
+            if value.dtype.itemsize > shard.tensor.dtype.itemsize:
+                self._lost.append(
+                    f"Weights and optimizer state are rounded from {value.dtype} to {shard.tensor.dtype}."
                 )
-                self._lost[sentence] = None
 
-    def _restore_state(self, stepped: OptimizerShard) -> None:
-        saved = [self._index.parameters[part.name] for part in stepped.parts]
+    def _restore_state(self, shard: OptimizerShard) -> None:
+        saved = [self._index.parameters[part.name] for part in shard.parts]
         state: dict[str, Any] = {}
-        dtype = torch.float32 if getattr(stepped.optimizer, "fp32_optimizer_states", False) else None
-        for part, parameter in zip(stepped.parts, saved, strict=True):
+        dtype = torch.float32 if getattr(shard.optimizer, "fp32_optimizer_states", False) else None
+        for part, parameter in zip(shard.parts, saved, strict=True):
             for key in sorted(parameter.tensors.keys() - {MASTER, WEIGHT}):
                 if key not in state:
                     # Zero is also right for a parameter that has had no gradient yet.
-                    state[key] = torch.zeros_like(stepped.tensor, dtype=dtype)
+                    state[key] = torch.zeros_like(shard.tensor, dtype=dtype)
                 if (held := part.within(state[key])).local.numel():
-                    put(held, read(self._stored[key_of(part.name, key)]))
+                    _put(held, _read(self._stored[key_of(part.name, key)]))
         counters = max((parameter.counters for parameter in saved), key=lambda counts: counts.get("step", 0))
         if any(parameter.counters != counters for parameter in saved):
-            sentence = "Parameters that had taken different numbers of steps now share the highest count."
-            self._lost[sentence] = None
-        state.update({key: counter(stepped, value) for key, value in counters.items()})
+            self._lost.append(
+                "Parameters that had taken different numbers of steps now share the highest count."
+            )
+        state.update({key: counter(shard, value) for key, value in counters.items()})
         # FSDP1 keeps no state for a parameter of which this rank holds nothing.
-        if state and stepped.tensor.numel():
-            stepped.optimizer.state[stepped.tensor] = state
+        if state and shard.tensor.numel():
+            shard.optimizer.state[shard.tensor] = state
 
 
-# MERGED: Refusing a checkpoint that is not of this model or this optimizer, before anything is loaded.
-_ADVICE = (
-    "Nothing was loaded. Build the model as the saved run did: base model, adapter config and vocabulary."
-)
+def load_weights(parameters: Parameters, checkpoint: Path, index: Index | None) -> list[str]:
+    """Loads all that the adapters' files may lack, and no optimizer state.
+
+    `index` is None without portable files. Gives the names of what training changes and no file holds.
+    """
+    weights = {}
+    if index is not None:
+        wanted = index.stepped().keys() & parameters.slots.keys()
+        weights = _trained_weights(checkpoint, index, _portable_tensors(checkpoint, index), wanted)
+    for name, stored in weights.items():
+        _put(parameters.local_shard(name), _read(stored))
+    return [
+        name
+        for name in _restore_wrapper(checkpoint, parameters, weights)
+        if parameters.local_shard(name).trainable or not parameters.slots[name].is_parameter
+    ]
 
 
 def require_model_fits(checkpoint: Path, index: Index, parameters: Parameters) -> None:
@@ -122,10 +123,13 @@ def require_model_fits(checkpoint: Path, index: Index, parameters: Parameters) -
             if name in live and live[name].shape != saved.shape
         ],
     }
-    _refuse(checkpoint, "model", misfits, _ADVICE)
+    advice = (
+        "Nothing was loaded. Build the model as the saved run did: base model, adapter config and vocabulary."
+    )
+    _refuse(checkpoint, "model", misfits, advice)
 
 
-def require_optimizer_fits(checkpoint: Path, index: Index, live: LiveOptimizer) -> None:
+def _require_optimizer_fits(checkpoint: Path, index: Index, live: LiveOptimizer) -> None:
     advice = "Its state was not loaded. Set the optimizer up as the saved run did."
     if live.family != index.optimizer:
         message = (
@@ -162,16 +166,12 @@ def _refuse(checkpoint: Path, subject: str, misfits: Mapping[str, list[str]], ad
         raise failure(*findings)
 
 
-# Putting a checkpoint's weights into a model that another backend holds, on one rank, with no collective.
-_DTYPES = {stored: name for name, stored in FROM_TORCH.items()}
-
-
-def portable_tensors(checkpoint: Path, index: Index) -> dict[str, StoredTensor]:
+def _portable_tensors(checkpoint: Path, index: Index) -> dict[str, StoredTensor]:
     files = (checkpoint / names.PORTABLE / file.name for file in index.files)
     return {key: tensor for file in files for key, tensor in open_tensors(file).tensors.items()}
 
 
-def trained_weights(
+def _trained_weights(
     checkpoint: Path, index: Index, stored: Mapping[str, StoredTensor], wanted: Iterable[str]
 ) -> dict[str, StoredTensor]:
     """The most exact copy of each: a master, else the weight, wherever the index says that it is."""
@@ -193,7 +193,7 @@ def trained_weights(
     return weights
 
 
-def restore_wrapper(checkpoint: Path, parameters: Parameters, done: Collection[str]) -> list[str]:
+def _restore_wrapper(checkpoint: Path, parameters: Parameters, done: Collection[str]) -> list[str]:
     """Loads what a module around the PEFT model has of its own, from the Trainer's file of its state.
 
     Gives the names that are neither `done` nor in that file.
@@ -206,17 +206,17 @@ def restore_wrapper(checkpoint: Path, parameters: Parameters, done: Collection[s
     for name, slot in parameters.slots.items():
         # Of tied tensors, the file may have any one name.
         if slot.source in own and name in saved and saved[name].shape == parameters.local_shard(name).shape:
-            put(parameters.local_shard(name), read(saved[name]))
+            _put(parameters.local_shard(name), _read(saved[name]))
             own.remove(slot.source)
     return sorted(own)
 
 
-def read(stored: StoredTensor) -> torch.Tensor:
+def _read(stored: StoredTensor) -> torch.Tensor:
     dtype = getattr(torch, _DTYPES[stored.dtype])
     if not stored.size:
         return torch.empty(stored.shape, dtype=dtype, device="cpu")
     return torch.frombuffer(stored.read(), dtype=dtype).view(stored.shape)
 
 
-def put(held: LocalShard, value: torch.Tensor) -> None:
+def _put(held: LocalShard, value: torch.Tensor) -> None:
     assign(held, value, global_rank())

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import json
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,8 +17,6 @@ import torch
 import xxhash
 
 from hf_safe_save.backends.base import OptimizerShard
-from hf_safe_save.checkpointing.confirm import adapter_home
-from hf_safe_save.checkpointing.context import RunContext, batches_per_epoch
 from hf_safe_save.distributed import host_memory
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.gather import Gather
@@ -30,15 +27,18 @@ from hf_safe_save.formats import optimizer_index as on_disk
 from hf_safe_save.formats.optimizer_index import MASTER, WEIGHT, File, Index, Parameter, key_of
 from hf_safe_save.formats.safetensors import encode_header
 from hf_safe_save.formats.tensors import TensorInfo
-from hf_safe_save.integrations.transformers.frameworks import derives_from
-from hf_safe_save.optimizer.live import COUNTERS, LiveOptimizer, live_optimizer
-from hf_safe_save.optimizer.settings import describe_groups, describe_loss_scale, describe_scheduler
+from hf_safe_save.optimizer.live import COUNTERS, LiveOptimizer
+from hf_safe_save.optimizer.settings import (
+    describe_engine,
+    describe_groups,
+    describe_loss_scale,
+    describe_scheduler,
+)
 from hf_safe_save.storage import names
 from hf_safe_save.storage.atomic import Transaction, digest_of
 
 # Also bounds a writer's extra memory. A larger tensor gets a file of its own.
 MAX_FILE_BYTES = 1_000_000_000
-ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
 class _Contents(NamedTuple):
@@ -48,50 +48,40 @@ class _Contents(NamedTuple):
     files: list[dict[str, LocalShard]]
 
 
-def require_portable(run: RunContext) -> None:
-    """Raises now what the first checkpoint would raise."""
-    if run.trainer is None:
-        message = "portable=True needs the Trainer's optimizer and scheduler, and no Trainer is calling."
-        raise fail(Code.UNSUPPORTED_SETUP, message)
-    if derives_from(run.trainer, "trl", "PPOTrainer"):
-        message = "portable=True is of no use to a PPOTrainer, which cannot resume. Drop the option."
-        raise fail(Code.UNSUPPORTED_SETUP, message)
-    live = live_optimizer(run.trainer)
-    json.dumps([describe_groups(live), describe_scheduler(run.trainer)])
+def require_savable(live: LiveOptimizer) -> None:
+    """Raises now what the first save would raise. Each rank calls this by itself."""
+    json.dumps([describe_groups(live), describe_scheduler(live)])
 
 
-def save_portable(run: RunContext, coordinator: Coordinator, checkpoint: Path) -> None:
-    live = coordinator.agree(lambda: live_optimizer(run.trainer))
-    outlines, writers = coordinator.decide(lambda: [_summary(live), run.writes, _outlines(live)], _unite)
+def save_state(
+    coordinator: Coordinator,
+    live: LiveOptimizer,
+    checkpoint: Path,
+    in_adapters: Mapping[str, tuple[str, str]],
+    *,
+    step: int,
+    run_id: str,
+    writes: bool,
+) -> None:
+    """`in_adapters` has the folder and key of each tensor that an adapter's file holds as it is, by name."""
+    outlines, writers = coordinator.decide(lambda: [_summary(live), writes, _outlines(live)], _unite)
     # A rank on its own is not always rank 0.
-    writers = writers if coordinator.size > 1 else [coordinator.rank] * run.writes
-    contents = coordinator.agree(lambda: _lay_out(live, outlines, _in_adapters(run, live, checkpoint)))
+    writers = writers if coordinator.size > 1 else [coordinator.rank] * writes
+    contents = coordinator.agree(lambda: _lay_out(live, outlines, in_adapters))
     folder = checkpoint / names.PORTABLE
     files = [
-        _save_file(coordinator, writers, held, folder / on_disk.file_name(place))
-        for place, held in enumerate(contents.files)
+        _save_file(coordinator, writers, tensors, folder / on_disk.file_name(place))
+        for place, tensors in enumerate(contents.files)
     ]
 
     def finish() -> None:
         written = [file for file in files if file]
-        on_disk.write_index(checkpoint, _index(run, live, written, contents.parameters))
+        on_disk.write_index(checkpoint, _index(live, step, run_id, written, contents.parameters))
         for path in folder.iterdir():
             if on_disk.FILE_NAME.fullmatch(path.name) and path.name not in {file.name for file in written}:
                 path.unlink(missing_ok=True)
 
-    coordinator.agree(finish if run.writes else lambda: None)
-
-
-def global_batch(trainer: Any) -> int:
-    args = trainer.args
-    if hasattr(trainer, "get_total_train_batch_size"):
-        return int(trainer.get_total_train_batch_size(args))
-    return int(trainer._train_batch_size * args.gradient_accumulation_steps * args.world_size)
-
-
-def steps_per_epoch(trainer: Any) -> int | None:
-    batches = batches_per_epoch(trainer)
-    return None if batches is None else math.ceil(batches / trainer.args.gradient_accumulation_steps)
+    coordinator.agree(finish if writes else lambda: None)
 
 
 def _summary(live: LiveOptimizer) -> str:
@@ -99,27 +89,27 @@ def _summary(live: LiveOptimizer) -> str:
 
 
 def _outlines(live: LiveOptimizer) -> dict[str, list[int]]:
-    """Each distinct outline of a state, as JSON, with the places of the stepped tensors that have it."""
+    """Each distinct outline of a state, as JSON, with the places of the optimizer's shards that have it."""
     outlines: dict[str, list[int]] = {}
-    for place, stepped in enumerate(live.stepped):
-        if state := _state_of(stepped):
-            outline = {key: _outline_of(stepped, key, value) for key, value in sorted(state.items())}
+    for place, shard in enumerate(live.shards):
+        if state := _state_of(shard):
+            outline = {key: _outline_of(shard, key, value) for key, value in sorted(state.items())}
             outlines.setdefault(json.dumps(outline), []).append(place)
     return outlines
 
 
-def _state_of(stepped: OptimizerShard) -> dict[str, Any]:
-    state = stepped.optimizer.state.get(stepped.tensor, {})
+def _state_of(shard: OptimizerShard) -> dict[str, Any]:
+    state = shard.optimizer.state.get(shard.tensor, {})
     return {key: value for key, value in state.items() if value is not None}
 
 
-def _outline_of(stepped: OptimizerShard, key: str, value: Any) -> float | str:
+def _outline_of(shard: OptimizerShard, key: str, value: Any) -> float | str:
     """A counter's value, or a tensor's type."""
     if key in COUNTERS:
         return float(value)
     if not torch.is_tensor(value) or key in (MASTER, WEIGHT):
         message = f"portable=True cannot carry the entry {key!r} of the optimizer's state."
-        raise fail(Code.UNSUPPORTED_SETUP, message, tensors=[part.name for part in stepped.parts])
+        raise fail(Code.UNSUPPORTED_SETUP, message, tensors=[part.name for part in shard.parts])
     return str(value.dtype).removeprefix("torch.")
 
 
@@ -138,43 +128,35 @@ def _unite(answers: list[Any]) -> tuple[dict[str, list[int]], list[int]]:
     return united, [rank for rank, (_, writes, _) in enumerate(answers) if writes]
 
 
-def _in_adapters(run: RunContext, live: LiveOptimizer, checkpoint: Path) -> dict[str, tuple[str, str]]:
-    """The folder and key of each parameter that an adapter's file holds as it is."""
-    found: dict[str, tuple[str, str]] = {}
-    for target in run.targets:
-        view, prefix = run.view(target), f"{target.root.path}." if target.root.path else ""
-        for adapter, relative in view.folders().items():
-            folder = (adapter_home(checkpoint) / target.folder / relative).relative_to(checkpoint).as_posix()
-            for key, name in view.plan.adapters[adapter].sources.items():
-                if slot := live.parameters.slots.get(prefix + name):
-                    found.setdefault(slot.source, (folder, key))
-    return found
-
-
 def _lay_out(
     live: LiveOptimizer, outlines: dict[str, list[int]], in_adapters: Mapping[str, tuple[str, str]]
 ) -> _Contents:
     outline_at = {place: json.loads(outline) for outline, places in outlines.items() for place in places}
+    # Of tied parameters, the adapter's file may have any one name.
+    by_source: dict[str, tuple[str, str]] = {}
+    for name, where in in_adapters.items():
+        if slot := live.parameters.slots.get(name):
+            by_source.setdefault(slot.source, where)
     parameters: dict[str, Parameter] = {}
     files: list[dict[str, LocalShard]] = []
     filled = 0
-    for place, stepped in enumerate(live.stepped):
-        outline, own = outline_at.get(place, {}), _state_of(stepped)
+    for place, shard in enumerate(live.shards):
+        outline, own = outline_at.get(place, {}), _state_of(shard)
         counters = {key: value for key, value in outline.items() if key in COUNTERS}
         state = {
-            key: own[key] if key in own else torch.zeros_like(stepped.tensor, dtype=getattr(torch, dtype))
+            key: own[key] if key in own else torch.zeros_like(shard.tensor, dtype=getattr(torch, dtype))
             for key, dtype in outline.items()
             if key not in COUNTERS
         }
-        for part in stepped.parts:
+        for part in shard.parts:
             weight, adapter = live.parameters.local_shard(part.name), None
             # An optimizer made from `model.parameters()` has the frozen base too.
-            if not (weight.trainable or outline or part.name in in_adapters):
+            if not (weight.trainable or outline or part.name in by_source):
                 continue
             tensors = {key: part.within(tensor) for key, tensor in state.items()}
-            if stepped.is_copy and stepped.tensor.dtype != weight.dtype:
-                tensors[MASTER] = part.within(stepped.tensor)
-            elif (adapter := in_adapters.get(part.name)) is None:
+            if shard.is_copy and shard.tensor.dtype != weight.dtype:
+                tensors[MASTER] = part.within(shard.tensor)
+            elif (adapter := by_source.get(part.name)) is None:
                 tensors[WEIGHT] = weight
             places = {}
             for key, held in tensors.items():
@@ -184,7 +166,7 @@ def _lay_out(
                 files[-1][key_of(part.name, key)] = held
                 filled += held.size
                 places[key] = len(files) - 1
-            parameters[part.name] = Parameter(weight.shape, stepped.group, counters, places, adapter)
+            parameters[part.name] = Parameter(weight.shape, shard.group, counters, places, adapter)
     for name in live.parameters.names:
         if name not in parameters and (held := live.parameters.local_shard(name)).trainable:
             parameters[name] = Parameter(held.shape, None, {}, {}, None)
@@ -221,22 +203,20 @@ def _write(gather: Gather, held: dict[str, LocalShard], path: Path) -> File | No
 
 
 def _index(
-    run: RunContext, live: LiveOptimizer, files: list[File], parameters: dict[str, Parameter]
+    live: LiveOptimizer, step: int, run_id: str, files: list[File], parameters: dict[str, Parameter]
 ) -> Index:
-    trainer: Any = run.trainer
-    engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
     return Index(
-        run.state.global_step,
-        run.memory.run_id,
-        run.backend(),
-        run.args.world_size,
-        global_batch(trainer),
-        live.family,
-        describe_groups(live),
-        describe_scheduler(trainer),
-        describe_loss_scale(trainer, live.wrapper),
-        {name: int(getattr(engine, name)) for name in ENGINE_COUNTERS if hasattr(engine, name)},
-        files,
-        parameters,
-        steps_per_epoch(trainer),
+        step=step,
+        run_id=run_id,
+        backend=live.loop.backend.name,
+        world_size=live.loop.backend.setup.world_size,
+        global_batch=live.loop.global_batch,
+        optimizer=live.family,
+        groups=describe_groups(live),
+        scheduler=describe_scheduler(live),
+        loss_scale=describe_loss_scale(live),
+        engine=describe_engine(live),
+        files=files,
+        parameters=parameters,
+        steps_per_epoch=live.loop.steps_per_epoch,
     )

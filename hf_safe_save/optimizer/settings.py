@@ -1,4 +1,4 @@
-"""The settings of the parameter groups, and the scheduler that changes them.
+"""What an optimizer has besides tensors: its groups' settings, the scheduler, the loss scale, step counts.
 
 Groups are matched by the names of their parameters: DeepSpeed drops empty groups, an optimizer from its
 config has only one, and tensor parallelism splits them.
@@ -23,6 +23,7 @@ _IMPLEMENTATION = frozenset(
 _SCHEDULED = re.compile(r"(.*_)?lr|(max|base)_momentum")
 # A scheduler's lists with one entry for each group.
 _PER_GROUP = re.compile(r".*_lrs?|lr_lambdas")
+_ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
 def describe_groups(live: LiveOptimizer) -> list[dict[str, Any]]:
@@ -32,8 +33,8 @@ def describe_groups(live: LiveOptimizer) -> list[dict[str, Any]]:
     ]
 
 
-def describe_scheduler(trainer: Any) -> Schedule | None:
-    scheduler = _scheduler(trainer)
+def describe_scheduler(live: LiveOptimizer) -> Schedule | None:
+    scheduler = live.scheduler
     if scheduler is None:
         return None
     # torch counts from 0 and DeepSpeed from -1.
@@ -41,13 +42,40 @@ def describe_scheduler(trainer: Any) -> Schedule | None:
     return Schedule(type(scheduler).__name__, int(steps), encode(dict(scheduler.state_dict())))
 
 
-def restore_schedule(trainer: Any, live: LiveOptimizer, index: Index) -> list[str]:
-    """Gives a sentence for each thing that did not carry over."""
+def describe_loss_scale(live: LiveOptimizer) -> LossScale | None:
+    """fp16's dynamic loss scale, which torch and DeepSpeed keep in different terms."""
+    if scaler := _deepspeed_scaler(live):
+        stable = scaler.cur_iter - scaler.last_overflow_iter - 1
+        return LossScale(float(scaler.cur_scale), stable, getattr(scaler, "cur_hysteresis", None))
+    if scaler := _torch_scaler(live):
+        state = scaler.state_dict()
+        return LossScale(float(state["scale"]), int(state["_growth_tracker"]), None)
+    return None
+
+
+def describe_engine(live: LiveOptimizer) -> dict[str, int]:
+    engine = live.loop.engine
+    return {name: int(getattr(engine, name)) for name in _ENGINE_COUNTERS if hasattr(engine, name)}
+
+
+def restore_settings(live: LiveOptimizer, index: Index) -> list[str]:
+    """Gives a sentence for each thing that did not carry over. Each rank calls this by itself."""
+    if index.loss_scale:
+        _restore_loss_scale(live, index.loss_scale)
+    if live.loop.engine is not None:
+        # DeepSpeed names its folder in a checkpoint by its own count of steps.
+        counted = {"global_steps": index.step, "global_samples": index.step * index.global_batch}
+        for name in _ENGINE_COUNTERS:
+            setattr(live.loop.engine, name, index.engine.get(name, counted.get(name, 0)))
+    return _restore_schedule(live, index)
+
+
+def _restore_schedule(live: LiveOptimizer, index: Index) -> list[str]:
     members: list[set[int]] = [set() for _ in live.inner.param_groups]
     for name, place in live.groups().items():
         members[place].add(index.parameters[name].group or 0)
     sources = [sorted(groups) or [0] for groups in members]
-    scheduler, saved = _scheduler(trainer), index.scheduler
+    scheduler, saved = live.scheduler, index.scheduler
     is_same = type(scheduler).__name__ == saved.kind if saved else scheduler is None
     lost = []
     if saved and is_same:
@@ -77,13 +105,6 @@ def restore_schedule(trainer: Any, live: LiveOptimizer, index: Index) -> list[st
     return lost
 
 
-def _scheduler(trainer: Any) -> Any:
-    scheduler = trainer.lr_scheduler
-    while type(scheduler).__module__.startswith("accelerate.") and hasattr(scheduler, "scheduler"):
-        scheduler = scheduler.scheduler
-    return scheduler if hasattr(scheduler, "state_dict") else None
-
-
 def _regroup(state: Any, sources: list[int], count: int) -> Any:
     """Also inside schedulers that are made of others."""
     if isinstance(state, list):
@@ -109,38 +130,26 @@ def _advance(scheduler: Any, steps: int) -> None:
             scheduler.step()
 
 
-# MERGED: fp16's dynamic loss scale, which torch and DeepSpeed keep in different terms.
-def describe_loss_scale(trainer: Any, wrapper: Any) -> LossScale | None:
-    if scaler := _of_deepspeed(wrapper):
-        stable = scaler.cur_iter - scaler.last_overflow_iter - 1
-        return LossScale(float(scaler.cur_scale), stable, getattr(scaler, "cur_hysteresis", None))
-    if scaler := _of_torch(trainer, wrapper):
-        state = scaler.state_dict()
-        return LossScale(float(state["scale"]), int(state["_growth_tracker"]), None)
-    return None
-
-
-def restore_loss_scale(trainer: Any, wrapper: Any, saved: LossScale) -> None:
+def _restore_loss_scale(live: LiveOptimizer, saved: LossScale) -> None:
     """A run that does not scale its loss dynamically has no use for it."""
-    if scaler := _of_deepspeed(wrapper):
+    if scaler := _deepspeed_scaler(live):
         scaler.cur_scale, scaler.cur_iter = saved.scale, saved.steps_without_overflow
         scaler.last_overflow_iter = -1
         if saved.hysteresis is not None:
             scaler.cur_hysteresis = saved.hysteresis
-    elif scaler := _of_torch(trainer, wrapper):
+    elif scaler := _torch_scaler(live):
         state = scaler.state_dict()
         # torch's count starts again at each growth, and DeepSpeed's does not.
         since_growth = saved.steps_without_overflow % state["growth_interval"]
         scaler.load_state_dict({**state, "scale": saved.scale, "_growth_tracker": since_growth})
 
 
-def _of_deepspeed(wrapper: Any) -> Any:
+def _deepspeed_scaler(live: LiveOptimizer) -> Any:
+    wrapper = live.wrapper
     places = (getattr(wrapper, "loss_scaler", None), getattr(wrapper, "loss_scale_config", None), wrapper)
     return next((place for place in places if getattr(place, "last_overflow_iter", None) is not None), None)
 
 
-def _of_torch(trainer: Any, wrapper: Any) -> Any:
-    scaler = getattr(wrapper, "torch_autocast_gradscaler", None) or getattr(
-        trainer.accelerator, "scaler", None
-    )
+def _torch_scaler(live: LiveOptimizer) -> Any:
+    scaler = getattr(live.wrapper, "torch_autocast_gradscaler", None) or live.loop.grad_scaler
     return scaler if scaler is not None and scaler.is_enabled() else None

@@ -156,7 +156,7 @@ def test_checking_them_imports_no_torch(unbroken):
 def test_saving_and_resuming_without_the_option_imports_none_of_it(base, tmp_path):
     def job():
         def imported():
-            return [name for name in sys.modules if name.startswith("hf_safe_save.portable")]
+            return [name for name in sys.modules if name.startswith("hf_safe_save.optimizer")]
 
         # Other tests may have imported it into the process that this one is forked from.
         for name in imported():
@@ -170,7 +170,7 @@ def test_saving_and_resuming_without_the_option_imports_none_of_it(base, tmp_pat
     assert not list(tmp_path.rglob("portable"))
     code = (
         "import sys; from hf_safe_save import SafeAdapterSave;"
-        "assert not any(name.startswith('hf_safe_save.portable') for name in sys.modules)"
+        "assert not any(name.startswith('hf_safe_save.optimizer') for name in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 

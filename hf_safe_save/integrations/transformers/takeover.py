@@ -57,7 +57,7 @@ class _FromPortableFiles(_BestFromElsewhere):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         with self._resumed_run.coordinate("portable") as coordinator:
-            self._resume.load(self, coordinator)
+            self._resume.load(self._resumed_run, coordinator)
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         """The loss scale came with the optimizer's state."""
