@@ -10,7 +10,7 @@ from hf_safe_save.findings import Finding, Report
 
 if TYPE_CHECKING:
     from hf_safe_save.adapter.save import save_adapter
-    from hf_safe_save.integrations.transformers.callback import SafeAdapterSave
+    from hf_safe_save.integrations.callback import SafeAdapterSave
     from hf_safe_save.recovery import repair
     from hf_safe_save.verification import verify
     from hf_safe_save.verification.latest import latest_checkpoint
@@ -29,7 +29,7 @@ __all__ = [
 
 # Loaded on first use: checking a file must not wait for torch and transformers to import.
 _HOMES = {
-    "SafeAdapterSave": "integrations.transformers.callback",
+    "SafeAdapterSave": "integrations.callback",
     "latest_checkpoint": "verification.latest",
     "repair": "recovery",
     "save_adapter": "adapter.save",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
-from hf_safe_save.checkpointing.context import Memory, RunContext
+from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.restore import confirm_restored
 from hf_safe_save.checkpointing.resume_plan import best_is_foreign, best_needs_adapter_file
 from hf_safe_save.distributed.coordinator import Coordinator
@@ -36,7 +36,7 @@ def load_foreign_best(run: RunContext, coordinator: Coordinator, best: Path) -> 
     if lost:
         message = "The best checkpoint has no copy of these that this run can read. They are the last step's."
         run.warn_once(warning(Code.RESUME_INEXACT, message, file=best, tensors=lost))
-    quiet = dataclasses.replace(run, memory=Memory(warned=_PuttingRightIsThePlan()))
+    quiet = dataclasses.replace(run, warned=_PuttingRightIsThePlan())
     confirm_restored(quiet, coordinator, best, trains_on=False)
     return True
 

@@ -62,7 +62,7 @@ def sound_snapshot(
     """Every rank of the meeting calls this."""
     view = view or coordinator.agree(lambda: run.view(target))
     snapshot = take_snapshot(coordinator, view, list(view.plan.adapters), run.writes)
-    require_sound(coordinator, snapshot, run.aside())
+    require_sound(coordinator, snapshot, run.failed_folder)
     if coordinator.rank == 0:
         for finding in snapshot.warnings() + tokenizer_warnings(view, run.processing_class):
             view.history.warn_once(finding)
@@ -77,7 +77,7 @@ def was_unloaded(error: SafeSaveError) -> bool:
 def write_all(run: RunContext, snapshot: Snapshot, folder: Path, started: float) -> Proofs:
     """On a writer."""
     images = {relative: snapshot.images[name] for name, relative in snapshot.view.folders().items()}
-    write_adapters(snapshot.view, folder, images, pickled=_wants_pickle(run))
+    write_adapters(snapshot.view, folder, images, pickled=run.pickles)
     log_saved(folder, images.values(), snapshot.ranks, started)
     return {folder / relative: Proof.of(image) for relative, image in images.items()}
 
@@ -127,7 +127,7 @@ def mend(
         else:
             proofs[path] = _kept(run, path, Proof.of(image), verdict)
     if images:
-        write_adapters(snapshot.view, folder, images, pickled=_wants_pickle(run))
+        write_adapters(snapshot.view, folder, images, pickled=run.pickles)
         if complaints:
             message = f"Saved the adapter again from the live model. What was there: {' '.join(complaints)}"
             logger.warning("%s", warning(Code.ADAPTER_RESAVED, message))
@@ -141,21 +141,6 @@ def adapter_home(folder: Path) -> Path:
         any(folder.glob(pattern)) for pattern in ("model*.safetensors", "pytorch_model[-.]*bin")
     )
     return folder / names.BESIDE_FULL_MODEL if has_full_model and not weights_in(folder) else folder
-
-
-def notice_standstill(run: RunContext, target: Target, proofs: Proofs) -> None:
-    for proof in proofs.values():
-        if run.memory.progress.stood_still((target.folder, proof.adapter), proof.record):
-            message = (
-                f"The adapter {proof.adapter!r} has not changed although the optimizer stepped with a "
-                "learning rate above zero. Likely cause: it gets no gradient, or the optimizer does not "
-                "hold its parameters."
-            )
-            run.warn_once(warning(Code.ADAPTER_UNCHANGED, message))
-
-
-def _wants_pickle(run: RunContext) -> bool:
-    return not getattr(run.args, "save_safetensors", True)
 
 
 def _kept(run: RunContext, path: Path, proof: Proof, verdict: _Verdict) -> Proof:

@@ -1,194 +1,172 @@
-"""One training run as the steps of a save see it, whether or not there is a Trainer."""
+"""What checkpointing is told about a run: the user's options, and the training loop's settings and state."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
-import functools
-import io
-import pickle
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, Protocol, get_args
 
-import torch
-from transformers.trainer_utils import has_length
+from torch import nn
 
-from hf_safe_save.adapter.peft_root import PeftRoot, find_roots
+from hf_safe_save.adapter.options import Contents, checked_timeout, require_flag
+from hf_safe_save.adapter.peft_root import PeftRoot
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.backends import Setup, find_backend
-from hf_safe_save.checkpointing.options import Options
-from hf_safe_save.checkpointing.output_dir import OutputDir
-from hf_safe_save.checkpointing.progress import Progress
-from hf_safe_save.distributed import heartbeat
+from hf_safe_save.backends import Backend
 from hf_safe_save.distributed.coordinator import Coordinator, coordinate
-from hf_safe_save.findings import Code, Finding, warning
-from hf_safe_save.integrations.transformers import frameworks
+from hf_safe_save.distributed.heartbeat import global_rank
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code, Finding
 from hf_safe_save.log import SeenWarnings, logger
-from hf_safe_save.storage import atomic, names
+from hf_safe_save.storage import names
+from hf_safe_save.verification.resume_files import is_for_resuming
+
+OnFailure = Literal["raise", "continue"]
+OnChangedModel = Literal["raise", "warn"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `SafeAdapterSave`, checked."""
+
+    subdir: str | None
+    contents: Contents
+    guard_trainer: bool
+    on_checkpoint_failure: OnFailure
+    timeout: float | None
+    portable: bool
+    on_changed_model: OnChangedModel
+
+    def __post_init__(self) -> None:
+        require_flag("guard_trainer", self.guard_trainer)
+        require_flag("portable", self.portable)
+        checked_timeout(self.timeout)
+        for name, choices in (("on_checkpoint_failure", OnFailure), ("on_changed_model", OnChangedModel)):
+            if (value := getattr(self, name)) not in get_args(choices):
+                allowed = " or ".join(f'"{choice}"' for choice in get_args(choices))
+                raise fail(Code.BAD_ARGUMENT, f"{name} must be {allowed}, not {value!r}.")
+
+    @property
+    def call_timeout(self) -> float:
+        """For a save that the script asks for, where a missing rank is most likely a mistake."""
+        return checked_timeout(self.timeout)
+
+
+def checked_subdir(subdir: object) -> str | None:
+    """`subdir` as a relative POSIX path. Raises if it leaves output_dir or takes a checkpoint's names."""
+    if subdir is None:
+        return None
+    path = Path(subdir) if isinstance(subdir, (str, os.PathLike)) else None
+    if path is None or not path.parts or path.is_absolute() or ".." in path.parts:
+        raise fail(
+            Code.BAD_ARGUMENT, f"subdir must be the name of a folder inside output_dir, not {subdir!r}."
+        )
+    if names.step_of(Path(path.parts[0])) is not None or is_for_resuming(path.parts[0]):
+        raise fail(Code.BAD_ARGUMENT, f"subdir={subdir!r} is a name that checkpoints use. Choose another.")
+    return path.as_posix()
 
 
 class Target(NamedTuple):
+    """A model with adapters that the run saves."""
+
     root: PeftRoot
     # Relative to the folder that is saved to. Not "." only when several models have adapters that train.
     folder: str
 
 
-@dataclass
-class Memory:
-    """What lasts from one event of a run to the next."""
+class TrainingState(Protocol):
+    """The loop's own, changing record of its progress, such as transformers' TrainerState."""
 
-    run_id: str = ""
-    backend: str = ""
-    # That of the checkpoint which the run resumed from. It may lie in another folder than the new ones.
-    resumed_sequence: int = 0
-    sealed_step: int | None = None
-    progress: Progress = field(default_factory=Progress)
-    # The checkpoint that is being saved, between the Trainer's save and the end of `on_save`.
-    checkpoint: Any = None
-    # True while the Trainer's `_save_checkpoint`, or what replaces it, is running.
-    in_save_checkpoint: bool = False
-    # The step at which SIGTERM last came.
-    sigterm_step: int | None = None
-    # The step whose checkpoint was set aside. Callbacks do not hear of it.
-    abandoned_step: int | None = None
-    # The Trainer's record of the best checkpoint, as of the last one that was sealed.
-    best: dict[str, Any] = field(default_factory=dict)
-    # True once a subclass has loaded the best model in its own way.
-    has_own_best: bool = False
-    # True where a framework saves what trains outside the PEFT model, or leaves it out on purpose.
-    outside_is_handled: bool = False
-    # On writers, once training has begun.
-    output_dir: OutputDir | None = None
-    warned: SeenWarnings = field(default_factory=SeenWarnings)
-    # What is to be undone when training ends.
-    until_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-
-    def note_sigterm(self, step: int) -> None:
-        self.sigterm_step = step
-
-    def end(self) -> None:
-        """Gives back what the run holds while it trains. May be called again and again."""
-        self.until_end.close()
-        if self.output_dir is not None:
-            self.output_dir.leave()
+    global_step: int
+    max_steps: int
+    best_model_checkpoint: str | None
 
 
-@dataclass
-class RunContext:
+@dataclass(frozen=True)
+class RunContext(abc.ABC):
+    """A run as one rank sees it. An integration subclasses it, and fills a new one for each event."""
+
     options: Options
-    memory: Memory
-    args: Any
-    state: Any
-    model: Any
-    processing_class: Any
-    trainer: Any | None
-
-    @functools.cached_property
-    def targets(self) -> list[Target]:
-        roots = find_roots(self.model) if isinstance(self.model, torch.nn.Module) else []
-        roots = frameworks.saved_roots(self.trainer, roots)
-        if len(roots) > 1:
-            roots = [root for root in roots if any(p.requires_grad for p in root.model.parameters())] or roots
-        return [Target(root, root.path if len(roots) > 1 else ".") for root in roots]
+    model: nn.Module
+    # Empty if the model has no adapters.
+    targets: list[Target]
+    # The tokenizer or processor, if there is one.
+    processing_class: object
+    state: TrainingState
+    warned: SeenWarnings
+    world_size: int
+    # True on the ranks that write checkpoints: rank 0, or the first of each node.
+    writes: bool
+    leads_node: bool
+    # Seconds that the run's own collectives wait for a late rank.
+    collective_timeout: float
+    save_total_limit: int | None
+    # Whether weights are saved with torch.save, in place of safetensors.
+    pickles: bool
+    pushes_checkpoints: bool
+    loads_best: bool
+    # True if the script loads the best checkpoint in its own way, which may average several.
+    has_own_best_loading: bool
 
     @property
-    def writes(self) -> bool:
-        return bool(self.args.should_save)
+    @abc.abstractmethod
+    def directory(self) -> Path:
+        """Where the checkpoints go."""
 
     @property
-    def leads_node(self) -> bool:
-        return self.writes or self.args.local_process_index == 0
+    @abc.abstractmethod
+    def backend(self) -> Backend:
+        """How the model and its optimizer are spread over the ranks."""
+
+    @property
+    @abc.abstractmethod
+    def drift_cause(self) -> str | None:
+        """Why the loop itself will let the ranks' copies of the adapter differ, if it is known to."""
+
+    @abc.abstractmethod
+    def save_companions(self, folder: Path) -> None:
+        """Writes what the loop puts beside any model, such as the tokenizer. A writer calls this."""
+
+    @abc.abstractmethod
+    def has_extras(self) -> bool:
+        """Whether the loop's own save of the model may write more than adapters and companions."""
+
+    @abc.abstractmethod
+    def save_extras(self, coordinator: Coordinator, folder: Path) -> bool:
+        """Runs that save. False, with a warning, if it could not be done. All ranks call this."""
 
     @property
     def timeout(self) -> float:
         """Unless told otherwise, a late rank gets as long as the run's own collectives would give it."""
-        return self.options.timeout or max(self.options.call_timeout, getattr(self.args, "ddp_timeout", 0))
+        return self.options.timeout or max(self.options.call_timeout, self.collective_timeout)
+
+    @property
+    def checkpoint_folder(self) -> Path:
+        return self.directory / f"checkpoint-{self.state.global_step}"
+
+    @property
+    def final_folder(self) -> Path:
+        return self.directory / (self.options.subdir or names.FINAL_ADAPTER)
+
+    @property
+    def failed_folder(self) -> Path:
+        """Where failed checkpoints and refused weights are kept."""
+        return self.directory / names.FAILED
 
     def coordinate(self, purpose: str) -> contextlib.AbstractContextManager[Coordinator]:
+        """All ranks call this with the same `purpose`."""
         advice = (
             "All ranks must come to a save: see their logs, and set control.should_save alike on all. "
             "If they were only slow, pass a larger timeout."
         )
-        return coordinate(purpose, self.timeout, advice, together=self.args.world_size > 1)
+        return coordinate(purpose, self.timeout, advice, together=self.world_size > 1)
 
     def view(self, target: Target) -> ModelView:
         return ModelView(target.root, self.options.contents)
 
-    def directory(self) -> Path:
-        """Where the checkpoints go: output_dir, or a trial's folder in a hyperparameter search."""
-        if hasattr(self.trainer, "hp_search_backend") and hasattr(self.trainer, "_get_output_dir"):
-            assert self.trainer is not None
-            return Path(self.trainer._get_output_dir(trial=getattr(self.trainer, "_trial", None)))
-        return Path(self.args.output_dir)
-
-    def output_dir(self) -> OutputDir:
-        """On a writer."""
-        known = self.memory.output_dir
-        if known is None or known.path != self.directory():
-            known = self.memory.output_dir = OutputDir(self.directory(), self.memory.run_id)
-        return known
-
-    def checkpoint_folder(self) -> Path:
-        return self.directory() / f"checkpoint-{self.state.global_step}"
-
-    def final_folder(self) -> Path:
-        return self.directory() / (self.options.subdir or names.FINAL_ADAPTER)
-
-    def aside(self) -> Path:
-        return self.directory() / names.FAILED
-
     def warn_once(self, finding: Finding) -> None:
-        if self.memory.warned.is_new(finding) and heartbeat.global_rank() == 0:
+        """Logs on rank 0, unless the run has warned of the same before."""
+        if self.warned.is_new(finding) and global_rank() == 0:
             logger.warning("%s", finding)
-
-    def deepspeed_config(self) -> dict[str, Any] | None:
-        accelerator = getattr(self.trainer, "accelerator", None)
-        plugin = getattr(getattr(accelerator, "state", None), "deepspeed_plugin", None)
-        plugin = plugin or getattr(self.args, "deepspeed_plugin", None)
-        return None if plugin is None else dict(plugin.deepspeed_config)
-
-    def zero_config(self) -> dict[str, Any]:
-        return dict((self.deepspeed_config() or {}).get("zero_optimization", {}))
-
-    def ordered_by(self) -> tuple[str, ...]:
-        """The settings in use that reorder the backend's own files, which it would load in any order."""
-        setting, zero = "round_robin_gradients", self.zero_config()
-        reorders = zero.get(setting) and zero.get("stage") in (1, 2) and self.args.world_size > 1
-        return (setting,) if reorders else ()
-
-    def backend(self) -> str:
-        """Its name in the seal. FSDP is told by the model, so this is right once training has begun."""
-        if not self.memory.backend:
-            self.memory.backend = self._find_backend()
-        return self.memory.backend
-
-    def _find_backend(self) -> str:
-        return find_backend(self.model, Setup(self.args.world_size, self.deepspeed_config())).name
-
-    def save_companions(self, folder: Path) -> None:
-        """What the Trainer puts beside a model."""
-        collator = getattr(self.trainer, "data_collator", None)
-        processor: Any = self.processing_class
-        if processor is None:
-            processor = getattr(collator, "tokenizer", None)
-        # A script that never has the Trainer save may have given it things that cannot be saved.
-        if hasattr(processor, "save_pretrained"):
-            processor.save_pretrained(str(folder))
-        self.save_arguments(folder)
-
-    def save_arguments(self, folder: Path) -> None:
-        pickled = io.BytesIO()
-        try:
-            torch.save(self.args, pickled)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            reason = " ".join(str(error).split())
-            message = f"{names.TRAINING_ARGUMENTS} is left out, as the arguments cannot be pickled: {reason}"
-            self.warn_once(warning(Code.STEP_FAILED, message, file=folder))
-        else:
-            atomic.write_bytes(folder / names.TRAINING_ARGUMENTS, pickled.getvalue())
-
-
-def batches_per_epoch(trainer: Any) -> int | None:
-    """On each rank, once training has begun. None for data of unknown length."""
-    loader = getattr(getattr(trainer, "callback_handler", None), "train_dataloader", None)
-    return len(loader) if loader is not None and has_length(loader) else None

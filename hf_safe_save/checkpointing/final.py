@@ -19,23 +19,21 @@ from hf_safe_save.adapter.save import log_saved
 from hf_safe_save.adapter.snapshot import Snapshot
 from hf_safe_save.adapter.write import describe_file
 from hf_safe_save.checkpointing.confirm import (
-    Proof,
     Proofs,
     adapter_home,
     mend,
-    notice_standstill,
     sound_snapshot,
     was_unloaded,
     write_all,
 )
 from hf_safe_save.checkpointing.context import RunContext, Target
+from hf_safe_save.checkpointing.progress import Records
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, errors_in, warning
 from hf_safe_save.formats.final_record import FinalRecord, Holds, write_final_record
 from hf_safe_save.formats.safetensors import weights_in
 from hf_safe_save.formats.tensors import adapter_digest
-from hf_safe_save.integrations.transformers.final_extras import has_extras, save_extras
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, layout, names
 from hf_safe_save.storage.atomic import commit_folder
@@ -53,7 +51,7 @@ class FinalSave:
     """Every rank calls `save`, and then `confirm` if other callbacks have run since."""
 
     def __init__(self, run: RunContext, coordinator: Coordinator) -> None:
-        self._run, self._meeting, self._folder = run, coordinator, run.final_folder()
+        self._run, self._coordinator, self._folder = run, coordinator, run.final_folder
         # Of the live model, for callbacks that save it on one rank.
         self.snapshots: Snapshots = {}
         # The rest is known to writers only. Paths are relative to the final folder.
@@ -63,30 +61,28 @@ class FinalSave:
         # Also of adapters that the script's own save added, such as a converted copy.
         self._written: set[Path] = set()
 
-    def save(self) -> None:
+    def save(self, *, is_checkpointed: bool) -> Records:
+        """Gives, on writers, the live adapters' records. `is_checkpointed` is whether this step is sealed."""
         run, started = self._run, time.perf_counter()
-        if self._meeting.decide(lambda: _was_cut_short(run), any):
-            if self._meeting.leads:
-                step = run.state.global_step
-                logger.info("SIGTERM stopped the run at step %d, so there is no final adapter.", step)
-            return
         for target in run.targets:
             try:
-                self.snapshots[target] = snapshot = sound_snapshot(run, self._meeting, target)
+                self.snapshots[target] = sound_snapshot(run, self._coordinator, target)
             except SafeSaveError as error:
-                if not was_unloaded(error) or run.memory.sealed_step != run.state.global_step:
+                if not was_unloaded(error) or not is_checkpointed:
                     raise
                 message = "The adapter was unloaded after the last checkpoint, which has its final weights."
-                run.warn_once(warning(Code.NO_ADAPTER, message, file=run.checkpoint_folder()))
-                continue
-            notice_standstill(run, target, {Path(name): Proof.of(i) for name, i in snapshot.images.items()})
-        run.memory.progress.has_stepped = False
+                run.warn_once(warning(Code.NO_ADAPTER, message, file=run.checkpoint_folder))
         if self.snapshots:
             self._write(self.snapshots, started, is_modified=False)
+        return {
+            (target.folder, name): state.record
+            for target, snapshot in self.snapshots.items()
+            for name, state in snapshot.images.items()
+        }
 
     def confirm(self) -> None:
         """Other callbacks may have changed the files or the model."""
-        run, coordinator, started = self._run, self._meeting, time.perf_counter()
+        run, coordinator, started = self._run, self._coordinator, time.perf_counter()
         targets, self.snapshots = list(self.snapshots), {}
         try:
             snapshots = {target: sound_snapshot(run, coordinator, target) for target in targets}
@@ -105,13 +101,13 @@ class FinalSave:
             coordinator.agree(lambda: self._mend(snapshots, started) if run.writes else None)
 
     def _write(self, snapshots: Snapshots, started: float, *, is_modified: bool) -> None:
-        run, coordinator = self._run, self._meeting
+        run, coordinator = self._run, self._coordinator
         self._live_digests = _digests(snapshots)
         calls_save_model, name = coordinator.decide(
-            lambda: has_extras(run), lambda wishes: (any(wishes), atomic.temporary_name(Path()).name)
+            run.has_extras, lambda wishes: (any(wishes), atomic.temporary_name(Path()).name)
         )
         # Beside the checkpoints: ms-swift, for one, copies files from the folder above.
-        staged = run.directory() / name
+        staged = run.directory / name
         try:
             with _logged_as(staged, self._folder):
                 coordinator.agree(lambda: self._begin(staged) if run.writes else None)
@@ -132,10 +128,10 @@ class FinalSave:
 
     def _save_extras(self, snapshots: Snapshots, staged: Path, is_modified: bool) -> bool:
         try:
-            return save_extras(self._run, self._meeting, staged)
+            return self._run.save_extras(self._coordinator, staged)
         except SafeSaveError:
             # The ranks have parted, but the writer has the weights, which may be nowhere else.
-            if self._meeting.broken and self._meeting.leads and self._run.writes:
+            if self._coordinator.broken and self._coordinator.leads and self._run.writes:
                 atomic.remove_folder(staged)
                 self._begin(staged)
                 self._finish(snapshots, staged, is_modified, is_complete=False)
@@ -203,14 +199,6 @@ def _for_export(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, images={name: on_original_base(i) for name, i in snapshot.images.items()})
 
 
-def _was_cut_short(run: RunContext) -> bool:
-    """A script that trains on after SIGTERM, and later stops without a checkpoint, had another reason."""
-    signalled, step = run.memory.sigterm_step, run.state.global_step
-    if signalled is None or step >= run.state.max_steps:
-        return False
-    return bool(step <= signalled + 1 or run.memory.sealed_step == step)
-
-
 def _digests(snapshots: Snapshots) -> list[str]:
     return [f"{name} {image.digest}" for s in snapshots.values() for name, image in s.images.items()]
 
@@ -218,14 +206,14 @@ def _digests(snapshots: Snapshots) -> list[str]:
 def _origin(run: RunContext, snapshots: Snapshots) -> tuple[int, Holds]:
     """The step that the live weights are from."""
     last = run.state.global_step
-    if not (getattr(run.args, "load_best_model_at_end", False) and run.state.best_model_checkpoint):
+    if not (run.loads_best and run.state.best_model_checkpoint):
         return last, "last"
     best = Path(run.state.best_model_checkpoint)
     best_step = step_of(best) or getattr(run.state, "best_global_step", None) or last
     # A script's own loading may average checkpoints, or fail and only log it. Any other has been proven.
-    if not run.memory.has_own_best or _holds(best, snapshots):
+    if not run.has_own_best_loading or _holds(best, snapshots):
         return best_step, "best"
-    return (last, "last") if _holds(run.checkpoint_folder(), snapshots) else (best_step, "modified")
+    return (last, "last") if _holds(run.checkpoint_folder, snapshots) else (best_step, "modified")
 
 
 def _holds(checkpoint: Path, snapshots: Snapshots) -> bool:

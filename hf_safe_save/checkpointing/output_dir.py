@@ -9,25 +9,29 @@ from hf_safe_save.findings import Code, warning
 from hf_safe_save.formats.checkpoints import checkpoint_at, list_checkpoints
 from hf_safe_save.formats.seal import COMPLETE, Seal, write_seal
 from hf_safe_save.log import logger
-from hf_safe_save.storage import locks
+from hf_safe_save.storage import atomic, locks, names
 
 _ADVICE = "Give each job its own output_dir."
 
 
 class OutputDir:
-    """Writers have one for each `train()`. It lists the folder once, so a save's cost does not grow."""
+    """Every rank has one for each `train()`, and only writers look at the disk.
 
-    def __init__(self, path: Path, run_id: str) -> None:
-        self.path, self.run_id = path, run_id
-        found = list_checkpoints(path)
+    It lists the folder once, so that the cost of a save does not grow with the number of checkpoints.
+    """
+
+    def __init__(self, path: Path, run_id: str, *, writes: bool, last_sequence: int = 0) -> None:
+        """New checkpoints are numbered after `last_sequence`, and after those that are in the folder."""
+        self.path, self.run_id, self._writes = path, run_id, writes
+        found = list_checkpoints(path) if writes else []
         self._first_seals = {(c.seal.run_id, c.seal.sequence) for c in found if c.seal}
         self._unsealed = [(c.path.name, c.step, c.state_digest()) for c in found if c.seal is None]
         # The jobs that have held a lock here. One of them that holds none now has ended.
         self._locking: set[str] = set()
-        self.last_sequence = max((sequence for _, sequence in self._first_seals), default=0)
+        self.last_sequence = max([last_sequence, *(sequence for _, sequence in self._first_seals)])
 
-    def enter(self) -> bool:
-        """Shows other jobs that this one is running. Warns, and gives False, if one of them is too."""
+    def enter(self) -> None:
+        """Shows other jobs that this one is running. Warns if one is too, else clears up after dead ones."""
         locks.announce(self.path, self.run_id)
         others = self.other_jobs()
         for run_id, holder in others.items():
@@ -37,16 +41,30 @@ class OutputDir:
                 f"delete {locks.lock_file(self.path, run_id).name}."
             )
             logger.warning("%s", warning(Code.FOLDER_IN_USE, message, file=self.path))
-        return not others
+        if not others:
+            atomic.clear_temporaries(self.path)
+            # Only our own folders: an unrelated job may be saving elsewhere under the same output_dir.
+            for pattern in ("checkpoint-*", names.FINAL_ADAPTER, names.FAILED):
+                for path in self.path.glob(f"{pattern}/**/{names.TEMPORARY_PREFIX}*"):
+                    atomic.clear_temporaries(path.parent, all_abandoned=True)
+
+    def require_writable(self) -> None:
+        with atomic.Transaction() as transaction:
+            transaction.stage_chunks(self.path / names.SEAL, [b"Is this folder writable?"])
 
     def leave(self) -> None:
         locks.withdraw(self.run_id)
 
     def other_jobs(self) -> dict[str, str]:
+        """The other jobs that are running here, by id, each with its machine and process."""
         self._locking |= locks.announced(self.path)
         return {run_id: at for run_id, at in locks.running_jobs(self.path).items() if run_id != self.run_id}
 
-    def is_from_another_job(self, seal: Seal | None) -> bool:
+    def is_anothers(self, checkpoint: Path) -> bool:
+        """Whether another job has marked or sealed `checkpoint` since this one began."""
+        return self._writes and self._is_from_another_job(checkpoint_at(checkpoint).seal)
+
+    def _is_from_another_job(self, seal: Seal | None) -> bool:
         """Whether another job wrote `seal` while this one ran. This needs no locks."""
         if seal is None or seal.run_id == self.run_id:
             return False
@@ -55,7 +73,7 @@ class OutputDir:
     def require_free(self, checkpoint: Path) -> None:
         """Before a save. A mark that was there before this job began may be a dead job's, and is no bar."""
         found = checkpoint_at(checkpoint).seal
-        if found is None or not self.is_from_another_job(found):
+        if found is None or not self._is_from_another_job(found):
             return
         if found.state != COMPLETE:
             if found.run_id not in self.other_jobs() and found.run_id in self._locking:
@@ -70,7 +88,7 @@ class OutputDir:
         found = checkpoint_at(checkpoint).seal
         # The other job may have gone on since, and deleted the folder with the mark in it.
         suspects = [c.seal for c in list_checkpoints(self.path)] if was_marked and found is None else [found]
-        if not any(seal and seal.step >= mark.step and self.is_from_another_job(seal) for seal in suspects):
+        if not any(seal and seal.step >= mark.step and self._is_from_another_job(seal) for seal in suspects):
             return
         if checkpoint.is_dir() and (found is None or found.state != COMPLETE):
             # That job must not seal it either. Once it has, its digests show what this one wrote over.

@@ -13,7 +13,6 @@ from hf_safe_save.checkpointing.resume_plan import best_is_foreign, choose_route
 from hf_safe_save.checkpointing.same_model import require_same_configs
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.formats.adapter_config import read_trainer_state
-from hf_safe_save.integrations.transformers.callers import resumed_from
 from hf_safe_save.storage import atomic, names
 from hf_safe_save.verification.resume_files import has_portable
 
@@ -24,12 +23,12 @@ if TYPE_CHECKING:
 _RESUMING: weakref.WeakKeyDictionary[Any, Resume | None] = weakref.WeakKeyDictionary()
 
 
-def check_at_start(run: RunContext, coordinator: Coordinator, optimizer: Any) -> None:
+def check_at_start(run: RunContext, coordinator: Coordinator, checkpoint: Path | None) -> None:
     """Every rank calls this when training begins."""
     resume = None
     if run.trainer is not None and run.trainer in _RESUMING:
         resume = _RESUMING[run.trainer]
-    elif run.state.global_step > 0 and (checkpoint := resumed_from(run.trainer)):
+    elif checkpoint:
         # No guard was there when the Trainer resumed. Finding no optimizer.pt, it goes on without a word.
         resume = _plan(run, coordinator, checkpoint)
     if resume:
@@ -40,7 +39,9 @@ def check_at_start(run: RunContext, coordinator: Coordinator, optimizer: Any) ->
         coordinator.agree(lambda: require_portable(run))
 
 
-def add_to_checkpoint(run: RunContext, coordinator: Coordinator, folder: Path, *, guarded: bool) -> None:
+def add_to_checkpoint(
+    run: RunContext, coordinator: Coordinator, folder: Path, run_id: str, *, guarded: bool
+) -> None:
     """Every rank calls this once per checkpoint, after the Trainer's files and before the seal."""
     if run.options.portable:
         from hf_safe_save.checkpointing.portable import save_portable

@@ -7,16 +7,15 @@ import math
 from pathlib import Path
 from typing import Any
 
-from hf_safe_save.backends import Setup, find_backend
 from hf_safe_save.checkpointing.confirm import adapter_home
-from hf_safe_save.checkpointing.context import RunContext, batches_per_epoch
+from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.resume_plan import Route, describe_setup
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.formats.checkpoints import checkpoint_at
 from hf_safe_save.formats.optimizer_index import Index, read_index
-from hf_safe_save.integrations.transformers.frameworks import derives_from
+from hf_safe_save.integrations.transformers.patching import derives_from
 from hf_safe_save.log import logger
 from hf_safe_save.optimizer.live import Optimization, Parameters, live_optimizer
 from hf_safe_save.optimizer.load import StateLoader, require_model_fits
@@ -31,14 +30,14 @@ def optimization_of(run: RunContext) -> Optimization:
     if derives_from(trainer, "trl", "PPOTrainer"):
         message = "portable=True is of no use to a PPOTrainer, which cannot resume. Drop the option."
         raise fail(Code.UNSUPPORTED_SETUP, message)
-    args, batches = trainer.args, batches_per_epoch(trainer)
+    args, batches = trainer.args, run.batches_per_epoch
     if hasattr(trainer, "get_total_train_batch_size"):
         global_batch = trainer.get_total_train_batch_size(args)
     else:
         global_batch = trainer._train_batch_size * args.gradient_accumulation_steps * args.world_size
     return Optimization(
         model=trainer.model,
-        backend=find_backend(trainer.model, Setup(args.world_size, run.deepspeed_config())),
+        backend=run.backend,
         optimizer=trainer.optimizer,
         scheduler=trainer.lr_scheduler,
         grad_scaler=getattr(trainer.accelerator, "scaler", None),
@@ -58,7 +57,7 @@ def save_portable(run: RunContext, coordinator: Coordinator, checkpoint: Path) -
     live, in_adapters = coordinator.agree(
         lambda: (live_optimizer(optimization_of(run)), _in_adapters(run, checkpoint))
     )
-    step, run_id = run.state.global_step, run.memory.run_id
+    step, run_id = run.state.global_step, run.manager.run_id
     save_state(coordinator, live, checkpoint, in_adapters, step=step, run_id=run_id, writes=run.writes)
 
 
@@ -107,7 +106,7 @@ class Resume:
         index, batch, steps = self.index, loop.global_batch, loop.steps_per_epoch
         sentences = [
             f"Resumed from the portable files: saved {describe_setup(index.backend, index.world_size)}, and "
-            f"going on {describe_setup(run.backend(), run.args.world_size)}.",
+            f"going on {describe_setup(run.backend.name, run.args.world_size)}.",
             "Per-rank random state is restored, but another backend may draw other dropout masks from it."
             if self.has_random_state
             else "Per-rank random state cannot carry over, so dropout and other noise will differ.",

@@ -120,7 +120,7 @@ def _find_saved(
     sealed = {checkpoint / adapter.folder: adapter for adapter in (seal.adapters if seal else ())}
     from_backend = holds_backend_weights(checkpoint)
     # Saved without us, DeepSpeed's own files are better witnesses than the adapter beside them.
-    if not sealed and from_backend and run.backend().startswith("zero"):
+    if not sealed and from_backend and run.backend.name.startswith("zero"):
         return False
     for name, weights in _weights_files(run.view(target), adapter_home(checkpoint) / target.folder).items():
         entry, examined = sealed.get(weights.parent), examine(weights.parent)
@@ -131,7 +131,7 @@ def _find_saved(
             raise fail(Code.DIGEST_MISMATCH, "This is not the adapter that was sealed.", file=weights)
         else:
             saved[name] = SavedAdapter(weights, entry.live_digest if entry else None)
-    if not saved and run.backend() == "fsdp1":
+    if not saved and run.backend.name == "fsdp1":
         message = "The checkpoint has no sound adapter file, so what FSDP restored from it cannot be checked."
         run.warn_once(warning(Code.RESUME_INEXACT, message, file=checkpoint))
     return bool(saved)
@@ -146,7 +146,7 @@ def _mend(
 ) -> None:
     view = differences.view
     trainable = [name for name in differences.wrong if view.held(name).trainable]
-    if trainable and trains_on and run.backend().startswith("zero"):
+    if trainable and trains_on and run.backend.name.startswith("zero"):
         # The next step would overwrite them from DeepSpeed's fp32 copies, which are just as wrong.
         message = (
             "DeepSpeed restored other weights than the checkpoint's adapter has. Resume from an earlier one."
@@ -171,7 +171,7 @@ def _handle_inexact(run: RunContext, view: ModelView, adapter: str, trains_on: b
             f"The adapter {adapter!r} cannot resume exactly: the file of a {method} adapter holds what PEFT "
             "computes from the trained weights, and not those weights. Training goes on from another point."
         )
-    elif config.peft_type.value == "P_TUNING" and not run.backend().startswith(("zero", "fsdp")):
+    elif config.peft_type.value == "P_TUNING" and not run.backend.name.startswith(("zero", "fsdp")):
         # PEFT has loaded the encoder's output in place of its input. In inference mode that is what it uses.
         config.inference_mode = True
         message = f"The best P-tuning prompt has no encoder, so {adapter!r} is now in inference mode."

@@ -13,8 +13,8 @@ from typing import Any
 from transformers import TrainerState
 
 from hf_safe_save.checkpointing.context import RunContext
-from hf_safe_save.checkpointing.folders import settle_replaced
 from hf_safe_save.checkpointing.reading import keep_for_route, read_together
+from hf_safe_save.checkpointing.retention import settle_replaced
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, sample, warning

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hf_safe_save.checkpointing.context import Memory, RunContext
+from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.reading import read_together
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, fail
@@ -106,12 +105,7 @@ def best_needs_adapter_file(run: RunContext, best: Path) -> bool:
 
 def setup_of(run: RunContext) -> Origin:
     """This run's backend and world size, also before the Trainer has wrapped the model."""
-    trainer: Any = run.trainer
-    if getattr(trainer, "is_fsdp_enabled", False):
-        backend = f"fsdp{getattr(trainer.accelerator.state.fsdp_plugin, 'fsdp_version', None) or 1}"
-    else:
-        backend = dataclasses.replace(run, memory=Memory()).backend()
-    return Origin(backend, run.args.world_size)
+    return Origin(run.backend.name, run.world_size)
 
 
 def describe_setup(backend: str, world_size: int | None) -> str:
@@ -130,7 +124,7 @@ def _look(run: RunContext, checkpoint: Path, files: SavedFiles | None = None) ->
         has_state=holds_optimizer_state(checkpoint),
         files=_files_in(checkpoint),
         suits_settings=_suits_settings(run, checkpoint),
-        reordered_by=sorted(set(seal.ordered_by) ^ set(run.ordered_by())) if seal else [],
+        reordered_by=sorted(set(seal.ordered_by) ^ set(run.backend.ordered_by)) if seal else [],
         was_portable=was_portable(checkpoint, seal),
         random_states=[path.name for path in checkpoint.glob("rng_state*.pth")],
         changed=changed,
@@ -140,7 +134,7 @@ def _look(run: RunContext, checkpoint: Path, files: SavedFiles | None = None) ->
 def _suits_settings(run: RunContext, checkpoint: Path) -> bool:
     """A backend looks for its files under names that depend on these settings."""
     trainer: Any = run.trainer
-    if (config := run.deepspeed_config()) is not None:
+    if (config := run.backend.setup.deepspeed_config) is not None:
         shards = [path.name for path in checkpoint.glob("global_step*/*optim_states.pt")]
         enabled = config.get("bf16", config.get("bfloat16", {})).get("enabled", False)
         is_bf16 = bool(run.args.bf16 if enabled == "auto" else enabled)
@@ -158,7 +152,7 @@ def _files_in(checkpoint: Path) -> str:
 
 
 def _files_wanted(run: RunContext) -> str:
-    if run.deepspeed_config() is not None:
+    if run.backend.setup.deepspeed_config is not None:
         return "zero"
     return "fsdp" if getattr(run.trainer, "is_fsdp_enabled", False) else "replicated"
 
@@ -174,7 +168,9 @@ def _stock_can_resume(run: RunContext, origin: Origin, setup: Origin, seen: _See
     if {origin.backend, setup.backend} == {"fsdp1", "fsdp2"}:
         # They name an adapter's tensors differently.
         return False
-    if now != "zero" or (run.deepspeed_config() or {}).get("checkpoint", {}).get("load_universal"):
+    if now != "zero" or (run.backend.setup.deepspeed_config or {}).get("checkpoint", {}).get(
+        "load_universal"
+    ):
         return True
     # ZeRO-1 and -2 write the same files. Stage 0 shards nothing.
     stages = {backend.rstrip("12") for backend in (origin.backend, setup.backend)}

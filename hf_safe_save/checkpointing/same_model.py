@@ -13,6 +13,7 @@ from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.checkpointing.confirm import adapter_home
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed.heartbeat import global_rank
 from hf_safe_save.errors import failure
 from hf_safe_save.findings import Code, Finding, Severity, errors_in, warning
 from hf_safe_save.log import logger
@@ -49,7 +50,7 @@ def announce(run: RunContext, findings: Iterable[Finding]) -> None:
     for finding in findings:
         if finding.severity is not Severity.INFO:
             run.warn_once(replace(finding, severity=Severity.WARNING))
-        elif run.args.process_index == 0:
+        elif global_rank() == 0:
             logger.info("%s", finding)
 
 

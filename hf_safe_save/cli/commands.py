@@ -149,7 +149,7 @@ def _latest(arguments: argparse.Namespace) -> int:
 def _llamafactory(words: list[str]) -> int:
     try:
         try:
-            integration = importlib.import_module("hf_safe_save.integrations.llamafactory")
+            integration = importlib.import_module("hf_safe_save.cli.llamafactory")
         except ImportError as error:
             raise fail(Code.UNSUPPORTED_SETUP, f"LLaMA-Factory cannot be imported: {error}.") from None
         code: int = integration.main(words)

@@ -157,8 +157,6 @@ def test_llamafactory_gets_its_arguments_untouched(command, monkeypatch):
         print(argv)
         return 7
 
-    monkeypatch.setitem(
-        sys.modules, "hf_safe_save.integrations.llamafactory", types.SimpleNamespace(main=pretend)
-    )
+    monkeypatch.setitem(sys.modules, "hf_safe_save.cli.llamafactory", types.SimpleNamespace(main=pretend))
     assert command("llamafactory", "train", "--help", "a=b") == (7, "['train', '--help', 'a=b']\n", "")
     assert command("llamafactory", "refuse") == (1, "", "hf-safe-save: [unsupported-setup] Not this way.\n")

@@ -28,7 +28,7 @@ _LAZY = (
     "torch.distributed.checkpoint",
     "torch.utils.cpp_extension",
     "transformers.models.llama.modeling_llama",
-    "hf_safe_save.integrations.transformers.callback",
+    "hf_safe_save.integrations.callback",
 )
 
 

@@ -1,5 +1,1 @@
-"""For LLaMA-Factory: the command that starts it with the callback, and the guard of its trainers."""
-
-from hf_safe_save.integrations.llamafactory.command import main
-
-__all__ = ["main"]
+"""The guard of LLaMA-Factory's trainers. The command that starts it is in `cli.llamafactory`."""

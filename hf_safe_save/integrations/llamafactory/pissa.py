@@ -9,12 +9,11 @@ from peft import PeftModel
 from transformers import TrainerCallback
 
 from hf_safe_save.adapter.save import Request, save
-from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats.safetensors import weights_in
 from hf_safe_save.integrations.llamafactory.workflow import calling_run
-from hf_safe_save.integrations.transformers.callers import resumed_from
+from hf_safe_save.integrations.transformers.run import TrainerRun, resumed_from
 from hf_safe_save.storage import atomic, layout, names
 
 _INITIAL, _BACKUP, _CONVERTED = "pissa_init", "pissa_backup", "pissa_converted"
@@ -29,7 +28,7 @@ class PissaOnEveryRank(TrainerCallback):  # type: ignore[misc]
         if state.global_step == 0:
             _save_as_plain(run, _INITIAL)
             return None
-        checkpoint = resumed_from(run.trainer)
+        checkpoint = resumed_from(run)
         with run.coordinate("pissa") as coordinator:
             coordinator.in_turn(
                 run.writes, lambda: _keep_initial(Path(args.output_dir, _INITIAL), checkpoint)
@@ -44,7 +43,7 @@ class PissaOnEveryRank(TrainerCallback):  # type: ignore[misc]
         return None
 
 
-def _pissa_run(args: Any, kwargs: dict[str, Any]) -> RunContext | None:
+def _pissa_run(args: Any, kwargs: dict[str, Any]) -> TrainerRun | None:
     return calling_run(args) if isinstance(kwargs.get("model"), PeftModel) else None
 
 
@@ -65,7 +64,7 @@ def _keep_initial(folder: Path, checkpoint: Path | None) -> None:
         raise fail(Code.WEIGHTS_MISSING, message, file=folder)
 
 
-def _save_as_plain(run: RunContext, name: str) -> None:
+def _save_as_plain(run: TrainerRun, name: str) -> None:
     """With a config that does not decompose the base again when it is loaded."""
     config = run.targets[0].root.model.peft_config["default"]
     method, config.init_lora_weights = config.init_lora_weights, True
@@ -75,11 +74,11 @@ def _save_as_plain(run: RunContext, name: str) -> None:
         config.init_lora_weights = method
 
 
-def _save(run: RunContext, name: str, initial: Path | None = None) -> None:
+def _save(run: TrainerRun, name: str, initial: Path | None = None) -> None:
     request = Request(
         Path(run.args.output_dir, name),
         is_main_process=run.writes,
-        safe_serialization=getattr(run.args, "save_safetensors", True),
+        safe_serialization=not run.pickles,
         initial_adapter=initial,
     )
     root, contents, each_node = run.targets[0].root, run.options.contents, run.args.save_on_each_node

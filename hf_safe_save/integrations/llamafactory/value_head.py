@@ -2,12 +2,12 @@
 
 LLaMA-Factory saves the wrapper's state to model.safetensors, under ZeRO-3 with the whole base in it, and
 rank 0 later splits that file. Here all ranks save the adapter and the head, as the split would leave them.
+It cannot resume such a model either, so that is done here too.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import time
@@ -16,29 +16,39 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import Trainer, TrainerCallback
 
+from hf_safe_save.adapter.restore import assign
 from hf_safe_save.adapter.save import Request
 from hf_safe_save.adapter.state import Value
 from hf_safe_save.adapter.value_head import ValueHead, describe_head, writing_head
-from hf_safe_save.adapter.write import describe_file
-from hf_safe_save.checkpointing.checkpoint import CheckpointSave
+from hf_safe_save.adapter.write import describe_file, load_tensors
 from hf_safe_save.checkpointing.confirm import Proofs, sound_snapshot, write_all
 from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.checkpointing.restore import load_adapters
+from hf_safe_save.checkpointing.transaction import CheckpointTransaction
 from hf_safe_save.distributed.coordinator import Coordinator
-from hf_safe_save.findings import Code, warning
-from hf_safe_save.integrations.llamafactory.output import seal_output, unseal_output
-from hf_safe_save.integrations.llamafactory.workflow import calling_run, coordinate_save
-from hf_safe_save.integrations.transformers.handler import others_listen
+from hf_safe_save.errors import fail, failure
+from hf_safe_save.findings import Code, errors_in, warning
+from hf_safe_save.integrations.llamafactory.workflow import (
+    calling_run,
+    coordinate_save,
+    resealing_output,
+    seal_output,
+)
+from hf_safe_save.integrations.transformers.hooks import others_listen, protected_run
 from hf_safe_save.integrations.transformers.model import guard_models, intercepting
-from hf_safe_save.integrations.transformers.trainer import protected_run
+from hf_safe_save.integrations.transformers.run import TrainerRun, resumed_from
 from hf_safe_save.log import logger
 from hf_safe_save.storage import layout, names
+from hf_safe_save.verification.adapter import examine_plain_file
+from hf_safe_save.verification.resume_files import holds_backend_weights
 
 Values = Mapping[str, Value]
 
 # In the order of layout.FULL_MODELS: with `save_safetensors`, and without.
-HEAD_FILES = (names.VALUE_HEAD, "value_head.bin")
+_HEAD_FILES = (names.VALUE_HEAD, "value_head.bin")
 # By trainer, what is left to do once the workflow has split the final save.
 _AFTER_SPLIT: weakref.WeakKeyDictionary[Any, contextlib.ExitStack] = weakref.WeakKeyDictionary()
 
@@ -50,11 +60,11 @@ class WithValueHead(Trainer):  # type: ignore[misc]
             super().save_model(output_dir, *args, **kwargs)
             return
         guard_models(run)
-        folder, checkpoint = Path(output_dir or self.args.output_dir), run.memory.checkpoint
+        folder, checkpoint = Path(output_dir or self.args.output_dir), run.checkpoint_awaiting_model
         is_ppo = hasattr(self, "ppo_train")
-        if checkpoint is not None and checkpoint.in_trainer:
+        if checkpoint is not None:
             _save_checkpoint(checkpoint)
-        elif checkpoint is None and is_ppo and folder == run.checkpoint_folder():
+        elif run.manager.checkpoint is None and is_ppo and folder == run.checkpoint_folder:
             _save_ppo_checkpoint(run)
         elif any(args) or kwargs.get("_internal_call"):
             _save_outside_checkpoint(run, folder)
@@ -72,6 +82,12 @@ class WithValueHead(Trainer):  # type: ignore[misc]
             with coordinate_save(run) as coordinator:
                 coordinator.agree(_AFTER_SPLIT.pop(self, contextlib.ExitStack()).close)
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        """The Trainer would look for the wrapper's state, in the file that LLaMA-Factory has split."""
+        run, checkpoint = protected_run(self), Path(resume_from_checkpoint)
+        if not run or self.is_fsdp_enabled or not Coordinator().agree(lambda: load_adapters(run, checkpoint)):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
 
 class HeadCallback(TrainerCallback):  # type: ignore[misc]
     """In front of LLaMA-Factory's FixValueHeadModelCallback, which has nothing left to split."""
@@ -83,21 +99,21 @@ class HeadCallback(TrainerCallback):  # type: ignore[misc]
 def _save(run: RunContext, coordinator: Coordinator, folder: Path) -> tuple[Proofs, Values]:
     started = time.perf_counter()
     snapshot = sound_snapshot(run, coordinator, run.targets[0])
-    head = live_head(run, coordinator).gather(coordinator, run.writes)
+    head = _live_head(run, coordinator).gather(coordinator, run.writes)
 
     def write() -> Proofs:
         with writing_head(_head_file(run, folder), head):
             proofs = write_all(run, snapshot, folder, started)
-        if _is_pickled(run):
+        if run.pickles:
             # LLaMA-Factory would load an older safetensors file in place of this one.
-            (folder / HEAD_FILES[0]).unlink(missing_ok=True)
+            (folder / _HEAD_FILES[0]).unlink(missing_ok=True)
         run.save_companions(folder)
         return proofs
 
     return coordinator.agree(lambda: write() if run.writes else {}), head
 
 
-def _save_checkpoint(checkpoint: CheckpointSave) -> None:
+def _save_checkpoint(checkpoint: CheckpointTransaction) -> None:
     run, folder = checkpoint.run, checkpoint.folder
     checkpoint.proofs["."], head = _save(run, checkpoint.coordinator, folder)
 
@@ -113,41 +129,37 @@ def _save_checkpoint(checkpoint: CheckpointSave) -> None:
     checkpoint.confirm_extras = confirm_head
 
 
-def _save_ppo_checkpoint(run: RunContext) -> None:
+def _save_ppo_checkpoint(run: TrainerRun) -> None:
     """Its loop calls `save_model`, then `on_save`, which seals. It keeps every checkpoint, and so do we."""
-    arguments = copy.copy(run.args)
-    arguments.save_total_limit = None
-    checkpoint = CheckpointSave(
-        dataclasses.replace(run, args=arguments), run.checkpoint_folder(), guarded=True
-    )
-    state_file = str(checkpoint.folder / names.TRAINER_STATE)
-    with checkpoint.abandoned_on_error():
-        checkpoint.begin()
+
+    def write(checkpoint: CheckpointTransaction) -> bool:
         _save_checkpoint(checkpoint)
-        checkpoint.coordinator.agree(lambda: run.state.save_to_json(state_file) if run.writes else None)
-        if run.trainer is not None and others_listen(run.trainer.callback_handler.callbacks, "on_save"):
-            checkpoint.release()
+        state, file = run.trainer.state, str(checkpoint.folder / names.TRAINER_STATE)
+        checkpoint.coordinator.agree(lambda: state.save_to_json(file) if run.writes else None)
+        return True
+
+    others_follow = others_listen(run.trainer.callback_handler.callbacks, "on_save")
+    run.manager.save(dataclasses.replace(run, save_total_limit=None), write, others_follow=others_follow)
 
 
-def _save_outside_checkpoint(run: RunContext, folder: Path) -> Values:
+def _save_outside_checkpoint(run: TrainerRun, folder: Path) -> Values:
     view = Coordinator().agree(lambda: run.view(run.targets[0]))
     is_sharded = view.is_sharded(view.plan.adapters) or not ValueHead(run.targets[0].root).is_whole
-    seals = run.writes and folder == Path(run.args.output_dir)
-    with coordinate_save(run, is_sharded=is_sharded) as coordinator:
-        coordinator.agree(lambda: unseal_output(run) if seals else None)
-        _, head = _save(run, coordinator, folder)
-        coordinator.agree(lambda: seal_output(run) if seals else None)
-    return head
+    with (
+        coordinate_save(run, is_sharded=is_sharded) as coordinator,
+        resealing_output(run, coordinator, folder),
+    ):
+        return _save(run, coordinator, folder)[1]
 
 
-def _await_split(run: RunContext, head: Values) -> None:
+def _await_split(run: TrainerRun, head: Values) -> None:
     """On a writer. The workflow's next line splits the final save, by a function that nothing can replace.
 
     So it gets a file with the head alone. Its save of the adapter is answered with the one that is there.
     """
     directory, after = Path(run.args.output_dir), contextlib.ExitStack()
     _AFTER_SPLIT.pop(run.trainer, contextlib.ExitStack()).close()
-    unsplit = directory / layout.FULL_MODELS[_is_pickled(run)]
+    unsplit = directory / layout.FULL_MODELS[run.pickles]
     _write_head(unsplit, head)
     # These run from last to first.
     after.callback(seal_output, dataclasses.replace(run, trainer=weakref.proxy(run.trainer)))
@@ -167,16 +179,12 @@ def _await_split(run: RunContext, head: Values) -> None:
     _AFTER_SPLIT[run.trainer] = after
 
 
-def live_head(run: RunContext, coordinator: Coordinator) -> ValueHead:
+def _live_head(run: RunContext, coordinator: Coordinator) -> ValueHead:
     return coordinator.agree(lambda: ValueHead(run.targets[0].root))
 
 
-def _is_pickled(run: RunContext) -> bool:
-    return not getattr(run.args, "save_safetensors", True)
-
-
 def _head_file(run: RunContext, folder: Path) -> Path:
-    return folder / HEAD_FILES[_is_pickled(run)]
+    return folder / _HEAD_FILES[run.pickles]
 
 
 def _write_head(path: Path, head: Values) -> None:
@@ -189,3 +197,46 @@ def _holds(path: Path, head: Values) -> bool:
         return set(describe_file(path)) == set(describe_head(head))
     except Exception:  # A damaged pickle can raise anything.
         return False
+
+
+def prepare_to_resume(run: TrainerRun) -> None:
+    """Every rank calls this before the backend loads a checkpoint, and again once it has."""
+    wrapper: Any = run.targets[0].root.ancestors[-1]
+    if _forgive_missing_keys not in wrapper._load_state_dict_post_hooks.values():
+        wrapper.register_load_state_dict_post_hook(_forgive_missing_keys)
+    if (checkpoint := resumed_from(run)) is None:
+        return
+    # The backend's own files have the adapter in the optimizer's copies alone, if at all.
+    run.backend.copy_masters_to_model(run.trainer.model_wrapped)
+    with run.coordinate("value_head") as coordinator:
+        if run.backend.restores_from_state_dict_only:
+            coordinator.agree(lambda: load_adapters(run, checkpoint))
+        _restore_head(run, coordinator, checkpoint)
+
+
+def _forgive_missing_keys(wrapper: Any, keys: Any) -> None:
+    """The wrapper's `state_dict` leaves out the PeftModel, so DeepSpeed's strict loading cannot succeed."""
+    keys.missing_keys[:] = [key for key in keys.missing_keys if "pretrained_model." not in key]
+
+
+def _restore_head(run: TrainerRun, coordinator: Coordinator, checkpoint: Path) -> None:
+    """The leader reads it. It is one row of numbers, which the coordinator can carry to the others."""
+    live = _live_head(run, coordinator).held
+
+    def read() -> dict[str, Any]:
+        file = next((checkpoint / name for name in _HEAD_FILES if (checkpoint / name).exists()), None)
+        if file is None and holds_backend_weights(checkpoint):
+            return {}
+        if file is None:
+            raise fail(Code.RESTORED_WRONGLY, "The checkpoint has no value head.", file=checkpoint)
+        if problems := errors_in(examine_plain_file(file)):
+            raise failure(*problems)
+        saved = load_tensors(file)
+        if unfit := [name for name in live if name not in saved or saved[name].shape != live[name].shape]:
+            raise fail(
+                Code.RESTORED_WRONGLY, "It does not fit the live value head.", file=file, tensors=unfit
+            )
+        return {name: saved[name].tolist() for name in live}
+
+    for name, numbers in coordinator.from_leader(read).items():
+        assign(live[name], torch.tensor(numbers, dtype=live[name].dtype), coordinator.rank)

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.findings import Code, warning
+from hf_safe_save.integrations.transformers.run import TrainerRun
 
 
-def load_optimizer(run: RunContext, checkpoint: str | None, stock_load: Callable[[], object]) -> None:
+def load_optimizer(run: TrainerRun, checkpoint: str | None, stock_load: Callable[[], object]) -> None:
     """Every rank calls this."""
     assert run.trainer is not None
     plugin = getattr(run.trainer.accelerator.state, "fsdp_plugin", None)

@@ -1,33 +1,298 @@
-"""The guard closes what hooks cannot reach, by giving single objects a subclass of their own class.
+"""The guard: the Trainer's methods that are taken over, to protect what no callback event reaches.
 
-They are the Trainer that calls the callback, its callback handler, its SIGTERM callback and its live
-model. No shared class or module is changed.
+It gives single objects a subclass of their own class: the Trainer, its callback handler, its SIGTERM callback
+and its live model. A checkpoint starts in `_around_checkpoint`, and is sealed at the `on_save` that follows.
+
+A guarded Trainer's class is (Front, its own class, Back). A subclass's overrides thus run inside
+Front's, and their `super()` calls land in Back's. A method that a script sets on the instance, or on that
+class, would come before Front's, so it gets the same wrapper as Front's has.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, SupportsIndex
+
 from transformers import Trainer
 
-from hf_safe_save.checkpointing.context import RunContext
-from hf_safe_save.integrations.transformers.handler import guard_handler
-from hf_safe_save.integrations.transformers.model import guard_models
+from hf_safe_save.checkpointing import portability
+from hf_safe_save.checkpointing.restore import confirm_restored, load_adapters
+from hf_safe_save.checkpointing.resume import checkpoint_to_resume, loading_known_state
+from hf_safe_save.checkpointing.transaction import CheckpointTransaction
+from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.errors import SafeSaveError
+from hf_safe_save.integrations.transformers import patching
+from hf_safe_save.integrations.transformers.fsdp1_optimizer import load_optimizer
+from hf_safe_save.integrations.transformers.hooks import (
+    GuardedHandler,
+    guarded_memory,
+    others_listen,
+    protected_run,
+)
+from hf_safe_save.integrations.transformers.hub import safe_push
+from hf_safe_save.integrations.transformers.model import guard_models, release_models
+from hf_safe_save.integrations.transformers.patching import Wrapper, overrides, unwrap_replaced, wrap_replaced
+from hf_safe_save.integrations.transformers.run import TrainerRun, TrainerSave
+from hf_safe_save.integrations.transformers.save_model import save_model
 from hf_safe_save.integrations.transformers.sigterm import guard_sigterm
-from hf_safe_save.integrations.transformers.trainer import guard_trainer
 from hf_safe_save.upstream import GUARD_NEEDS
 
 
-def install(run: RunContext) -> str | None:
-    """May be called again and again. Gives the obstacle if the guard cannot be installed."""
+def install(run: TrainerRun) -> str | None:
+    """Every rank calls this, perhaps again and again. Gives the obstacle if the guard cannot be installed."""
     trainer = run.trainer
     if trainer is None:
         return "No Trainer is calling this callback"
+    if run.targets:
+        run.framework.guard(run)
     for name in GUARD_NEEDS:
         if not callable(getattr(Trainer, name, None)) or not callable(getattr(trainer, name, None)):
             return f"This Trainer has no method {name}"
     if not callable(getattr(trainer.callback_handler, "call_event", None)):
         return "This Trainer's callback handler has no method call_event"
-    guard_trainer(trainer)
-    guard_handler(trainer.callback_handler)
+    patching.wrap(trainer, front=Front, back=Back)
+    wrap_replaced(trainer, _WRAPPERS)
+    patching.wrap(trainer.callback_handler, front=GuardedHandler)
     guard_sigterm(trainer.callback_handler.callbacks)
     guard_models(run)
     return None
+
+
+def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    run = protected_run(trainer)
+    if run is None:
+        save(*args, **kwargs)
+    elif outer := run.memory.saving:
+        try:
+            save(*args, **kwargs)
+        except SafeSaveError as error:
+            if run.options.on_checkpoint_failure == "raise":
+                raise
+            # A script's function around this call was promised that training goes on, so it finishes first.
+            outer.failure = error
+    else:
+        run.manager.save(
+            run,
+            functools.partial(_write_checkpoint, run, functools.partial(save, *args, **kwargs)),
+            others_follow=others_listen(trainer.callback_handler.callbacks, "on_save"),
+            # A subclass may count on finding no folder where there was none. Its `super()` marks it then.
+            marks_new_folder=not overrides(trainer, "_save_checkpoint"),
+        )
+
+
+def _write_checkpoint(run: TrainerRun, save: Callable[[], object], checkpoint: CheckpointTransaction) -> bool:
+    """Runs the Trainer's `_save_checkpoint`, whose call of `save_model` lands in `Back`."""
+    saving = run.memory.saving = TrainerSave(checkpoint)
+    try:
+        with _limit_lifted(run.args):
+            save()
+    finally:
+        run.memory.saving = None
+    if saving.failure is not None:
+        raise saving.failure
+    # The Trainer clears this flag when it fires on_save. If it is not set, none will follow.
+    return bool(run.trainer.control.should_save)
+
+
+def _around_save_model(trainer: Any, save: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    result = save(*args, **kwargs)
+    saving, folder = _saving(trainer), args[0] if args else kwargs.get("output_dir")
+    if saving and not saving.is_model_saved and saving.checkpoint.folder == Path(folder or ""):
+        saving.is_model_saved, checkpoint = True, saving.checkpoint
+        # The Trainer's collectives come next, and no rank may enter them if one has failed.
+        if not checkpoint.run.backend.saves_without_collectives or getattr(
+            trainer.state, "best_global_step", None
+        ):
+            checkpoint.coordinator.agree(lambda: None)
+    return result
+
+
+def _push_after_seal(trainer: Any, push: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    if saving := _saving(trainer):
+        saving.checkpoint.push = functools.partial(push, *args, **kwargs)
+    else:
+        push(*args, **kwargs)
+
+
+def _rotate_after_seal(trainer: Any, rotate: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    if saving := _saving(trainer):
+        saving.checkpoint.retire_older = functools.partial(rotate, *args, **kwargs)
+    else:
+        rotate(*args, **kwargs)
+
+
+def _saving(trainer: Any) -> TrainerSave | None:
+    memory = guarded_memory(trainer)
+    return memory.saving if memory else None
+
+
+_WRAPPERS: dict[str, Wrapper] = {
+    "_save_checkpoint": _around_checkpoint,
+    "save_model": _around_save_model,
+    "_push_from_checkpoint": _push_after_seal,
+    # Not in Front: newer Trainers have no such method, and scripts test for that.
+    "_rotate_checkpoints": _rotate_after_seal,
+}
+
+
+class Front(Trainer):  # type: ignore[misc]
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if run := protected_run(self):
+            run.backend.require_supported()
+            guard_models(run)
+        try:
+            return super().train(*args, **kwargs)
+        except BaseException as exception:
+            if memory := guarded_memory(self):
+                memory.manager.close(exception)
+            raise
+        finally:
+            if memory := guarded_memory(self):
+                memory.manager.close()
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        # A callback may replace a method while training runs.
+        wrap_replaced(self, _WRAPPERS)
+        result = super()._maybe_log_save_evaluate(*args, **kwargs)
+        is_cut_short = self.control.should_training_stop and self.state.global_step < self.state.max_steps
+        if is_cut_short and (run := protected_run(self)) and run.manager.sigterm_step is not None:
+            # With a limit of one, the Trainer would end by deleting the newest checkpoint for the best.
+            run.manager.until_end.enter_context(_limit_lifted(self.args))
+        return result
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        _around_checkpoint(self, super()._save_checkpoint, *args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> Any:
+        return _around_save_model(self, super().save_model, *args, **kwargs)
+
+    def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        _push_after_seal(self, super()._push_from_checkpoint, *args, **kwargs)
+
+    def remove_callback(self, callback: Any) -> None:
+        run = protected_run(self)
+        super().remove_callback(callback)
+        _release_if_removed(self, run)
+
+    def pop_callback(self, callback: Any) -> Any:
+        run = protected_run(self)
+        popped = super().pop_callback(callback)
+        _release_if_removed(self, run)
+        return popped
+
+
+class Back(Trainer):  # type: ignore[misc]
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        run = protected_run(self) if resume_from_checkpoint else None
+        if run and (chosen := checkpoint_to_resume(run, resume_from_checkpoint)):
+            with portability.resuming(run, chosen), loading_known_state(run, chosen):
+                return super().train(str(chosen), *args, **kwargs)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        memory = guarded_memory(self) if overrides(self, "_save_checkpoint") else None
+        checkpoint = memory.manager.checkpoint if memory else None
+        if checkpoint is not None:
+            checkpoint.mark()
+        super()._save_checkpoint(*args, **kwargs)
+        if checkpoint is not None:
+            # The subclass may go on to copy or rename the folder.
+            checkpoint.release()
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        run = protected_run(self)
+        if run is None:
+            super().save_model(output_dir, _internal_call=_internal_call)
+            return
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        stock_save = functools.partial(super().save_model, str(folder), _internal_call=True)
+        # `_save` stores the arguments.
+        with _limit_shown(self.args):
+            save_model(run, folder, stock_save)
+        if self.args.push_to_hub and not _internal_call:
+            revision = {"revision": self.args.hub_revision} if hasattr(self.args, "hub_revision") else {}
+            self.push_to_hub(commit_message="Model save", **revision)
+
+    def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        safe_push(super()._push_from_checkpoint)(*args, **kwargs)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        return safe_push(super().push_to_hub)(*args, **kwargs)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        if not _load_adapters(self, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        stock_load = functools.partial(super()._load_optimizer_and_scheduler, checkpoint)
+        run = protected_run(self)
+        load_optimizer(run, checkpoint, stock_load) if run else stock_load()
+
+    def _load_best_model(self) -> None:
+        if not _load_adapters(self, self.state.best_model_checkpoint):
+            super()._load_best_model()
+        # What the subclass does to the weights after this is meant, so they are compared now.
+        if (run := protected_run(self)) and run.has_own_best_loading:
+            with run.coordinate("best") as coordinator:
+                confirm_restored(run, coordinator, Path(self.state.best_model_checkpoint), trains_on=False)
+
+
+def run_that_loads_adapters(trainer: Any) -> TrainerRun | None:
+    """None where the Trainer must load: a backend's own files, or a wrapper's whole state."""
+    run = protected_run(trainer)
+    if run is None or run.targets[0].root.path or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return None
+    return run
+
+
+def _load_adapters(trainer: Any, checkpoint: str) -> bool:
+    run = run_that_loads_adapters(trainer)
+    return run is not None and Coordinator().agree(lambda: load_adapters(run, Path(checkpoint)))
+
+
+def _release_if_removed(trainer: Any, run: TrainerRun | None) -> None:
+    if guarded_memory(trainer) is None:
+        if run is not None:
+            release_models(run)
+        unwrap_replaced(trainer)
+        for guarded in (trainer, trainer.callback_handler, *trainer.callback_handler.callbacks):
+            if patching.original_class(guarded) is not type(guarded):
+                patching.unwrap(guarded)
+
+
+class _NoLimit(int):
+    """Too large to reach. In a pickle, such as training_args.bin, it is the limit that it stands in for."""
+
+    limit: int
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type, tuple[int]]:
+        return int, (self.limit,)
+
+
+def _limit_lifted(args: Any) -> contextlib.AbstractContextManager[None]:
+    """Hides `save_total_limit` from code that would delete old checkpoints before the new one is sealed."""
+    limit = args.save_total_limit
+    if not limit or isinstance(limit, _NoLimit):
+        return contextlib.nullcontext()
+    stand_in = _NoLimit(sys.maxsize)
+    stand_in.limit = limit
+    return _limit_set_to(args, stand_in)
+
+
+def _limit_shown(args: Any) -> contextlib.AbstractContextManager[None]:
+    """Undoes `_limit_lifted` for a while."""
+    limit = args.save_total_limit
+    return _limit_set_to(args, limit.limit) if isinstance(limit, _NoLimit) else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _limit_set_to(args: Any, limit: int) -> Iterator[None]:
+    before, args.save_total_limit = args.save_total_limit, limit
+    try:
+        yield
+    finally:
+        args.save_total_limit = before

@@ -1,139 +1,180 @@
-"""The base layer: callback events, which work in any loop that drives callbacks."""
+"""The callback's events, which work in any loop that drives callbacks. Each one calls `CheckpointManager`.
+
+An event has a part before the other callbacks and a part after them. A guarded callback handler runs the
+others in between. Without one, both parts run at this callback's place in the list.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from pathlib import Path
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer_callback import CallbackHandler
 
-from hf_safe_save.checkpointing import start
-from hf_safe_save.checkpointing.checkpoint import CheckpointSave, seal_pending
-from hf_safe_save.checkpointing.context import Memory, RunContext
-from hf_safe_save.checkpointing.final import FinalSave
-from hf_safe_save.checkpointing.options import Options
-from hf_safe_save.checkpointing.restore import confirm_restored, drop_stray_adapters
-from hf_safe_save.checkpointing.termination import noting_sigterm
-from hf_safe_save.distributed import heartbeat
+from hf_safe_save.adapter.save import Request
+from hf_safe_save.adapter.snapshot import Snapshot
+from hf_safe_save.checkpointing.context import Options
 from hf_safe_save.findings import Code, warning
-from hf_safe_save.formats.checkpoints import checkpoint_at
-from hf_safe_save.integrations.transformers.callers import resumed_from, trainer_of
+from hf_safe_save.integrations.transformers.model import intercepting, serve
+from hf_safe_save.integrations.transformers.run import (
+    Framework,
+    RunMemory,
+    TrainerRun,
+    calling_trainers,
+    resumed_from,
+    trainer_of,
+)
+
+# The TrainingArguments of the run whose event a guarded handler is seeing to.
+_HANDLED: ContextVar[object] = ContextVar("handled", default=None)
+# transformers' own callbacks for progress and flow. They touch neither the model nor its files.
+_HARMLESS = (
+    "transformers.trainer_callback",
+    "transformers.trainer_jit_checkpoint",
+    "transformers.utils.notebook",
+)
 
 
 class Hooks(TrainerCallback):  # type: ignore[misc]
-    """Each `around_*` has a part before the other callbacks and a part after them.
+    """The base of `SafeAdapterSave`, which is public. So all that is not an event is private."""
 
-    The guard runs the others in between. Without it, both parts run at this callback's place in the list.
-    """
-
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, frameworks: Sequence[Framework]) -> None:
+        self._options, self._frameworks = options, frameworks
         # By TrainingArguments, as one callback may serve several Trainers.
-        self._memories: dict[int, Memory] = {}
-        # The runs whose current event the guard is handling.
-        self._led: set[int] = set()
+        self._memories: dict[int, RunMemory] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_memories": {}, "_led": set()}
+        return {**vars(self), "_memories": {}}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if id(args) not in self._led:
-            with self._around_train_begin(self._run_for(args, state, kwargs), kwargs.get("optimizer")):
-                pass
+        self._unless_handled("on_train_begin", args, state, kwargs)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        memory = self._memory(args)
-        memory.progress.before_step(kwargs.get("optimizer"))
-        seal_pending(memory)
+        manager = self._memory(args).manager
+        manager.progress.before_step(kwargs.get("optimizer"))
+        # No `on_save` may have followed the last checkpoint.
+        manager.seal()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        memory = self._memory(args)
+        manager = self._memory(args).manager
         # A callback ahead of this one, such as that for SIGTERM, may have saved this step already.
-        memory.progress.after_step(kwargs.get("optimizer"), is_saved=memory.sealed_step == state.global_step)
+        manager.progress.after_step(kwargs.get("optimizer"), is_saved=manager.is_sealed(state.global_step))
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if id(args) not in self._led and (run := self._run_for(args, state, kwargs)).targets:
-            with self._around_save(run):
-                pass
+        self._unless_handled("on_save", args, state, kwargs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if id(args) not in self._led and (run := self._run_for(args, state, kwargs)).targets:
-            with self._around_train_end(run, others_follow=False):
+        self._unless_handled("on_train_end", args, state, kwargs)
+
+    def _unless_handled(self, event: str, args: Any, state: Any, given: dict[str, Any]) -> None:
+        if _HANDLED.get() is not args:
+            with self._around(event, self._run(args, state, given), given.get("optimizer"), callbacks=()):
                 pass
 
-    def _memory(self, args: Any) -> Memory:
+    @contextlib.contextmanager
+    def _around(
+        self, event: str, run: TrainerRun, optimizer: Any, callbacks: Iterable[Any]
+    ) -> Iterator[None]:
+        """`callbacks` are those that run inside the block."""
+        if event == "on_train_begin":
+            run.memory.restart()
+        if not run.targets:
+            if event == "on_train_begin":
+                message = "The model has no PEFT adapter, so SafeAdapterSave leaves its saves to the Trainer."
+                run.warn_once(warning(Code.NO_ADAPTER, message))
+            yield
+        elif event == "on_train_begin":
+            self._guard(run)
+            with run.manager.beginning(run, resumed_from(run), optimizer):
+                yield
+            run.warn_of_unsaved_parameters(optimizer)
+        elif event == "on_save":
+            with run.manager.sealing(run):
+                yield
+        else:
+            ending = run.manager.ending(run, others_follow=others_listen(callbacks, event))
+            with ending as final, contextlib.ExitStack() as stack:
+                for target, snapshot in final.snapshots.items():
+                    lend = functools.partial(_serve_other_trainers, run, snapshot)
+                    stack.enter_context(intercepting(target.root.model, lend))
+                yield
+
+    def _guard(self, run: TrainerRun) -> None:
+        """Where `SafeAdapterSave` installs the guard."""
+
+    def _memory(self, args: Any) -> RunMemory:
         if id(args) not in self._memories:
-            self._memories[id(args)] = Memory()
+            self._memories[id(args)] = RunMemory()
         return self._memories[id(args)]
 
-    def _run_for(self, args: Any, state: Any, kwargs: dict[str, Any]) -> RunContext:
-        processing_class = kwargs.get("processing_class", kwargs.get("tokenizer"))
-        trainer = trainer_of(self, args)
-        # The handler's model is stale after a script has replaced the Trainer's.
-        model = getattr(trainer, "model", kwargs.get("model"))
-        return RunContext(self._options, self._memory(args), args, state, model, processing_class, trainer)
-
-    def _run_of(self, trainer: Any) -> RunContext:
-        args, processing_class = trainer.args, getattr(trainer, "processing_class", None)
-        return RunContext(
-            self._options, self._memory(args), args, trainer.state, trainer.model, processing_class, trainer
+    def _run(self, args: Any, state: Any, given: dict[str, Any], trainer: Any = None) -> TrainerRun:
+        """`given` are an event's keyword arguments."""
+        trainer = trainer_of(self, args) if trainer is None else trainer
+        return TrainerRun.of(
+            self._options,
+            self._frameworks,
+            self._memory(args),
+            trainer=trainer,
+            args=args,
+            state=state,
+            # The handler's model is stale after a script has replaced the Trainer's.
+            model=getattr(trainer, "model", given.get("model")),
+            processing_class=given.get("processing_class", given.get("tokenizer")),
         )
 
-    def _prepare(self, run: RunContext) -> None:
-        """Called when training begins, on a model that has adapters."""
+    def _run_of(self, trainer: Any) -> TrainerRun:
+        given = {"processing_class": getattr(trainer, "processing_class", None)}
+        return self._run(trainer.args, trainer.state, given, trainer)
 
-    @contextlib.contextmanager
-    def _around_train_begin(self, run: RunContext, optimizer: Any) -> Iterator[None]:
-        run.memory.end()
-        run.memory = self._memories[id(run.args)] = Memory(warned=run.memory.warned)
-        if not run.targets:
-            message = "The model has no PEFT adapter, so SafeAdapterSave leaves its saves to the Trainer."
-            run.warn_once(warning(Code.NO_ADAPTER, message))
-            yield
-            return
-        self._prepare(run)
-        with run.coordinate("begin") as coordinator:
-            # Before other callbacks, which may change the weights on purpose.
-            if run.state.global_step > 0:
-                checkpoint = resumed_from(run.trainer)
-                seal = checkpoint_at(checkpoint).seal if checkpoint else None
-                run.memory.resumed_sequence = seal.sequence if seal else 0
-                coordinator.agree(lambda: drop_stray_adapters(run, checkpoint))
-                confirm_restored(run, coordinator, checkpoint, trains_on=True)
-            yield
-            start.begin(run, coordinator, optimizer)
-        # After other callbacks, which may have installed a handler.
-        memory = run.memory
-        memory.until_end.enter_context(noting_sigterm(lambda: memory.note_sigterm(run.state.global_step)))
 
-    @contextlib.contextmanager
-    def _around_save(self, run: RunContext) -> Iterator[None]:
-        checkpoint = run.memory.checkpoint or CheckpointSave(run, run.checkpoint_folder(), guarded=False)
-        try:
-            yield
-        except BaseException as exception:
-            if isinstance(exception, SystemExit):
-                checkpoint.seal_before_exit()
-            checkpoint.close(exception)
-            raise
-        with checkpoint.abandoned_on_error():
-            checkpoint.seal()
+class GuardedHandler(CallbackHandler):  # type: ignore[misc]
+    """Gives the callback the first and the last word at an event, wherever it stands in the list."""
 
-    @contextlib.contextmanager
-    def _around_train_end(self, run: RunContext, *, others_follow: bool) -> Iterator[FinalSave]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(run.memory.end)
-            seal_pending(run.memory)
-            coordinator = stack.enter_context(run.coordinate("end"))
-            if getattr(run.args, "load_best_model_at_end", False) and not run.memory.has_own_best:
-                best = run.state.best_model_checkpoint
-                confirm_restored(run, coordinator, Path(best) if best else None, trains_on=False)
-            confirms = coordinator.decide(lambda: others_follow, any)
-            final = FinalSave(run, coordinator)
-            final.save()
-            yield final
-            # A callback may have ended the process group.
-            if confirms and (coordinator.size == 1 or heartbeat.is_distributed()):
-                final.confirm()
+    def call_event(self, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        hooks = _guarding(self.callbacks) if event in ("on_train_begin", "on_save", "on_train_end") else None
+        if hooks is None:
+            return super().call_event(event, args, state, control, **kwargs)
+        run = hooks._run(args, state, {"model": self.model, "processing_class": self.processing_class})
+        if event == "on_save" and run.manager.is_abandoned(state.global_step):
+            return control
+        with hooks._around(event, run, self.optimizer, self.callbacks), contextlib.ExitStack() as stack:
+            stack.callback(_HANDLED.reset, _HANDLED.set(args))
+            return super().call_event(event, args, state, control, **kwargs)
+
+
+def guarded_memory(trainer: Any) -> RunMemory | None:
+    """None once the callback has been removed, which leaves the guard idle."""
+    hooks = _guarding(trainer.callback_handler.callbacks)
+    return hooks._memory(trainer.args) if hooks else None
+
+
+def protected_run(trainer: Any) -> TrainerRun | None:
+    """None once the callback has been removed, or if the model has no adapters."""
+    hooks = _guarding(trainer.callback_handler.callbacks)
+    run = hooks._run_of(trainer) if hooks else None
+    return run if run and run.targets else None
+
+
+def others_listen(callbacks: Iterable[Any], event: str) -> bool:
+    """Whether `event` runs code that may touch the model or its files."""
+    return any(
+        not isinstance(callback, Hooks)
+        and type(callback).__module__ not in _HARMLESS
+        and getattr(getattr(callback, event, None), "__func__", None) is not getattr(TrainerCallback, event)
+        for callback in callbacks
+    )
+
+
+def _guarding(callbacks: Iterable[Any]) -> Hooks | None:
+    return next((c for c in callbacks if isinstance(c, Hooks) and c._options.guard_trainer), None)
+
+
+def _serve_other_trainers(run: TrainerRun, snapshot: Snapshot, request: Request) -> bool:
+    """Loggers such as W&B save the model on rank 0 alone, through a Trainer of their own."""
+    caller = next((trainer for trainer, _ in calling_trainers()), run.trainer)
+    is_sharded = snapshot.view.is_sharded(snapshot.adapters)
+    return is_sharded and caller is not run.trainer and serve(snapshot, request)

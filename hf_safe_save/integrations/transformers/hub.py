@@ -27,7 +27,7 @@ _NEVER_PUSHED = [
 
 
 def safe_push(push: Any) -> Callable[..., Any]:
-    """A twin of the method `push` that sees another `shutil.copy` and another `upload_folder`."""
+    """A copy of the method `push` that sees another `shutil.copy` and another `upload_folder`."""
     function = getattr(push, "__func__", None)
     if not isinstance(function, types.FunctionType) or not is_stock(function):
         return push  # type: ignore[no-any-return]

@@ -26,10 +26,10 @@ from hf_safe_save.adapter.snapshot import Snapshot, require_sound
 from hf_safe_save.adapter.state import value_from
 from hf_safe_save.adapter.state_dict_override import given_tensors
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.heartbeat import global_rank
 from hf_safe_save.integrations.transformers import patching
+from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.storage import names
 
 
@@ -55,7 +55,7 @@ class _GuardedPreTrainedModel(PreTrainedModel):  # type: ignore[misc]
         _save_pretrained(self, super().save_pretrained, args, kwargs)
 
 
-def guard_models(run: RunContext) -> None:
+def guard_models(run: TrainerRun) -> None:
     for root, _ in run.targets:
         model = root.model
         # Settles the vocabulary, and notes the wrappers that `save_pretrained` cannot see from inside.
@@ -72,7 +72,7 @@ def has_own_save(model: Any) -> bool:
     return getattr(model.save_pretrained, "__func__", None) not in guarded
 
 
-def release_models(run: RunContext) -> None:
+def release_models(run: TrainerRun) -> None:
     for root, _ in run.targets:
         if _PROTECTED.pop(root.model, None):
             patching.unwrap(root.model)

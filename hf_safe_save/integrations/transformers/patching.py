@@ -1,6 +1,7 @@
-"""Giving one object a subclass of its class.
+"""Changing how single objects behave, and telling what a script has changed. No shared class is touched.
 
-A closure set on the instance would break pickling, and a deep copy would call into the original.
+An object gets a subclass of its class. A closure set on the instance would break pickling, and a deep copy
+would call into the original.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from typing import Any, SupportsIndex
 from transformers import Trainer
 
 ORIGINAL = "_hf_safe_save_original"
+# Called with the Trainer, the method that it surrounds, and that method's arguments.
+Wrapper = Callable[..., Any]
 
 
 def wrap(instance: Any, *, front: type | None = None, back: type | None = None, copied: bool = True) -> None:
@@ -67,9 +70,12 @@ def _new(original: type, front: type | None, back: type | None) -> object:
     return object.__new__(_subclass(original, front, back, True))
 
 
-# MERGED: The Trainer's methods that a script has replaced: in a subclass, on a class, or on the instance.
-# Called with the Trainer, the method that it surrounds, and that method's arguments.
-Wrapper = Callable[..., Any]
+def derives_from(instance: object, package: str, name: str | None = None) -> bool:
+    """By name, so that the package is never imported, and its classes may move between releases."""
+    return any(
+        kind.__module__.startswith(f"{package}.") and name in (None, kind.__name__)
+        for kind in type(instance).__mro__
+    )
 
 
 def overrides(trainer: Any, method: str) -> bool:
@@ -145,12 +151,11 @@ def _module_of(method: object) -> str:
     return str(getattr(method, "__globals__", {}).get("__name__", ""))
 
 
-# MERGED: Changing what one of the Trainer's methods calls, where that is a function and cannot be overridden.
 def rebind_globals(function: types.FunctionType, stand_ins: Mapping[str, object]) -> types.FunctionType:
-    """The same code, which sees `stand_ins` among its globals. The function's module stays as it is."""
+    """A copy of `function` that sees `stand_ins` among its globals, for calls that cannot be overridden."""
     scope = {**function.__globals__, **stand_ins}
-    twin = types.FunctionType(
+    rebound = types.FunctionType(
         function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
     )
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    return rebound

@@ -23,32 +23,34 @@ from hf_safe_save.checkpointing.confirm import (
     was_unloaded,
     write_all,
 )
-from hf_safe_save.checkpointing.context import RunContext, Target
+from hf_safe_save.checkpointing.context import Target
 from hf_safe_save.distributed import heartbeat
 from hf_safe_save.distributed.coordinator import Coordinator, coordinate
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.formats.safetensors import weights_in
 from hf_safe_save.integrations.transformers.model import guard_models, has_own_save, intercepting, serve
 from hf_safe_save.integrations.transformers.patching import is_stock, overrides
+from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.storage import layout
 
 
-def save_model(run: RunContext, folder: Path, stock_save: Callable[[], object]) -> None:
+def save_model(run: TrainerRun, folder: Path, stock_save: Callable[[], object]) -> None:
     started = time.perf_counter()
     guard_models(run)
     views = Coordinator().agree(lambda: [run.view(target) for target in run.targets])
-    checkpoint = run.memory.checkpoint
+    checkpoint = run.checkpoint_awaiting_model
     # A checkpoint has all ranks at hand, and reads the slices even of what happens to be gathered.
-    in_checkpoint = checkpoint is not None and checkpoint.in_trainer
+    in_checkpoint = checkpoint is not None
     together = any(_needs_peers(view, in_checkpoint) for view in views)
-    if not in_checkpoint or checkpoint.folder != folder:
+    if checkpoint and checkpoint.folder != folder:
         checkpoint = None
     # Other code may have swapped the weights around this call, or may make it on some ranks only.
     is_direct = not overrides(run.trainer, "save_model")
     if checkpoint and together and is_direct and not overrides(run.trainer, "_save_checkpoint"):
         proofs = _save(run, checkpoint.coordinator, views, folder, started, stock_save)
         # The ranks have just agreed on the outcome, and need not do so again.
-        checkpoint.in_trainer = False
+        assert run.memory.saving is not None
+        run.memory.saving.is_model_saved = True
     else:
         timeout = run.timeout if in_checkpoint else run.options.call_timeout
         advice = every_rank_advice("trainer.save_model() or push_to_hub()")
@@ -59,7 +61,7 @@ def save_model(run: RunContext, folder: Path, stock_save: Callable[[], object]) 
 
 
 def _save(
-    run: RunContext,
+    run: TrainerRun,
     coordinator: Coordinator,
     views: list[ModelView],
     folder: Path,
@@ -91,7 +93,7 @@ def _on_its_own(timeout: float) -> Iterator[Coordinator]:
         yield Coordinator()
 
 
-def _save_directly(run: RunContext, snapshot: Snapshot, folder: Path, started: float) -> Proofs:
+def _save_directly(run: TrainerRun, snapshot: Snapshot, folder: Path, started: float) -> Proofs:
     proofs = write_all(run, snapshot, folder, started)
     with intercepting(snapshot.view.model, lambda _: True):
         _call_save(run, folder, {})
@@ -99,7 +101,7 @@ def _save_directly(run: RunContext, snapshot: Snapshot, folder: Path, started: f
 
 
 def _save_through(
-    run: RunContext,
+    run: TrainerRun,
     coordinator: Coordinator,
     views: list[ModelView],
     folder: Path,
@@ -134,7 +136,7 @@ def _save_through(
 
 
 def _make_sure(
-    run: RunContext, snapshot: Snapshot, folder: Path, target: Target, was_written: bool, started: float
+    run: TrainerRun, snapshot: Snapshot, folder: Path, target: Target, was_written: bool, started: float
 ) -> None:
     home = adapter_home(folder) / target.folder
     if run.writes and was_written:
@@ -148,19 +150,18 @@ def _stamps(folder: Path, target: Target, view: ModelView) -> list[tuple[int, in
     return [(s.st_ino, s.st_size, s.st_mtime_ns) for s in (file.stat() for file in files if file)]
 
 
-def _state_dict(run: RunContext, gathered: list[Snapshot]) -> dict[str, Any] | None:
+def _state_dict(run: TrainerRun, gathered: list[Snapshot]) -> dict[str, Any] | None:
     """What the Trainer would pass to `_save`, less the frozen base where that is sharded."""
     if not gathered:
-        return dict(run.targets[0].root.model.state_dict()) if run.backend().startswith("zero") else None
+        return dict(run.targets[0].root.model.state_dict()) if run.backend.always_passes_state_dict else None
     live = gathered[0].live
     return {
         name: live[s.source].tensor() for name, s in gathered[0].view.plan.slots.items() if s.source in live
     }
 
 
-def _call_save(run: RunContext, folder: Path, state_dict: dict[str, Any] | None) -> None:
+def _call_save(run: TrainerRun, folder: Path, state_dict: dict[str, Any] | None) -> None:
     trainer = run.trainer
-    assert trainer is not None
     # Newer Trainers call `_save` on every rank, and older ones on the writers.
     stock = inspect.unwrap(Trainer._save)
     if run.writes or (is_stock(stock) and "should_save" in stock.__code__.co_names):

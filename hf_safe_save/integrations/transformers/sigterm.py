@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 
 from hf_safe_save.distributed.devices import collective_device
 from hf_safe_save.integrations.transformers import patching
-from hf_safe_save.integrations.transformers.handler import guarding_hooks
+from hf_safe_save.integrations.transformers.hooks import guarded_memory
 
 
 def guard_sigterm(callbacks: Iterable[Any]) -> None:
@@ -45,8 +45,8 @@ class _AtStepEnd(TrainerCallback):  # type: ignore[misc]
         return None if control.should_training_stop else self._stop_if_asked(args, control)
 
     def _is_guarded(self) -> bool:
-        hooks = guarding_hooks(self.trainer.callback_handler.callbacks)
-        return hooks is not None and bool(hooks._memory(self.trainer.args).run_id)
+        memory = guarded_memory(self.trainer)
+        return memory is not None and memory.manager.has_begun
 
     def _stop_if_asked(self, args: Any, control: Any) -> None:
         asked = self.jit_manager.is_checkpoint_requested
@@ -58,5 +58,5 @@ class _AtStepEnd(TrainerCallback):  # type: ignore[misc]
             self.jit_manager.is_checkpoint_requested = False
             control.should_save, control.should_training_stop = False, True
             self.trainer._save_checkpoint(self.trainer.model, trial=getattr(self.trainer, "_trial", None))
-            if (hooks := guarding_hooks(self.trainer.callback_handler.callbacks)) is not None:
-                hooks._memory(args).note_sigterm(self.trainer.state.global_step)
+            if memory := guarded_memory(self.trainer):
+                memory.manager.sigterm_step = self.trainer.state.global_step

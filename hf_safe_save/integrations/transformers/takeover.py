@@ -7,7 +7,6 @@ subclass's overrides still run, and their `super()` calls land here.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,13 +15,14 @@ from typing import Any, SupportsIndex
 from transformers import Trainer
 
 from hf_safe_save.checkpointing.best import load_foreign_best
-from hf_safe_save.checkpointing.context import Memory, RunContext
+from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.portable import Resume
 from hf_safe_save.checkpointing.restore import load_added_adapters
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.integrations.transformers import patching
+from hf_safe_save.integrations.transformers.guard import Back, run_that_loads_adapters
+from hf_safe_save.integrations.transformers.hooks import protected_run
 from hf_safe_save.integrations.transformers.patching import rebind_globals
-from hf_safe_save.integrations.transformers.trainer import Back, run_that_loads_adapters
 
 # The Trainer calls this function, and no method, to load DeepSpeed's files.
 DEEPSPEED_LOADER = "deepspeed_load_checkpoint"
@@ -34,7 +34,7 @@ class _BestFromElsewhere(Back):
     _resumed_run: RunContext
 
     def _load_best_model(self) -> None:
-        run = dataclasses.replace(self._resumed_run, memory=Memory(), model=self.model, state=self.state)
+        run = protected_run(self) or self._resumed_run
         with run.coordinate("best") as coordinator:
             if load_foreign_best(run, coordinator, Path(self.state.best_model_checkpoint)):
                 return

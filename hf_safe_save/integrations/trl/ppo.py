@@ -10,24 +10,33 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 
-from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.adapter.peft_root import PeftRoot, unwrap
 from hf_safe_save.integrations.transformers import patching
-from hf_safe_save.integrations.transformers.trainer import Back, Front
+from hf_safe_save.integrations.transformers.guard import Back, Front
+from hf_safe_save.integrations.transformers.run import Framework, TrainerRun
 
 
-def guard_ppo(run: RunContext) -> None:
-    trainer = run.trainer
-    if trainer is None or not run.targets:
-        return
-    if isinstance(trainer.model, DistributedDataParallel):
-        # TRL looks for these on the wrapper. Set as usual, the policy would become a second submodule.
-        vars(trainer.model).update(policy=trainer.model.module.policy, config=trainer.model.module.config)
-    if trainer.is_deepspeed_enabled:
-        # TRL sets them once training has begun, and its `save_model` needs them before that too.
-        trainer.deepspeed = trainer.model_wrapped = trainer.model
-    # TRL leaves the value model out on purpose: nothing loads it, as its PPO cannot resume.
-    run.memory.outside_is_handled = True
-    patching.wrap(trainer, front=_PPOFront, back=Back)
+class TrlPPO(Framework):
+    def matches(self, trainer: Any) -> bool:
+        return hasattr(trainer, "policy_model") and patching.derives_from(trainer, "trl", "PPOTrainer")
+
+    def saved_roots(self, trainer: Any, roots: list[PeftRoot]) -> list[PeftRoot]:
+        """The policy alone, also when the value model has an adapter too."""
+        return [root for root in roots if root.model is unwrap(trainer.policy_model)]
+
+    def accounts_for_wrapper(self, run: TrainerRun) -> bool:
+        """TRL leaves the value model out on purpose: nothing loads it, as its PPO cannot resume."""
+        return True
+
+    def guard(self, run: TrainerRun) -> None:
+        trainer = run.trainer
+        if isinstance(trainer.model, DistributedDataParallel):
+            # TRL looks for these on the wrapper. Set as usual, the policy would become a second submodule.
+            vars(trainer.model).update(policy=trainer.model.module.policy, config=trainer.model.module.config)
+        if trainer.is_deepspeed_enabled:
+            # TRL sets them once training has begun, and its `save_model` needs them before that too.
+            trainer.deepspeed = trainer.model_wrapped = trainer.model
+        patching.wrap(trainer, front=_PPOFront, back=Back)
 
 
 class _KeepsItsModel(Trainer):  # type: ignore[misc]

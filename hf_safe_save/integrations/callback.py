@@ -1,4 +1,4 @@
-"""The one line that a user adds."""
+"""The one line that a user adds, and the list of frameworks that it knows."""
 
 from __future__ import annotations
 
@@ -8,13 +8,17 @@ from typing import Any, Literal
 from transformers import Trainer
 
 from hf_safe_save.adapter.options import Contents
-from hf_safe_save.checkpointing.context import RunContext
-from hf_safe_save.checkpointing.options import Options, checked_subdir
+from hf_safe_save.checkpointing.context import Options, checked_subdir
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, warning
-from hf_safe_save.integrations.transformers import frameworks, guard
-from hf_safe_save.integrations.transformers.callers import trainer_of
+from hf_safe_save.integrations.llamafactory.trainers import LlamaFactory
+from hf_safe_save.integrations.transformers import guard
 from hf_safe_save.integrations.transformers.hooks import Hooks
+from hf_safe_save.integrations.transformers.run import TrainerRun, trainer_of
+from hf_safe_save.integrations.trl.ppo import TrlPPO
+
+# The first that matches a Trainer has it.
+FRAMEWORKS = (LlamaFactory(), TrlPPO())
 
 
 class SafeAdapterSave(Hooks):
@@ -47,17 +51,16 @@ class SafeAdapterSave(Hooks):
         on_changed_model: Literal["raise", "warn"] = "raise",
     ) -> None:
         contents = Contents(save_embedding_layers, save_trained_base_weights)
-        super().__init__(
-            Options(
-                checked_subdir(subdir),
-                contents,
-                guard_trainer,
-                on_checkpoint_failure,
-                timeout,
-                portable,
-                on_changed_model,
-            )
+        options = Options(
+            checked_subdir(subdir),
+            contents,
+            guard_trainer,
+            on_checkpoint_failure,
+            timeout,
+            portable,
+            on_changed_model,
         )
+        super().__init__(options, FRAMEWORKS)
 
     def attach(self, trainer: Any) -> None:
         """For a Trainer that is already built. Unlike `add_callback`, it protects resuming as well."""
@@ -67,17 +70,14 @@ class SafeAdapterSave(Hooks):
             )
         if not any(callback is self for callback in trainer.callback_handler.callbacks):
             trainer.add_callback(self)
-        self._prepare(self._run_of(trainer))
+        self._guard(self._run_of(trainer))
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if (trainer := trainer_of(self, args)) is not None:
-            self._prepare(self._run_of(trainer))
+            self._guard(self._run_of(trainer))
 
-    def _prepare(self, run: RunContext) -> None:
-        if not self._options.guard_trainer:
-            return
-        frameworks.adapt(run)
-        if obstacle := guard.install(run):
+    def _guard(self, run: TrainerRun) -> None:
+        if self._options.guard_trainer and (obstacle := guard.install(run)):
             message = (
                 f"{obstacle}, so only on_save and on_train_end are protected: not save_model(), "
                 "save_pretrained(), resuming, or the order of pushing and deleting."

@@ -1,14 +1,21 @@
-"""What a Trainer's own `save_model` puts beside the final adapter: pooling modules, heads, configs."""
+"""What the Trainer puts beside an adapter.
+
+Its companions, the tokenizer and the arguments, go with any. Extras are whatever a script's or a framework's
+own `save_model` adds, such as pooling modules, heads and configs, and go with the final adapter.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import inspect
+import io
+import pickle
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from hf_safe_save.checkpointing.context import RunContext
@@ -17,28 +24,50 @@ from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, errors_in, warning
 from hf_safe_save.integrations.transformers import patching
 from hf_safe_save.integrations.transformers.patching import has_own_save_pretrained, overrides
+from hf_safe_save.storage import atomic, names
 
 # How long a rank that failed in the script's code waits to see whether its peers can still agree.
 _PATIENCE_SECONDS = 30.0
 _DISK_ERRORS = tuple(f"[Errno {number}]" for number in (errno.ENOSPC, errno.EIO, errno.EROFS))
 
 
-def has_extras(run: RunContext) -> bool:
+def save_companions(run: RunContext, trainer: Any, args: Any, folder: Path) -> None:
+    """A writer calls this. `trainer` is None in a loop that is no Trainer."""
+    processor: Any = run.processing_class
+    if processor is None:
+        processor = getattr(getattr(trainer, "data_collator", None), "tokenizer", None)
+    # A script that never has the Trainer save may have given it things that cannot be saved.
+    if hasattr(processor, "save_pretrained"):
+        processor.save_pretrained(str(folder))
+    _save_arguments(run, args, folder)
+
+
+def _save_arguments(run: RunContext, args: Any, folder: Path) -> None:
+    pickled = io.BytesIO()
+    try:
+        torch.save(args, pickled)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        reason = " ".join(str(error).split())
+        message = f"{names.TRAINING_ARGUMENTS} is left out, as the arguments cannot be pickled: {reason}"
+        run.warn_once(warning(Code.STEP_FAILED, message, file=folder))
+    else:
+        atomic.write_bytes(folder / names.TRAINING_ARGUMENTS, pickled.getvalue())
+
+
+def has_extras(run: RunContext, trainer: Any) -> bool:
     """Whether `save_model` may write more than the adapters, the tokenizer and the arguments."""
-    if run.trainer is None:
-        return False
     in_model = any(target.root.path or has_own_save_pretrained(target.root.model) for target in run.targets)
-    return in_model or overrides(run.trainer, "save_model") or overrides(run.trainer, "_save")
+    return in_model or overrides(trainer, "save_model") or overrides(trainer, "_save")
 
 
-def save_extras(run: RunContext, coordinator: Coordinator, folder: Path) -> bool:
+def save_extras(run: RunContext, trainer: Any, coordinator: Coordinator, folder: Path) -> bool:
     """Every rank calls this. False, with a warning, if `save_model` cannot do it.
 
     The script did not ask for this call, so only a failure of the disk or of the ranks ends its run.
     """
     try:
         try:
-            _call_save_model(run, folder)
+            _call_save_model(run, trainer, folder)
         except Exception as cause:
             error = coordinator.report(cause, _PATIENCE_SECONDS)
             raise error from (cause.__cause__ if error is cause else cause)
@@ -51,7 +80,7 @@ def save_extras(run: RunContext, coordinator: Coordinator, folder: Path) -> bool
             "The final adapter lacks whatever the Trainer's save_model() would put beside it, because that "
             f"failed: {reason}"
         )
-        run.warn_once(warning(Code.STEP_FAILED, message, file=run.final_folder()))
+        run.warn_once(warning(Code.STEP_FAILED, message, file=run.final_folder))
         return False
     return True
 
@@ -79,19 +108,18 @@ def _keeping_adapters(run: RunContext) -> Iterator[None]:
         yield
 
 
-def _call_save_model(run: RunContext, folder: Path) -> None:
+def _call_save_model(run: RunContext, trainer: Any, folder: Path) -> None:
     """As for a checkpoint, and without a push, also where a subclass drops `_internal_call`."""
-    assert run.trainer is not None
-    save, options = run.trainer.save_model, {"_internal_call": True}
+    save, options = trainer.save_model, {"_internal_call": True}
     try:
         inspect.signature(save).bind(str(folder), **options)
     except TypeError:
         options = {}
-    pushes, run.args.push_to_hub = run.args.push_to_hub, False
+    pushes, trainer.args.push_to_hub = trainer.args.push_to_hub, False
     try:
         with _keeping_adapters(run):
             save(str(folder), **options)
     finally:
-        run.args.push_to_hub = pushes
+        trainer.args.push_to_hub = pushes
     if pushes and run.writes:
-        run.save_arguments(folder)
+        _save_arguments(run, trainer.args, folder)

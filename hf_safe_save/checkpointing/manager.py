@@ -1,0 +1,276 @@
+"""The life of a run's checkpoints. A training loop's integration calls the manager in this order:
+
+1. `beginning`, around the other callbacks' start of training.
+2. For each checkpoint, `save`, which is given the loop's own code for writing the files...
+3. ...and `sealing`, around the other callbacks' turn. A loop that cannot be guarded calls only this.
+4. `ending`, around the other callbacks' end of training, and `close` however training ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from hf_safe_save.checkpointing import portability
+from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.checkpointing.final import FinalSave
+from hf_safe_save.checkpointing.output_dir import OutputDir
+from hf_safe_save.checkpointing.progress import Progress
+from hf_safe_save.checkpointing.restore import confirm_restored, drop_stray_adapters
+from hf_safe_save.checkpointing.same_model import notice_learning_rate, require_same_configs
+from hf_safe_save.checkpointing.start import rehearse_save
+from hf_safe_save.checkpointing.transaction import CheckpointTransaction, State
+from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed.heartbeat import is_distributed
+from hf_safe_save.formats.checkpoints import checkpoint_at
+from hf_safe_save.log import logger
+
+# How long a rank that failed in the loop's code waits to see whether its peers can still agree.
+_PATIENCE_SECONDS = 2.0
+_BEST_FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
+
+
+class CheckpointManager:
+    """Every rank has one for each `train()`, and calls every method.
+
+    Between checkpoints it holds no reference to the model, so a callback keeps no finished run in memory.
+    """
+
+    def __init__(self) -> None:
+        # The checkpoint that is being saved.
+        self.checkpoint: CheckpointTransaction | None = None
+        # The step at which SIGTERM last came.
+        self.sigterm_step: int | None = None
+        # What is to be undone when training ends.
+        self.until_end = contextlib.ExitStack()
+        self.progress = Progress()
+        self._output_dir: OutputDir | None = None
+        self._until_sealed = contextlib.ExitStack()
+        # The steps of the last checkpoint that was sealed, and of the last one if it was abandoned.
+        self._sealed_step: int | None = None
+        self._abandoned_step: int | None = None
+        # The loop's record of its best checkpoint, as of the last one that was sealed.
+        self._best: dict[str, Any] = {}
+
+    @contextlib.contextmanager
+    def beginning(self, run: RunContext, resumed_from: Path | None, optimizer: Any) -> Iterator[None]:
+        """Proves what a resume has loaded, and tries now what a save will need later."""
+        with run.coordinate("begin") as coordinator:
+            # Before other callbacks, which may change the weights on purpose.
+            if run.state.global_step > 0:
+                coordinator.agree(lambda: drop_stray_adapters(run, resumed_from))
+                confirm_restored(run, coordinator, resumed_from, trains_on=True)
+            yield
+            coordinator.agree(run.backend.require_supported)
+            self._remember_best(run)
+            self.progress.before_step(optimizer)
+            if run.state.global_step > 0:
+                require_same_configs(run, coordinator, resumed_from)
+                notice_learning_rate(run, optimizer)
+            for target in run.targets:
+                self.progress.watch(rehearse_save(run, coordinator, target, resumed_from))
+            output_dir = self._output_dir_of(run, coordinator, resumed_from)
+            coordinator.in_turn(run.writes, output_dir.enter)
+            coordinator.agree(lambda: output_dir.require_writable() if run.writes else None)
+            portability.check_at_start(run, coordinator, resumed_from)
+        # After other callbacks, which may have installed a handler.
+        state = run.state
+        self.until_end.enter_context(_on_sigterm(lambda: setattr(self, "sigterm_step", state.global_step)))
+
+    def save(
+        self,
+        run: RunContext,
+        write: Callable[[CheckpointTransaction], bool],
+        *,
+        others_follow: bool,
+        marks_new_folder: bool = True,
+    ) -> None:
+        """Saves this step's checkpoint: marks its folder, calls `write`, and agrees on how that went.
+
+        `write` writes the loop's files, and gives True if the loop will call `sealing` next. Otherwise the
+        checkpoint is sealed here. `others_follow` says that other callbacks of this rank may use the folder.
+        """
+        self.seal()
+        checkpoint = self._open(run, guarded=True)
+        with self._abandoning_on_error(checkpoint):
+            checkpoint.begin(marks_new_folder=marks_new_folder)
+            is_sealed_later = write(checkpoint)
+            # Some ranks may have callbacks that others lack.
+            others_follow = checkpoint.coordinator.decide(lambda: others_follow, any)
+            if is_sealed_later and others_follow:
+                checkpoint.release()
+            elif not is_sealed_later:
+                self._seal(checkpoint)
+
+    @contextlib.contextmanager
+    def sealing(self, run: RunContext) -> Iterator[None]:
+        """Seals the checkpoint after the block. Without a `save` before, it seals what the loop wrote."""
+        checkpoint = self.checkpoint or self._open(run, guarded=False)
+        try:
+            yield
+        except BaseException as exception:
+            if isinstance(exception, SystemExit):
+                checkpoint.seal_before_exit()
+            self._close_checkpoint(exception)
+            raise
+        self.seal()
+
+    def seal(self) -> None:
+        """Seals the checkpoint that is open, if there is one."""
+        if checkpoint := self.checkpoint:
+            with self._abandoning_on_error(checkpoint):
+                self._seal(checkpoint)
+
+    @contextlib.contextmanager
+    def ending(self, run: RunContext, *, others_follow: bool) -> Iterator[FinalSave]:
+        """Saves the final adapter before the block, and confirms it after if `others_follow` on any rank."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.close)
+            self.seal()
+            coordinator = stack.enter_context(run.coordinate("end"))
+            if run.loads_best and not run.has_own_best_loading:
+                best = run.state.best_model_checkpoint
+                confirm_restored(run, coordinator, Path(best) if best else None, trains_on=False)
+            confirms = coordinator.decide(lambda: others_follow, any)
+            final, step = FinalSave(run, coordinator), run.state.global_step
+            if not coordinator.decide(lambda: self._stopped_for_sigterm(run), any):
+                self.progress.after_save(run, final.save(is_checkpointed=self.is_sealed(step)))
+            elif coordinator.leads:
+                logger.info("SIGTERM stopped the run at step %d, so there is no final adapter.", step)
+            yield final
+            # A callback may have ended the process group.
+            if confirms and (coordinator.size == 1 or is_distributed()):
+                final.confirm()
+
+    def close(self, exception: BaseException | None = None) -> None:
+        """Gives back what the run holds while it trains. Local to this rank, and may be called again."""
+        if exception is not None:
+            self._close_checkpoint(exception)
+        self.until_end.close()
+        if self._output_dir is not None:
+            self._output_dir.leave()
+
+    @property
+    def has_begun(self) -> bool:
+        return self._output_dir is not None
+
+    @property
+    def run_id(self) -> str:
+        """What tells this `train()` from any other in the seals. Empty until it has begun."""
+        return self._output_dir.run_id if self._output_dir else ""
+
+    def is_sealed(self, step: int) -> bool:
+        return self._sealed_step == step
+
+    def is_abandoned(self, step: int) -> bool:
+        return self._abandoned_step == step
+
+    def _output_dir_of(
+        self, run: RunContext, coordinator: Coordinator, resumed_from: Path | None = None
+    ) -> OutputDir:
+        """Lists the folder, unless it is the known one. The first time, it also names the run."""
+        known = self._output_dir
+        if known is None or known.path != run.directory:
+            run_id = known.run_id if known else coordinator.from_leader(lambda: uuid.uuid4().hex)
+            # The checkpoint that the run resumed from may lie in another folder than the new ones.
+            seal = checkpoint_at(resumed_from).seal if resumed_from else None
+            sequence = known.last_sequence if known else seal.sequence if seal else 0
+            known = self._output_dir = coordinator.agree(
+                lambda: OutputDir(run.directory, run_id, writes=run.writes, last_sequence=sequence)
+            )
+        return known
+
+    def _open(self, run: RunContext, *, guarded: bool) -> CheckpointTransaction:
+        with contextlib.ExitStack() as stack:
+            coordinator = stack.enter_context(run.coordinate("checkpoint"))
+            output_dir = self._output_dir_of(run, coordinator)
+            self._until_sealed = stack.pop_all()
+        self.checkpoint = CheckpointTransaction(run, coordinator, output_dir, guarded=guarded)
+        self._abandoned_step = None
+        return self.checkpoint
+
+    def _seal(self, checkpoint: CheckpointTransaction) -> None:
+        checkpoint.seal()
+        if checkpoint.state is State.SEALED and checkpoint.guarded and checkpoint.run.pushes_checkpoints:
+            checkpoint.coordinator.agree(checkpoint.push)
+        self._close_checkpoint()
+
+    @contextlib.contextmanager
+    def _abandoning_on_error(self, checkpoint: CheckpointTransaction) -> Iterator[None]:
+        """Raises on every rank, unless the user asked to train on and all ranks know of the failure."""
+        run, coordinator = checkpoint.run, checkpoint.coordinator
+        try:
+            yield
+        except Exception as cause:
+            trains_on = run.options.on_checkpoint_failure == "continue"
+            # Without a backend's collectives, the peers come as soon as their disks let them.
+            will_come = trains_on and run.backend.saves_without_collectives
+            error = coordinator.report(cause, run.timeout if will_come else _PATIENCE_SECONDS)
+            try:
+                checkpoint.abandon(error)
+            finally:
+                self._close_checkpoint()
+            if coordinator.broken or not trains_on:
+                raise error from (cause.__cause__ if error is cause else cause)
+            if coordinator.leads:
+                is_set_aside = checkpoint.state is State.SET_ASIDE
+                outcome = "failed and was set aside" if is_set_aside else "met a failure and stays in place"
+                step = run.state.global_step
+                logger.error("The checkpoint of step %d %s. Training goes on.\n%s", step, outcome, error)
+        except BaseException as interruption:
+            self._close_checkpoint(interruption)
+            raise
+
+    def _close_checkpoint(self, exception: BaseException | None = None) -> None:
+        """Notes how the open checkpoint ended. Ranks that wait for this one are told of `exception`."""
+        checkpoint, self.checkpoint = self.checkpoint, None
+        if checkpoint is None:
+            return
+        run, state = checkpoint.run, checkpoint.run.state
+        if checkpoint.state is State.SEALED:
+            self._sealed_step = state.global_step
+            proofs = ((folder, p) for folder, proofs in checkpoint.proofs.items() for p in proofs.values())
+            self.progress.after_save(run, {(folder, p.adapter): p.record for folder, p in proofs})
+            self._remember_best(run)
+        elif checkpoint.state in (State.SET_ASIDE, State.ANOTHER_JOBS):
+            self._abandoned_step = state.global_step
+            is_best = getattr(state, "best_global_step", None) == state.global_step
+            if is_best or Path(state.best_model_checkpoint or "").name == checkpoint.folder.name:
+                vars(state).update(self._best)
+        self._until_sealed.__exit__(type(exception) if exception else None, exception, None)
+
+    def _remember_best(self, run: RunContext) -> None:
+        self._best = {name: getattr(run.state, name) for name in _BEST_FIELDS if hasattr(run.state, name)}
+
+    def _stopped_for_sigterm(self, run: RunContext) -> bool:
+        """A script that trains on after SIGTERM, and later stops without a checkpoint, had another reason."""
+        step = run.state.global_step
+        if self.sigterm_step is None or step >= run.state.max_steps:
+            return False
+        return step <= self.sigterm_step + 1 or self.is_sealed(step)
+
+
+@contextlib.contextmanager
+def _on_sigterm(note: Callable[[], object]) -> Iterator[None]:
+    """Calls `note` ahead of the handler in place. Without one, the signal ends the process as ever."""
+    theirs = signal.getsignal(signal.SIGTERM)
+    if not callable(theirs) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def ours(number: int, frame: FrameType | None) -> None:
+        note()
+        theirs(number, frame)
+
+    signal.signal(signal.SIGTERM, ours)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is ours:
+            signal.signal(signal.SIGTERM, theirs)

@@ -1,0 +1,381 @@
+"""One checkpoint's folder, from its mark to its seal. `CheckpointManager` calls these steps in order.
+
+Where rank 0 alone writes, its work on the disk is the verdict of a round that the ranks hold anyway, so
+that `begin`, `release` and `seal` take one round each.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hf_safe_save.adapter.snapshot import require_sound, take_snapshot
+from hf_safe_save.adapter.view import ModelView
+from hf_safe_save.checkpointing import portability, retention
+from hf_safe_save.checkpointing.confirm import Confirmation, Proofs, adapter_home
+from hf_safe_save.checkpointing.context import RunContext, Target
+from hf_safe_save.checkpointing.output_dir import OutputDir
+from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.errors import SafeSaveError
+from hf_safe_save.findings import Code
+from hf_safe_save.formats.checkpoints import checkpoint_at
+from hf_safe_save.formats.safetensors import weights_in
+from hf_safe_save.formats.seal import COMPLETE, SAVED, WRITING, Seal, SealedAdapter, write_seal
+from hf_safe_save.formats.tensors import adapter_digest
+from hf_safe_save.storage import atomic, names
+from hf_safe_save.storage.hashing import Hashed, hash_share, sync_and_hash, sync_files
+from hf_safe_save.verification.resume_files import SavedFiles
+from hf_safe_save.verification.status import status_of
+
+
+class State(enum.IntEnum):
+    """How far a checkpoint has come. It only moves forward, and may skip states."""
+
+    # Every rank has come to the save.
+    OPEN = enum.auto()
+    # It has its place in the order of the run's checkpoints.
+    NUMBERED = enum.auto()
+    # Its seal says "writing", so nothing takes the folder for a checkpoint. The loop writes its files.
+    MARKED = enum.auto()
+    # Its seal says "saved": it is complete for other callbacks, which may copy or change it.
+    RELEASED = enum.auto()
+    # Its seal says "complete". Only now are older checkpoints deleted, and this one pushed.
+    SEALED = enum.auto()
+    # The rest are endings in place of SEALED. Other code moved or deleted the folder, as an uploader does.
+    TAKEN_AWAY = enum.auto()
+    # It failed, and was moved to where nothing takes it for a checkpoint.
+    SET_ASIDE = enum.auto()
+    # It failed after an unguarded loop had deleted the older ones, so it stays as it is.
+    LEFT_UNSEALED = enum.auto()
+    # It failed, and another job has written into the folder, which stays as it is.
+    ANOTHER_JOBS = enum.auto()
+
+
+class _Plan(NamedTuple):
+    """What the ranks agree on when a checkpoint begins."""
+
+    sequence: int = 0
+    # True if ranks other than rank 0 write, as with `save_on_each_node`.
+    others_write: bool = False
+    marks_now: bool = False
+
+
+class CheckpointTransaction:
+    """All ranks call every public method, but for `seal_before_exit`.
+
+    A checkpoint is `guarded` if it began before the loop wrote anything. Otherwise the loop has already
+    written it, pushed it and deleted older ones, and it can only be confirmed and sealed.
+    """
+
+    def __init__(
+        self, run: RunContext, coordinator: Coordinator, output_dir: OutputDir, *, guarded: bool
+    ) -> None:
+        self.run, self.coordinator, self.guarded = run, coordinator, guarded
+        self.folder, self.state = run.checkpoint_folder, State.OPEN
+        # By target, the adapters that were written and proven. Any other is compared with the live model.
+        self.proofs: dict[str, Proofs] = {}
+        # The loop's save may replace these three steps.
+        self.confirm_extras: Callable[[], object] = lambda: None
+        self.retire_older: Callable[[], object] = lambda: retention.delete_expired(run, output_dir)
+        self.push: Callable[[], object] = lambda: None
+        self._output_dir, self._plan = output_dir, _Plan()
+        # On writers, what any rank has hashed so far.
+        self._hashed: dict[str, Hashed] = {}
+
+    def begin(self, *, marks_new_folder: bool = True) -> None:
+        """Numbers and marks it. Unless `marks_new_folder`, a folder that is not there is left for `mark`."""
+        run, coordinator = self.run, self.coordinator
+        views: list[ModelView] = []
+
+        def arrive() -> dict[str, Any]:
+            views.extend(run.view(target) for target in run.targets if self.guarded and coordinator.size > 1)
+            return {
+                "sequence": self._output_dir.last_sequence,
+                "writes": run.writes,
+                "marks": self.guarded and (marks_new_folder or self.folder.exists()),
+                "sharded": [view.is_sharded(view.plan.adapters) for view in views],
+            }
+
+        def lead(arrivals: list[dict[str, Any]]) -> tuple[_Plan, list[bool]]:
+            plan = _Plan(
+                max(arrival["sequence"] for arrival in arrivals) + 1,
+                any(arrival["writes"] for arrival in arrivals[1:]),
+                any(arrival["marks"] for arrival in arrivals),
+            )
+            self._adopt(plan)
+            if plan.marks_now and run.writes:
+                self._write_mark()
+            return plan, [any(flags) for flags in zip(*(a["sharded"] for a in arrivals), strict=False)]
+
+        plan, sharded = coordinator.decide(arrive, lead)
+        self._adopt(_Plan(*plan))
+        self.state = State.MARKED if self._plan.marks_now else State.NUMBERED
+        if self._plan.marks_now and self._plan.others_write:
+            coordinator.agree(lambda: self._write_mark() if run.writes and not coordinator.leads else None)
+        for view, is_sharded in zip(views, sharded, strict=False):
+            if not is_sharded:
+                self._compare_replicas(view)
+
+    def mark(self) -> None:
+        """Marks the folder as unfinished, if `begin` has not."""
+        if self.state is State.NUMBERED:
+            self.state = State.MARKED
+            self.coordinator.in_turn(self.run.writes, self._write_mark)
+
+    def release(self) -> None:
+        """Makes the folder complete, before other code that may copy it runs."""
+        self._advance(State.RELEASED)
+
+    def seal(self) -> None:
+        """Confirms the adapters, syncs, hashes and seals, and then deletes older checkpoints."""
+        if self.state is State.OPEN:
+            self.begin()
+        self._advance(State.SEALED)
+        if self.state is not State.SEALED:
+            self.coordinator.in_turn(self.run.writes, lambda: retention.give_up_room(self.folder))
+            self.state = State.TAKEN_AWAY
+
+    def seal_before_exit(self) -> None:
+        """For a callback that ends the program from `on_save`, as time limits do. Waits for no rank."""
+        seal = checkpoint_at(self.folder).seal if self.run.writes and self._is_ours() else None
+        with contextlib.suppress(OSError, SafeSaveError):
+            if seal and seal.state == SAVED:
+                # What callbacks have rewritten is hashed again for the seal. The rest need not be read.
+                files = SavedFiles(self.folder, seal, dict.fromkeys(seal.files, True))
+                if status_of(self.folder, files).resumable:
+                    self._write_seal(State.SEALED, seal.adapters)
+
+    def abandon(self, error: SafeSaveError) -> None:
+        """Sets the folder aside after `error`, unless it is sealed, another job's, or the last one left."""
+        codes = {finding.code for finding in error.findings}
+        is_anothers = Code.FOLDER_IN_USE in codes
+
+        def look() -> tuple[State, bool]:
+            return self.state, is_anothers or self._output_dir.is_anothers(self.folder)
+
+        if not self.coordinator.broken:
+            # Rank 0 may have sealed it, and then failed to delete older ones.
+            with contextlib.suppress(SafeSaveError):
+                state, is_anothers = self.coordinator.from_leader(look)
+                self.state = State(state)
+        if self.state is State.SEALED:
+            return
+        if is_anothers:
+            self.state = State.ANOTHER_JOBS
+        elif self.guarded or codes & {Code.NOT_FINITE, Code.REPLICAS_DIFFER}:
+            self._set_aside()
+            self.state = State.SET_ASIDE
+        else:
+            self.state = State.LEFT_UNSEALED
+
+    def _adopt(self, plan: _Plan) -> None:
+        self._plan, self._output_dir.last_sequence = plan, plan.sequence
+
+    @functools.cached_property
+    def _mark(self) -> Seal:
+        """The seal of the unfinished checkpoint. Only writers ask, once it is numbered."""
+        run, step = self.run, self.run.state.global_step
+        return Seal(
+            WRITING,
+            step,
+            self._output_dir.run_id,
+            self._plan.sequence,
+            run.world_size,
+            run.backend.name,
+            library_versions(),
+            outdates=self._output_dir.outdated_by(step),
+            ordered_by=run.backend.ordered_by,
+        )
+
+    def _write_mark(self) -> None:
+        self._output_dir.require_free(self.folder)
+        # Another node's writer finds it done, if they share the folder.
+        if not self._bears_our_seal():
+            retention.make_room(self.folder)
+            write_seal(self.folder, self._mark)
+
+    def _compare_replicas(self, view: ModelView) -> None:
+        """An unsharded adapter is saved by the writer alone, which cannot see that ranks have drifted."""
+        coordinator, adapters = self.coordinator, list(view.plan.adapters)
+        if take_snapshot(coordinator, view, adapters, writes=False).drifted:
+            snapshot = take_snapshot(coordinator, view, adapters, self.run.writes)
+            require_sound(coordinator, snapshot, self.run.failed_folder)
+            for finding in snapshot.warnings():
+                view.history.warn_once(finding)
+
+    def _advance(self, goal: State) -> None:
+        """Brings it to RELEASED or SEALED. It stays where it is if the folder was taken away."""
+        run, coordinator = self.run, self.coordinator
+        if self.state < State.RELEASED and (run.options.portable or not self.guarded):
+            if coordinator.from_leader(self._was_taken_away):
+                return
+            portability.add_to_checkpoint(
+                run, coordinator, self.folder, self._output_dir.run_id, guarded=self.guarded
+            )
+
+        def lead(shares: list[dict[str, Any]]) -> tuple[bool, bool, dict[str, Hashed]]:
+            self._learn_hashes(*shares)
+            is_there = not self._was_taken_away()
+            is_done = is_there and self._advance_alone(goal)
+            return is_there, is_done, self._hashed if self._plan.others_write else {}
+
+        is_there, is_done, hashed = coordinator.decide(self._hash_own_files, lead)
+        self._learn_hashes(hashed)
+        if is_done:
+            self.state = goal
+        elif is_there:
+            self._advance_together(goal)
+        # Small files may be rewritten within one tick of the file system's clock, and are cheap to read.
+        self._hashed = {name: file for name, file in self._hashed.items() if file.is_large}
+
+    def _advance_alone(self, goal: State) -> bool:
+        """The usual case, on rank 0. False unless it is the only writer and finds the adapters it wrote."""
+        if self._plan.others_write or not self.run.writes:
+            return False
+        confirmations = {target.folder: self._confirmation(target) for target in self.run.targets}
+        if any(confirmation.needs_live_model for confirmation in confirmations.values()):
+            return False
+        self.proofs.update({folder: confirmation.accept() for folder, confirmation in confirmations.items()})
+        self._write_seal(goal, self._add_files())
+        self.state = goal
+        self._retire()
+        return True
+
+    def _advance_together(self, goal: State) -> None:
+        """An adapter must be gathered again, or several nodes write."""
+        run, coordinator = self.run, self.coordinator
+        for target in run.targets:
+            self._confirm_together(target)
+        # Writers may share a folder, so none hashes until all have added their files.
+        adapters = coordinator.agree(lambda: self._add_files() if run.writes else ())
+        coordinator.agree(lambda: self._write_seal(goal, adapters) if run.writes else None)
+        self.state = goal
+        if goal is State.SEALED:
+            coordinator.in_turn(run.writes, self._retire)
+
+    def _was_taken_away(self) -> bool:
+        """True if the folder is gone or empty, as after a callback uploaded and deleted it."""
+        self._require_own()
+        # Unguarded, nothing was marked, and the adapter is saved whatever the loop left.
+        return self.guarded and retention.is_vacant(self.folder)
+
+    def _hash_own_files(self) -> dict[str, Hashed]:
+        """The files named after this rank. A writer hashes the rest while it waits for the disk."""
+        run, coordinator = self.run, self.coordinator
+        if coordinator.leads and not self._plan.others_write:
+            return {}
+        if run.leads_node and not run.writes:
+            sync_files(self.folder)
+        own = hash_share(self.folder, coordinator.rank, coordinator.size, self._hashed)
+        self._hashed.update(own)
+        return own
+
+    def _learn_hashes(self, *shares: dict[str, Any]) -> None:
+        if self.run.writes:
+            self._hashed.update({name: Hashed(*file) for share in shares for name, file in share.items()})
+
+    def _confirmation(self, target: Target) -> Confirmation:
+        home, known = adapter_home(self.folder) / target.folder, self.proofs.get(target.folder, {})
+        return Confirmation(self.run, target, home, known, keep_sound=self.guarded)
+
+    def _confirm_together(self, target: Target) -> None:
+        confirmation = functools.cache(lambda: self._confirmation(target))
+        if self.coordinator.decide(lambda: confirmation().needs_live_model, any):
+            self.proofs[target.folder] = confirmation().against_live_model(self.coordinator)
+        else:
+            self.proofs[target.folder] = confirmation().accept()
+
+    def _add_files(self) -> tuple[SealedAdapter, ...]:
+        """Adds what the loop left out, and the copies that `subdir` asks for. Gives all the adapters."""
+        run, adapters = self.run, []
+        self.confirm_extras()
+        if not self.guarded and not (self.folder / names.TRAINING_ARGUMENTS).exists():
+            run.save_companions(self.folder)
+        for target in run.targets:
+            home = adapter_home(self.folder) / target.folder
+            for path, proof in self.proofs[target.folder].items():
+                live_digest = adapter_digest(proof.record.tensors)
+                relative = path.relative_to(self.folder).as_posix()
+                adapters.append(SealedAdapter(proof.adapter, relative, proof.digest, live_digest))
+                if run.options.subdir is not None and path.is_relative_to(home):
+                    copy = Path(run.options.subdir, target.folder, path.relative_to(home))
+                    copy_adapter(path, self.folder / copy)
+                    adapters.append(dataclasses.replace(adapters[-1], folder=copy.as_posix(), copy=True))
+            if run.options.subdir is not None:
+                second_home = self.folder / run.options.subdir / target.folder
+                _copy_present(home, second_home, [names.MODEL_CARD])
+                run.save_companions(second_home)
+        return tuple(adapters)
+
+    def _write_seal(self, goal: State, adapters: tuple[SealedAdapter, ...]) -> None:
+        self._hashed = sync_and_hash(self.folder, self._hashed)
+        self._require_own()
+        seal = dataclasses.replace(
+            self._mark,
+            state=COMPLETE if goal is State.SEALED else SAVED,
+            adapters=adapters,
+            files={name: file.size for name, file in self._hashed.items()},
+            digests={name: file.digest for name, file in self._hashed.items()},
+        )
+        write_seal(self.folder, seal)
+        if goal is State.SEALED:
+            atomic.sync_path(self.folder.parent)
+
+    def _retire(self) -> None:
+        if self.guarded and self.state is State.SEALED:
+            retention.settle_replaced(self.folder.parent)
+            self.retire_older()
+
+    def _set_aside(self) -> None:
+        def move() -> None:
+            # Before it was marked, the folder may still be the last good checkpoint of that name.
+            if not self.guarded or not checkpoint_at(self.folder).finished or self._is_ours():
+                retention.set_aside(self.folder, self.run.state.global_step)
+
+        # The first error is the one to report.
+        with contextlib.suppress(OSError, SafeSaveError):
+            if not self.coordinator.broken:
+                self.coordinator.in_turn(self.run.leads_node, move)
+            elif self.run.writes:
+                move()
+
+    def _require_own(self) -> None:
+        if self.run.writes:
+            self._output_dir.require_own(self.folder, self._mark, was_marked=self.state >= State.MARKED)
+
+    def _is_ours(self) -> bool:
+        was_absent = self.guarded and self.state > State.OPEN and not self._plan.marks_now
+        return was_absent or self._bears_our_seal()
+
+    def _bears_our_seal(self) -> bool:
+        found = checkpoint_at(self.folder).seal
+        own = self._output_dir.run_id, self._plan.sequence
+        return found is not None and (found.run_id, found.sequence) == own
+
+
+def copy_adapter(source: Path, target: Path) -> None:
+    """Copies an adapter's config and weights to another folder, unless they are there already."""
+    weights = weights_in(source)
+    assert weights is not None
+    _copy_present(source, target, [names.CONFIG, names.INITIAL_WEIGHTS, weights.name])
+
+
+def _copy_present(source: Path, target: Path, files: list[str]) -> None:
+    for name in files:
+        old, new = source / name, target / name
+        if old.is_file() and not (new.is_file() and atomic.file_digest(old) == atomic.file_digest(new)):
+            atomic.copy_file(old, new)
+
+
+@functools.cache
+def library_versions() -> dict[str, str]:
+    """For the seal: those of the libraries that this process has imported."""
+    libraries = ("hf_safe_save", "torch", "transformers", "peft", "accelerate", "deepspeed", "safetensors")
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in libraries}
+    return {name: str(version) for name, version in versions.items() if version}

@@ -1,0 +1,250 @@
+"""Translates a Trainer, or any loop that drives its callbacks, into what checkpointing needs to know."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers import PreTrainedModel, Trainer
+from transformers.trainer_utils import has_length
+
+from hf_safe_save.adapter.peft_root import PeftRoot, find_roots, unwrap
+from hf_safe_save.backends import Backend, Setup, find_backend
+from hf_safe_save.checkpointing.context import Options, RunContext, Target
+from hf_safe_save.checkpointing.manager import CheckpointManager
+from hf_safe_save.checkpointing.transaction import CheckpointTransaction
+from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.errors import SafeSaveError
+from hf_safe_save.findings import Code, warning
+from hf_safe_save.integrations.transformers import companions
+from hf_safe_save.integrations.transformers.patching import overrides
+from hf_safe_save.log import SeenWarnings
+
+
+class Framework:
+    """What a framework's Trainers need beyond the guard. By itself, this class stands for any other Trainer.
+
+    To add a framework, subclass it in a new file and list it in `integrations.callback.FRAMEWORKS`. Tell its
+    Trainers by `patching.derives_from`, so that it is never imported for users who do not have it.
+    """
+
+    def matches(self, trainer: Any) -> bool:
+        return False
+
+    def saved_roots(self, trainer: Any, roots: list[PeftRoot]) -> list[PeftRoot]:
+        """Of the models with adapters inside `trainer.model`, those that it saves."""
+        return roots
+
+    def accounts_for_wrapper(self, run: TrainerRun) -> bool:
+        """Whether what trains outside the PEFT model is saved, or left out on purpose."""
+        return False
+
+    def guard(self, run: TrainerRun) -> None:
+        """Called on every rank just before the guard is installed, perhaps more than once."""
+
+
+@dataclass
+class TrainerSave:
+    """One call of the Trainer's `_save_checkpoint`, or of what replaces it, while it runs."""
+
+    checkpoint: CheckpointTransaction
+    is_model_saved: bool = False
+    # What went wrong inside a function of the script's that is still running.
+    failure: SafeSaveError | None = None
+
+
+@dataclass
+class RunMemory:
+    """What lasts from one of a Trainer's events to the next. Between saves it does not hold the model."""
+
+    manager: CheckpointManager = field(default_factory=CheckpointManager)
+    warned: SeenWarnings = field(default_factory=SeenWarnings)
+    backend: Backend | None = None
+    saving: TrainerSave | None = None
+
+    def restart(self) -> None:
+        """For each `train()`. What the user was warned of is not said again."""
+        self.manager.close()
+        self.manager, self.backend = CheckpointManager(), None
+
+
+@dataclass(frozen=True)
+class TrainerRun(RunContext):
+    # None in a loop that is no Trainer.
+    trainer: Any
+    args: Any
+    memory: RunMemory
+    framework: Framework
+
+    @classmethod
+    def of(
+        cls,
+        options: Options,
+        frameworks: Sequence[Framework],
+        memory: RunMemory,
+        *,
+        trainer: Any,
+        args: Any,
+        state: Any,
+        model: Any,
+        processing_class: Any,
+    ) -> TrainerRun:
+        framework = next((framework for framework in frameworks if framework.matches(trainer)), Framework())
+        roots = framework.saved_roots(trainer, find_roots(model) if isinstance(model, nn.Module) else [])
+        if len(roots) > 1:
+            roots = [root for root in roots if any(p.requires_grad for p in root.model.parameters())] or roots
+        is_guarded = options.guard_trainer and trainer is not None
+        return cls(
+            options=options,
+            model=model,
+            targets=[Target(root, root.path if len(roots) > 1 else ".") for root in roots],
+            processing_class=processing_class,
+            state=state,
+            warned=memory.warned,
+            world_size=args.world_size,
+            writes=bool(args.should_save),
+            leads_node=bool(args.should_save) or args.local_process_index == 0,
+            collective_timeout=getattr(args, "ddp_timeout", 0),
+            save_total_limit=getattr(args, "save_total_limit", None),
+            pickles=not getattr(args, "save_safetensors", True),
+            pushes_checkpoints=getattr(args, "push_to_hub", False),
+            loads_best=getattr(args, "load_best_model_at_end", False),
+            has_own_best_loading=is_guarded and overrides(trainer, "_load_best_model"),
+            trainer=trainer,
+            args=args,
+            memory=memory,
+            framework=framework,
+        )
+
+    @property
+    def manager(self) -> CheckpointManager:
+        return self.memory.manager
+
+    @property
+    def checkpoint_awaiting_model(self) -> CheckpointTransaction | None:
+        """The checkpoint that the Trainer is writing, until its `save_model` for it has returned."""
+        saving = self.memory.saving
+        return saving.checkpoint if saving and not saving.is_model_saved else None
+
+    @functools.cached_property
+    def directory(self) -> Path:
+        """output_dir, or a trial's folder in a hyperparameter search."""
+        if hasattr(self.trainer, "hp_search_backend") and hasattr(self.trainer, "_get_output_dir"):
+            return Path(self.trainer._get_output_dir(trial=getattr(self.trainer, "_trial", None)))
+        return Path(self.args.output_dir)
+
+    @property
+    def backend(self) -> Backend:
+        if self.memory.backend is None:
+            state = getattr(getattr(self.trainer, "accelerator", None), "state", None)
+            deepspeed = getattr(state, "deepspeed_plugin", None) or getattr(
+                self.args, "deepspeed_plugin", None
+            )
+            setup = Setup(
+                self.world_size,
+                None if deepspeed is None else deepspeed.deepspeed_config,
+                getattr(state, "fsdp_plugin", None),
+                bool(self.args.bf16),
+                self.args.device.type,
+            )
+            self.memory.backend = find_backend(self.model, setup)
+        return self.memory.backend
+
+    @property
+    def batches_per_epoch(self) -> int | None:
+        """On this rank, once training has begun. None for data of unknown length."""
+        loader = getattr(getattr(self.trainer, "callback_handler", None), "train_dataloader", None)
+        return len(loader) if loader is not None and has_length(loader) else None
+
+    @property
+    def drift_cause(self) -> str | None:
+        """4.46 steps by its count of batches in the run, and averages gradients by its count in the epoch."""
+        if not (transformers.__version__.startswith("4.46.") and self.backend.name == "ddp"):
+            return None
+        batches, accumulated = self.batches_per_epoch, self.args.gradient_accumulation_steps
+        if accumulated == 1 or (batches is not None and batches % accumulated == 0):
+            return None
+        return (
+            "Each rank is training its own copy: after an epoch whose batches gradient_accumulation_steps "
+            "does not divide, transformers 4.46 steps on gradients that it has not averaged. Upgrade "
+            "transformers."
+        )
+
+    def save_companions(self, folder: Path) -> None:
+        companions.save_companions(self, self.trainer, self.args, folder)
+
+    def has_extras(self) -> bool:
+        return self.trainer is not None and companions.has_extras(self, self.trainer)
+
+    def save_extras(self, coordinator: Coordinator, folder: Path) -> bool:
+        return companions.save_extras(self, self.trainer, coordinator, folder)
+
+    def warn_of_unsaved_parameters(self, optimizer: Any) -> None:
+        """When training begins. A head beside the PEFT model may train and be in no file."""
+        if self.framework.accounts_for_wrapper(self):
+            return
+        inside = {id(p) for target in self.targets for p in target.root.model.parameters()}
+        outer = unwrap(self.model)
+        trained = [name for name, p in outer.named_parameters() if p.requires_grad and id(p) not in inside]
+        saves_own_way = (
+            isinstance(outer, PreTrainedModel)
+            and type(outer).save_pretrained is not PreTrainedModel.save_pretrained
+        )
+        is_state_saved = trained and not saves_own_way and self.backend.saves_full_state_dict
+        saved = set(outer.state_dict()) if is_state_saved else set()
+        unsaved = [name for name in trained if name not in saved]
+        if self.backend.steps_model_parameters:
+            known = {id(p) for p in self.model.parameters()}
+            unsaved += [
+                f"a parameter of shape {list(p.shape)} in the optimizer"
+                for group in getattr(optimizer, "param_groups", ())
+                for p in group["params"]
+                if p.requires_grad and id(p) not in known
+            ]
+        if unsaved:
+            message = (
+                f"{len(unsaved)} trained parameters lie outside the PEFT model, and the Trainer does not "
+                "save them. Save them yourself, or move them into the base model and list them in "
+                "modules_to_save."
+            )
+            self.warn_once(warning(Code.TRAINED_NOT_SAVED, message, tensors=unsaved))
+
+
+def running_frames() -> Iterator[FrameType]:
+    """The stack, innermost first. Callbacks are not given the Trainer, so it is found among their callers."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def calling_trainers() -> Iterator[tuple[Any, FrameType]]:
+    """Innermost first, once for each of a Trainer's running methods."""
+    for frame in running_frames():
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainer):
+            yield frame.f_locals["self"], frame
+
+
+def trainer_of(callback: object, args: object) -> Any | None:
+    """The Trainer with these arguments that is calling `callback`."""
+    for trainer, _ in calling_trainers():
+        callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
+        if getattr(trainer, "args", None) is args and any(callback is other for other in callbacks):
+            return trainer
+    return None
+
+
+def resumed_from(run: TrainerRun) -> Path | None:
+    """The checkpoint that the Trainer's running `train()` has loaded."""
+    for caller, frame in calling_trainers() if run.state.global_step > 0 else ():
+        path = frame.f_locals.get("resume_from_checkpoint")
+        if caller is run.trainer and isinstance(path, (str, Path)):
+            return Path(path)
+    return None
