@@ -15,7 +15,7 @@ from hf_safe_save.adapter.plan import AdapterPlan
 from hf_safe_save.adapter.stored_base import TORCH_TYPES
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import base_record, caveats_of
-from hf_safe_save.checks.against_live import compare
+from hf_safe_save.checks.proof import compare
 from hf_safe_save.distributed import host_memory
 from hf_safe_save.distributed.host_memory import Bytes
 from hf_safe_save.errors import failure

@@ -12,7 +12,7 @@ import torch
 from hf_safe_save.adapter.shadow_model import config_text
 from hf_safe_save.adapter.state import AdapterState, value_from
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.checks.against_live import compare
+from hf_safe_save.checks.proof import compare
 from hf_safe_save.distributed.host_memory import describe
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code

@@ -18,7 +18,7 @@ from hf_safe_save.adapter.warnings import tokenizer_warnings
 from hf_safe_save.adapter.write import describe_file, write_adapters
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checks.adapter_config import reordered_fields
-from hf_safe_save.checks.against_live import compare
+from hf_safe_save.checks.proof import compare
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, errors_in, warning

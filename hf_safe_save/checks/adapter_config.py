@@ -1,4 +1,8 @@
-"""What adapter_config.json says about the tensors, whatever types its fields turn out to have."""
+"""What adapter_config.json says about the tensors, what is wrong with it, and whether two configs agree.
+
+A config may have been edited by hand, so no field is trusted to have its usual type. In `rank_pattern` and
+its like the first match wins, while dicts compare equal in any order: compare configs with `same_arithmetic`.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +35,8 @@ _TASKS = ("CAUSAL_LM", "FEATURE_EXTRACTION", "QUESTION_ANS", "SEQ_2_SEQ_LM", "SE
 
 @dataclass
 class AdapterConfig:
+    """The fields of adapter_config.json, and PEFT's rules for which modules they select."""
+
     fields: dict[str, Any] = field(default_factory=dict)
     _seconds_matching: float = 0
     _entries: dict[str, tuple[dict[str, int], list[str]]] = field(default_factory=dict)
@@ -207,8 +213,6 @@ def check_alpha(config: AdapterConfig, file: object) -> list[Finding]:
     return []
 
 
-# MERGED: The order of `rank_pattern`, `alpha_pattern` and their like, in which the first match wins.
-# MERGED: Python's dicts compare equal in any order, so whoever compares two configs has to ask here too.
 def reordered_fields(first: Mapping[str, Any], second: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
     """The patterns that two configs have in different orders, so that some layer gets another value.
 

@@ -17,6 +17,8 @@ _WRONG_BASE = "Likely cause: the adapter was trained on another model."
 
 @dataclass(frozen=True)
 class BaseModel:
+    """The names and shapes of a base model, without its weights."""
+
     name: str
     modules: frozenset[str]
     shapes: Mapping[str, Shape]
@@ -43,8 +45,8 @@ def check_against_base(subject: Subject, base: BaseModel, tokens: int) -> Iterat
     """`tokens` is the size of the tokenizer beside the adapter, or 0."""
     config, file = subject.config, subject.file
     copies = methods.inner_copies(subject.others)
-    whole = {
-        key: _whole_name(copies.get(key, key)) for key in subject.others if key.startswith("base_model.")
+    others = {
+        key: _name_in_base(copies.get(key, key)) for key in subject.others if key.startswith("base_model.")
     }
     # A replicated layer has no counterpart in the base.
     has_own_layout = config.fields.get("layer_replication") or config.method in ("SHADOW", "XLORA")
@@ -59,16 +61,16 @@ def check_against_base(subject: Subject, base: BaseModel, tokens: int) -> Iterat
             yield error(Code.BASE_LACKS_MODULE, message, file=file, tensors=unknown)
     elif not has_own_layout:
         yield from _check_complete(subject, base)
-        yield from _check_biases(subject, base, set(whole.values()))
+        yield from _check_biases(subject, base, set(others.values()))
         if stray := [
-            key for key, name in whole.items() if name not in base.shapes and ".token_adapter." not in name
+            key for key, name in others.items() if name not in base.shapes and ".token_adapter." not in name
         ]:
             message = f"{len(stray)} saved tensors are not in {base.name}, so PEFT will skip them."
             yield warning(Code.BASE_LACKS_MODULE, message, file=file, tensors=stray)
 
     wrong: dict[str, str] = {}
     rows: dict[str, tuple[int, int]] = {}
-    for key, found, expected, vocabulary_axis in _comparisons(subject, base, whole):
+    for key, found, expected, vocabulary_axis in _comparisons(subject, base, others):
         if found == expected or found == (0,):
             continue
         differing = [
@@ -95,7 +97,7 @@ def check_against_base(subject: Subject, base: BaseModel, tokens: int) -> Iterat
         yield report(Code.BASE_VOCABULARY, message, file=file, tensors=rows)
 
 
-def _whole_name(key: str) -> str:
+def _name_in_base(key: str) -> str:
     return methods.in_base(key).replace(".base_layer.", ".")
 
 
@@ -117,7 +119,7 @@ def _check_complete(subject: Subject, base: BaseModel) -> Iterator[Finding]:
         own = (name for name in base.adapter_shapes if methods.split(name, config.prefix))
         built = {methods.in_base(name.rpartition(f".{config.prefix}")[0]) for name in own}
         missing += sorted((built & base.modules) - adapted)
-    saved = {_whole_name(key) for key in subject.others}
+    saved = {_name_in_base(key) for key in subject.others}
     is_tied = config.fields.get("ensure_weight_tying")
     for listed in config.names("modules_to_save"):
         owners = [f"{module}." for module in base.modules if f".{module}".endswith(f".{listed}")]
@@ -135,7 +137,7 @@ def _check_complete(subject: Subject, base: BaseModel) -> Iterator[Finding]:
 
 
 def _check_biases(subject: Subject, base: BaseModel, saved: set[str]) -> Iterator[Finding]:
-    """`saved` has the base's names of the whole tensors in the file."""
+    """`saved` has the base's names of the file's tensors that are not the method's own."""
     setting = subject.config.text("bias") or ""
     biases = {name for name in base.shapes if name.endswith(".bias")}
     trained = biases & {f"{module}.bias" for module in adapted_modules(subject)}
@@ -159,10 +161,10 @@ def _check_biases(subject: Subject, base: BaseModel, saved: set[str]) -> Iterato
 
 
 def _comparisons(
-    subject: Subject, base: BaseModel, whole: Mapping[str, str]
+    subject: Subject, base: BaseModel, others: Mapping[str, str]
 ) -> Iterator[tuple[str, Shape, Shape, int | None]]:
     """Each tensor's key, its shape, the shape that the base calls for, and its axis of tokens if any."""
-    for key, name in whole.items():
+    for key, name in others.items():
         found, expected = subject.tensors[key].info.shape, base.shapes.get(name)
         if expected is not None:
             # The number of labels is for the adapter's user to choose.
@@ -170,7 +172,7 @@ def _comparisons(
                 expected = found[:1] + expected[1:]
             yield key, found, expected, 0 if name.rpartition(".")[0] in base.embeddings else None
     for key, expected in base.adapter_shapes.items():
-        if key in subject.tensors and key not in whole:
+        if key in subject.tensors and key not in others:
             yield key, subject.tensors[key].info.shape, expected, None
     width = subject.config.number("token_dim")
     if subject.config.method in ("PROMPT_TUNING", "P_TUNING") and width and base.hidden_size:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from hf_safe_save.checks import methods
@@ -70,8 +71,8 @@ def parse_key(
     return Key(name, tuple(faults), adapter, None if is_placed else ".".join(owners))
 
 
-def check_keys(subject: Subject) -> tuple[list[Finding], dict[str, str]]:
-    """The findings, and the right name for each key."""
+def with_right_keys(subject: Subject) -> tuple[Subject, list[Finding]]:
+    """The subject under the keys that PEFT looks for, and what was wrong with its own."""
     config, file = subject.config, subject.file
     keys, foreign = _parse_all(subject.tensors, config, subject.hint)
     findings = []
@@ -95,7 +96,12 @@ def check_keys(subject: Subject) -> tuple[list[Finding], dict[str, str]]:
             "trained, load them yourself."
         )
         findings.append(warning(Code.TENSORS_UNEXPECTED, message, file=file, tensors=foreign))
-    return findings, {key: parsed.name for key, parsed in keys.items()}
+    renamed = {}
+    for key, parsed in keys.items():
+        tensor = subject.tensors[key]
+        if parsed.name not in renamed or parsed.name == key:
+            renamed[parsed.name] = tensor._replace(info=tensor.info._replace(name=parsed.name))
+    return replace(subject, tensors=renamed), findings
 
 
 def check_wrapped_twice(keys: Iterable[str], file: object) -> Iterator[Finding]:

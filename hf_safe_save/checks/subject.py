@@ -1,15 +1,18 @@
-"""Everything that the rules may look at."""
+"""What a check is, and everything that it may look at."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.adapter_config import AdapterConfig
+from hf_safe_save.findings import Finding
+from hf_safe_save.formats.digests import DigestRecord
 from hf_safe_save.formats.scan import Scanned
 
 # Architectures whose layers all have the same modules. Hybrids, such as Jamba, rightly leave gaps.
@@ -18,13 +21,12 @@ _UNIFORM = _LLAMA_LIKE | {
     "bert", "bloom", "distilbert", "falcon", "gpt2", "gpt_neox", "gptj", "opt", "phi", "phi3", "roberta",
     "vit", "xlm-roberta",
 }  # fmt: skip
-
-
 _PART_CONFIG = re.compile(r"(text|llm|language|vision|visual|audio|thinker)(_config)?")
 _LAYERS_DIFFER = re.compile(
     r"hybrid|mamba|block_(configs|types?)|cross_attention_layers|(attn|expert|moe)_layer|full_att|kv_shared"
     r"|k_eq_v|dense_(replace|layers)|mlp_only_layers"
 )
+_XLORA_KEYS = ("base_model.internal_xlora_classifier.", "base_model.lora_model.")
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,15 @@ class BaseHint:
 
 @dataclass(frozen=True)
 class Subject:
+    """One file of an adapter's weights, already read: each tensor's shape, digest and summary of values."""
+
     file: str
     tensors: Mapping[str, Scanned]
     config: AdapterConfig
     hint: BaseHint = field(default_factory=BaseHint)
+    # The digests that were saved in the file, if this package wrote it.
+    record: DigestRecord | None = None
+    config_file: Path | None = None
 
     @cached_property
     def modules(self) -> dict[str, dict[str, Scanned]]:
@@ -84,5 +91,25 @@ class Subject:
 
     @cached_property
     def others(self) -> dict[str, Scanned]:
-        """Whole tensors: heads, biases, embeddings and prompts."""
+        """The tensors that are not the method's own: heads, biases, embeddings and prompts."""
         return {n: t for n, t in self.tensors.items() if not methods.split(n, self.config.prefix)}
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether every factor that starts at zero still is."""
+        factors = [
+            tensor
+            for parts in self.modules.values()
+            for part, tensor in parts.items()
+            if part in methods.STARTS_AT_ZERO and tensor.info.size
+        ]
+        return bool(factors) and not any(tensor.filled_rows for tensor in factors)
+
+    @property
+    def is_xlora_expert(self) -> bool:
+        """Beside an X-LoRA adapter PEFT writes its experts, under keys that follow no rule."""
+        return self.config.method != "XLORA" and any(name.startswith(_XLORA_KEYS) for name in self.tensors)
+
+
+# Opens no file and changes nothing. It gives an error for what is certain, and a warning for what is likely.
+Check = Callable[[Subject], Iterable[Finding]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.subject import Subject
@@ -17,8 +17,8 @@ _PLAIN_PROJECTION = re.compile(
 _MIN_ROWS = 16
 
 
-def check_finite(subject: Subject, may_be_infinite: Collection[str] | None) -> Iterator[Finding]:
-    """`may_be_infinite` is None when the file has no record that says."""
+def check_finite(subject: Subject) -> Iterator[Finding]:
+    may_be_infinite = set(subject.record.may_be_infinite) if subject.record else None
     broken, doubtful = [], []
     for name, tensor in subject.tensors.items():
         if tensor.is_finite:
@@ -92,14 +92,3 @@ def check_zeroed(subject: Subject) -> Iterator[Finding]:
 def is_mostly_zero_block(tensor: Scanned) -> bool:
     shape = tensor.info.shape
     return len(shape) >= 2 and shape[0] >= _MIN_ROWS and 0 < 2 * len(tensor.filled_rows) <= shape[0]
-
-
-def is_untrained(subject: Subject) -> bool:
-    """Whether every factor that starts at zero still is."""
-    factors = [
-        tensor
-        for parts in subject.modules.values()
-        for part, tensor in parts.items()
-        if part in methods.STARTS_AT_ZERO and tensor.info.size
-    ]
-    return bool(factors) and not any(tensor.filled_rows for tensor in factors)

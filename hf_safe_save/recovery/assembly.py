@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hf_safe_save.checks import methods, proof, rules, values
+from hf_safe_save.checks import methods, proof, rules
 from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.checks.subject import BaseHint, Subject
 from hf_safe_save.errors import failure
@@ -65,12 +65,12 @@ def assemble(
         scanned[name] = scan(TensorInfo(name, piece.dtype, piece.shape), blocks, advance)
 
     findings = [*source.caveats, *caveats, *_check_identity(data, scanned, set(kept), place, goal, path)]
-    subject = Subject(str(path), scanned, goal.config, goal.hint)
     known = remains.record or source.record
-    judged = rules.judge_recorded(subject, known, None) if known else rules.judge_unrecorded(subject, None)
+    subject = Subject(str(path), scanned, goal.config, goal.hint, known)
+    judged = rules.judge(subject)
     if errors := errors_in(judged):
         raise failure(*errors)
-    if goal.is_surely_trained and not known and values.is_untrained(subject):
+    if goal.is_surely_trained and not known and subject.is_untrained:
         raise unusable("Every B matrix in it is zero, although the run had been training.", path)
     findings += judged
 
@@ -86,8 +86,8 @@ def assemble(
         findings.insert(
             1, note(Code.RECOVERED, message, file=next(iter(kept.values())).stored[0].path, tensors=kept)
         )
-    record = _record(subject, known)
-    is_doubted = not known and (bool(judged) or values.is_untrained(subject))
+    record = _record(subject)
+    is_doubted = not known and (bool(judged) or subject.is_untrained)
     return Rebuilt(data, _Unrecorded(record.tensors) if is_doubted else record, findings)
 
 
@@ -171,13 +171,12 @@ def _check_identity(
     return [warning(Code.RECOVERED, message, file=path)]
 
 
-def _record(subject: Subject, known: DigestRecord | None) -> DigestRecord:
-    """What `known` says of the base, and its caveats, still hold: the tensors have matched its digests."""
-    # An edit that repair did not undo stays on record, so that `verify` goes on telling of it.
-    trained = {key: known.config[key] for key in proof.edited_fields(subject, known)} if known else {}
+def _record(subject: Subject) -> DigestRecord:
+    """What an earlier record says of the base, and its caveats, still hold: the tensors have matched it."""
     return replace(
-        known or DigestRecord(()),
+        subject.record or DigestRecord(()),
         tensors=tuple(tensor.info for tensor in subject.tensors.values()),
-        config=arithmetic_fields(subject.config.fields) | trained,
+        # An edit that repair did not undo stays on record, so that `verify` goes on telling of it.
+        config=arithmetic_fields(subject.config.fields) | proof.edited_fields(subject),
         may_be_infinite=tuple(name for name, tensor in subject.tensors.items() if not tensor.is_finite),
     )

@@ -82,7 +82,7 @@ def find_remains(damaged: Examined, config: AdapterConfig, hint: BaseHint) -> Re
     }
     remains.can_fill_in = Code.NOT_GATHERED not in codes
     # An untrained file is a stale copy, whose A matrices are no longer the model's either.
-    if values.is_untrained(Subject("", {right[key]: found for key, found in scanned.items()}, config)):
+    if Subject("", {right[key]: found for key, found in scanned.items()}, config).is_untrained:
         return remains
     names = list(right.values())
     is_shared = len(set(names)) < len(names)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from hf_safe_save.checks import values
 from hf_safe_save.checks.adapter_config import WRONG_CONFIG, AdapterConfig, lost_orders, same_arithmetic
 from hf_safe_save.checks.keys import parse_key
 from hf_safe_save.errors import SafeSaveError, failure
@@ -237,7 +236,7 @@ def _signs_of_staleness(damaged: Examined) -> list[Finding]:
     """Weights that look sound, but are the initial ones or the previous checkpoint's."""
     if damaged.subject is None:
         return []
-    if values.is_untrained(damaged.subject):
+    if damaged.subject.is_untrained:
         message = "Every B matrix is zero, so the adapter changes nothing. No source had other values."
         return [warning(Code.UNTRAINED, message, file=damaged.weights)]
     step = step_of(damaged.folder)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hf_safe_save.checks import rules, shapes, values
+from hf_safe_save.checks import rules
 from hf_safe_save.checks.adapter_config import AdapterConfig, check_fields
 from hf_safe_save.checks.subject import Subject
 from hf_safe_save.errors import SafeSaveError
@@ -68,15 +68,13 @@ def examine(folder: Path, weights: Path | None = None, advance: Advance | None =
             return examined
         stored, metadata = open_tensors(weights)
         findings += check_checksums(stored, weights)
-        subject = Subject(str(weights), scan_stored(stored, advance), config, find_base_hint(config))
-        examined.subject = subject
+        scanned = scan_stored(stored, advance)
         with reported(findings, weights):
             examined.record = read_record(metadata, weights)
-        if examined.record:
-            findings += rules.judge_recorded(subject, examined.record, config_file)
-            examined.proven = all(finding.code is not Code.DIGEST_MISMATCH for finding in findings)
-        else:
-            findings += rules.judge_unrecorded(subject, config_file)
+        hint = find_base_hint(config)
+        examined.subject = Subject(str(weights), scanned, config, hint, examined.record, config_file)
+        findings += rules.judge(examined.subject)
+        examined.proven = bool(examined.record) and all(f.code is not Code.DIGEST_MISMATCH for f in findings)
     return examined
 
 
@@ -85,11 +83,9 @@ def examine_plain_file(path: Path, advance: Advance | None = None) -> list[Findi
     findings: list[Finding] = []
     with reported(findings, path):
         stored, metadata = open_tensors(path)
-        subject = Subject(str(path), scan_stored(stored, advance), AdapterConfig())
-        if record := read_record(metadata, path):
-            findings += rules.judge_recorded(subject, record, None)
-        else:
-            findings += [*shapes.check_empty(subject), *values.check_finite(subject, None)]
+        scanned = scan_stored(stored, advance)
+        subject = Subject(str(path), scanned, AdapterConfig(), record=read_record(metadata, path))
+        findings += rules.judge_without_config(subject)
     return findings
 
 

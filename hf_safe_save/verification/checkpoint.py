@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hf_safe_save.checks import values
 from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note, warning
 from hf_safe_save.formats.history import History, read_history
 from hf_safe_save.formats.seal import SAVED, WRITING, read_seal
@@ -130,7 +129,7 @@ def _check_value_head(files: SavedFiles, advance: Advance | None) -> list[Findin
 
 
 def _all_untrained(judged: Judged) -> bool:
-    return all(adapter.subject and values.is_untrained(adapter.subject) for adapter in judged.adapters)
+    return all(adapter.subject and adapter.subject.is_untrained for adapter in judged.adapters)
 
 
 def _values(adapter: Examined) -> list[str]:
@@ -149,7 +148,7 @@ def _may_be_frozen(judged: Judged) -> bool:
     if (judged.folder / names.MODEL_CARD).exists() or not layout.holds_adapter(above):
         return False
     main = examine(above).subject
-    return main is not None and not values.is_untrained(main)
+    return main is not None and not main.is_untrained
 
 
 def _check_training(judged: Judged) -> Iterator[Finding]:
@@ -167,12 +166,7 @@ def _check_training(judged: Judged) -> Iterator[Finding]:
             report = error if is_certain else warning
             yield report(Code.UNTRAINED, message, file=first.weights)
         return
-    if (
-        first.folder == judged.folder
-        and first.subject
-        and first.ok
-        and not values.is_untrained(first.subject)
-    ):
+    if first.folder == judged.folder and first.subject and first.ok and not first.subject.is_untrained:
         for other in judged.adapters[1:]:
             if (
                 not other.proven

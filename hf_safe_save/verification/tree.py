@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hf_safe_save.checks import rules
 from hf_safe_save.checks.against_base import check_against_base
+from hf_safe_save.checks.keys import with_right_keys
 from hf_safe_save.checks.vllm import check_for_vllm
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, Report, Severity, note
@@ -129,8 +129,8 @@ def _further_checks(adapter: Examined, base: Base | None, server: str | None) ->
     yield from check_surroundings(adapter.folder, subject, base.name if base else None)
     if server and subject.config.method:
         yield from SERVERS[server](replace(subject, hint=base.hint) if base else subject)
-    if base and not rules.is_xlora_expert(subject):
-        subject = subject if adapter.record else rules.with_right_keys(subject)[0]
+    if base and not subject.is_xlora_expert:
+        subject = subject if adapter.record else with_right_keys(subject)[0]
         tokens = tokenizer_size(adapter.folder) or tokenizer_size(layout.folder_above(adapter.folder))
         certain = list(check_against_base(subject, base.describe_for(subject), tokens))
         # The base settles what was only suspected.
