@@ -17,7 +17,7 @@ from benchmarks.saving import SMOL, peak_memory
 from hf_safe_save import save_adapter
 from hf_safe_save.adapter import live_base
 from hf_safe_save.adapter.base_check import check_base
-from hf_safe_save.adapter.options import Contents
+from hf_safe_save.adapter.plan import Contents
 from hf_safe_save.adapter.save import only_root
 from hf_safe_save.adapter.snapshot import take_snapshot
 from hf_safe_save.adapter.view import ModelView

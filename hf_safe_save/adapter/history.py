@@ -13,7 +13,7 @@ from torch import nn
 
 from hf_safe_save.adapter.base_model import base_vocabulary, vocabulary_of
 from hf_safe_save.adapter.peft_root import PeftRoot
-from hf_safe_save.distributed.heartbeat import global_rank
+from hf_safe_save.distributed.coordinator import global_rank
 from hf_safe_save.findings import Finding
 from hf_safe_save.formats.digests import BaseRecord
 from hf_safe_save.formats.fingerprint import Floats

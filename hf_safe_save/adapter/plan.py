@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
@@ -23,7 +23,6 @@ from hf_safe_save.adapter.base_model import (
     vocabulary_of,
 )
 from hf_safe_save.adapter.history import History
-from hf_safe_save.adapter.options import Contents
 from hf_safe_save.adapter.peft_root import Ownership, Slot, find_owners, slots_of
 from hf_safe_save.backends import Holdings
 from hf_safe_save.distributed.host_memory import describe
@@ -34,6 +33,27 @@ from hf_safe_save.storage.atomic import digest_of
 
 # An integer buffer this large is a packed weight or a mask, and its module's buffers do not train.
 _PACKED_ELEMENTS = 65536
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The user's choices of what goes into an adapter's file."""
+
+    save_embedding_layers: bool | Literal["auto"] = "auto"
+    save_trained_base_weights: bool = True
+
+    def __post_init__(self) -> None:
+        if self.save_embedding_layers not in (True, False, "auto"):
+            message = (
+                f'save_embedding_layers must be True, False or "auto", not {self.save_embedding_layers!r}.'
+            )
+            raise fail(Code.BAD_ARGUMENT, message)
+        require_flag("save_trained_base_weights", self.save_trained_base_weights)
+
+
+def require_flag(name: str, value: object) -> None:
+    if value not in (True, False):
+        raise fail(Code.BAD_ARGUMENT, f"{name} must be True or False, not {value!r}.")
 
 
 @dataclass(frozen=True)

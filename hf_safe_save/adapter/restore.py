@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_safe_save.adapter.options import Contents
 from hf_safe_save.adapter.peft_root import PeftRoot
+from hf_safe_save.adapter.plan import Contents
 from hf_safe_save.adapter.shadow_model import key_prefix
 from hf_safe_save.adapter.snapshot import Snapshot, take_snapshot
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.write import load_tensors
 from hf_safe_save.distributed import gather
 from hf_safe_save.distributed.coordinator import Coordinator
-from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats.digests import read_record
@@ -74,21 +73,7 @@ def put_right(
     """
     held = {name: view.held(name) for name in names}
     for name, value in gather.from_leader(coordinator, held, values):
-        assign(held[name], value, coordinator.rank)
-
-
-@torch.no_grad()
-def assign(held: LocalShard, value: torch.Tensor, rank: int) -> None:
-    """Writes this rank's part of the whole `value` into the live model."""
-    if held.gathered is not None:
-        held.gathered.copy_(value)
-    if held.strides is not None:
-        value = torch.empty_strided(held.shape, held.strides, dtype=value.dtype).copy_(value)
-        value = value.as_strided((value.numel(),), (1,))
-    region = held.region(held.peers.index(rank))
-    held.local.copy_(value.reshape(region.frame)[region.index].reshape(held.local.shape))
-    if held.forget is not None:
-        held.forget()
+        held[name].assign(value, coordinator.rank)
 
 
 def _base_keys(saved: Mapping[str, SavedAdapter]) -> tuple[list[str], list[str]]:

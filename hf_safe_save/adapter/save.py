@@ -16,8 +16,8 @@ from torch import nn
 
 from hf_safe_save.adapter.base_check import check_base, forget_unless_shared
 from hf_safe_save.adapter.conversion import convert, factors_in
-from hf_safe_save.adapter.options import Contents, checked_timeout
 from hf_safe_save.adapter.peft_root import PeftRoot, find_roots
+from hf_safe_save.adapter.plan import Contents
 from hf_safe_save.adapter.shadow_model import PEFT_PREFIX
 from hf_safe_save.adapter.snapshot import Snapshot, require_sound, take_snapshot
 from hf_safe_save.adapter.state import AdapterState
@@ -25,8 +25,14 @@ from hf_safe_save.adapter.state_dict_override import given_tensors
 from hf_safe_save.adapter.value_head import ValueHead, trl_head_file, writing_head
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.write import write_adapters
-from hf_safe_save.distributed import gathered_elsewhere, heartbeat
-from hf_safe_save.distributed.coordinator import Coordinator, coordinate
+from hf_safe_save.distributed.coordinator import (
+    Coordinator,
+    announce_solo_save,
+    await_solo_save,
+    checked_timeout,
+    coordinate,
+    global_rank,
+)
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, Report, size_text, warning
 from hf_safe_save.log import logger
@@ -121,7 +127,7 @@ def save(
 
     advice = every_rank_advice("save_pretrained() or save_adapter()")
     got_nothing = request.passes_state_dict and not (request.state_dict and request.is_main_process)
-    if got_nothing and gathered_elsewhere.saved_by_first_rank(_PURPOSE, timeout, advice):
+    if got_nothing and await_solo_save(_PURPOSE, timeout, advice):
         return Report(str(request.directory))
     with contextlib.ExitStack() as stack:
         try:
@@ -160,7 +166,7 @@ def _with_known_base(
     )
     snapshot = take_snapshot(coordinator, view, adapters, coordinator.leads, given)
     for notice in check_base(coordinator, snapshot, first_factors=factors):
-        if heartbeat.global_rank() == 0:
+        if global_rank() == 0:
             logger.info("%s", notice)
     return coordinator.agree(lambda: ModelView(root, view.contents))
 
@@ -187,7 +193,7 @@ def _save_alone(
         left_out = [warning(Code.TRAINED_NOT_SAVED, message, file=request.directory, tensors=sorted(absent))]
         logger.warning("%s", *left_out)
     adapters = list(view.folders(request.selected_adapters))
-    with heartbeat.beating(timeout):
+    with coordinate(_PURPOSE, timeout, "", together=False):
         given = given_tensors(view, adapters, request.state_dict)
         is_unchecked = request.checks_base and request.is_main_process and view.history.base is None
         # Of a sharded base, a rank alone could not save what it finds.
@@ -279,4 +285,4 @@ def _noting(request: Request) -> Iterator[None]:
 
 def _note(request: Request, error: Exception | None = None) -> None:
     if request.passes_state_dict:
-        gathered_elsewhere.leave_note(error)
+        announce_solo_save(error)

@@ -15,10 +15,10 @@ from hf_safe_save.adapter.live_base import changed_buffers
 from hf_safe_save.adapter.state import AdapterState, Value, make_image, may_be_infinite, value_from, value_of
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import adapter_warnings
-from hf_safe_save.distributed import heartbeat, host_memory, replicas
-from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed import host_memory, replicas
+from hf_safe_save.distributed.coordinator import Coordinator, is_distributed
 from hf_safe_save.distributed.gather import Gather
-from hf_safe_save.distributed.shards import LocalShard, whole
+from hf_safe_save.distributed.shards import LocalShard, unsharded
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, Finding, Severity, warning
 from hf_safe_save.formats.safetensors import stage_weights
@@ -73,7 +73,7 @@ def take_snapshot(
     writes: bool,
     given: Mapping[str, torch.Tensor] | None = None,
 ) -> Snapshot:
-    """`given` tensors, by live name, stand in for the live ones. A rank alone must have the rest whole."""
+    """`given` tensors, by live name, stand in for the live ones. A rank alone must hold the rest."""
     given = given or {}
     snapshot = Snapshot(view, adapters, coordinator.size)
     needs = [name for name in view.needs(adapters) if coordinator.size > 1 or name not in given]
@@ -135,7 +135,7 @@ def require_sound(coordinator: Coordinator, snapshot: Snapshot, aside: Path | No
 
     def judge(answers: list[dict[str, Any]]) -> None:
         # Ranks that each save alone give the same words, and so name no rank.
-        is_alone = coordinator.size == 1 and heartbeat.is_distributed()
+        is_alone = coordinator.size == 1 and is_distributed()
         is_kept = is_alone or any(answer["kept"] for answer in answers)
         kept = f" The refused weights are kept in {aside}." if is_kept and aside else ""
         findings = []
@@ -182,7 +182,7 @@ def _to_read(coordinator: Coordinator, view: ModelView, name: str) -> LocalShard
     if coordinator.size > 1:
         return held
     if held.gathered is not None:
-        return whole(held.gathered, held.trainable, coordinator.rank)
+        return unsharded(held.gathered, held.trainable, coordinator.rank)
     if len(held.peers) > 1:
         message = "The tensor is sharded over ranks that take no part in this save."
         raise fail(Code.RANKS_MISSING, message, tensors=[name])

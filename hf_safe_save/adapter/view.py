@@ -9,9 +9,8 @@ from torch import nn
 
 from hf_safe_save.adapter.base_model import vocabulary_of
 from hf_safe_save.adapter.history import history_of
-from hf_safe_save.adapter.options import Contents
 from hf_safe_save.adapter.peft_root import PeftRoot, modules_of
-from hf_safe_save.adapter.plan import Plan, make_plan
+from hf_safe_save.adapter.plan import Contents, Plan, make_plan
 from hf_safe_save.backends import Holdings
 from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.errors import fail

@@ -13,8 +13,8 @@ from hf_safe_save.backends.dtensor import DTensorBackend
 from hf_safe_save.backends.fsdp1 import FLAT_PARAMETER, Fsdp1Backend
 from hf_safe_save.backends.replicated import ReplicatedBackend
 from hf_safe_save.backends.zero import ZeroBackend
-from hf_safe_save.distributed import devices
-from hf_safe_save.distributed.heartbeat import global_rank
+from hf_safe_save.distributed import gather
+from hf_safe_save.distributed.coordinator import global_rank
 from hf_safe_save.distributed.shards import LocalShard
 
 __all__ = ["BACKENDS", "Backend", "Holdings", "Setup", "find_backend", "is_unit"]
@@ -58,7 +58,7 @@ class Holdings:
 
     def hold(self, module: nn.Module, attribute: str) -> LocalShard:
         """This rank's shard of a module's parameter or buffer."""
-        shard, live = self._find(module, attribute), devices.runtime.live
+        shard, live = self._find(module, attribute), gather.runtime.live
         return shard._replace(
             local=live(shard.local), gathered=None if shard.gathered is None else live(shard.gathered)
         )

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
-from hf_safe_save.distributed import devices
+from hf_safe_save.distributed import gather
 from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
@@ -62,7 +62,7 @@ class Part(NamedTuple):
 
     def within(self, tensor: torch.Tensor) -> LocalShard:
         """This parameter's shard of `tensor`: the optimizer's own tensor, or one such as its `exp_avg`."""
-        local = devices.runtime.live(self.cut(tensor.detach()))
+        local = gather.runtime.live(self.cut(tensor.detach()))
         return self.division._replace(dtype=tensor.dtype, local=local, gathered=None, forget=None)
 
 

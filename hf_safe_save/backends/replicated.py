@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hf_safe_save.backends.base import Backend, Ranks, Setup
-from hf_safe_save.distributed.shards import LocalShard, whole
+from hf_safe_save.distributed.shards import LocalShard, unsharded
 
 
 class ReplicatedBackend(Backend):
@@ -26,7 +26,7 @@ class ReplicatedBackend(Backend):
 
     @staticmethod
     def local_shard(tensor: Any, module: nn.Module, attribute: str, ranks: Ranks) -> LocalShard:
-        shard = whole(tensor, tensor.requires_grad, ranks.own)
+        shard = unsharded(tensor, tensor.requires_grad, ranks.own)
         return shard._replace(local=_offloaded(module, attribute, tensor)) if tensor.is_meta else shard
 
 

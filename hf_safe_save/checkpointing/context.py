@@ -11,12 +11,11 @@ from typing import Literal, NamedTuple, Protocol, get_args
 
 from torch import nn
 
-from hf_safe_save.adapter.options import Contents, checked_timeout, require_flag
 from hf_safe_save.adapter.peft_root import PeftRoot
+from hf_safe_save.adapter.plan import Contents, require_flag
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.backends import Backend
-from hf_safe_save.distributed.coordinator import Coordinator, coordinate
-from hf_safe_save.distributed.heartbeat import global_rank
+from hf_safe_save.distributed.coordinator import Coordinator, checked_timeout, coordinate, global_rank
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding
 from hf_safe_save.log import SeenWarnings, logger

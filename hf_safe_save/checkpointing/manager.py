@@ -26,8 +26,7 @@ from hf_safe_save.checkpointing.restore import confirm_restored, drop_stray_adap
 from hf_safe_save.checkpointing.same_model import notice_learning_rate, require_same_configs
 from hf_safe_save.checkpointing.start import rehearse_save
 from hf_safe_save.checkpointing.transaction import CheckpointTransaction, State
-from hf_safe_save.distributed.coordinator import Coordinator
-from hf_safe_save.distributed.heartbeat import is_distributed
+from hf_safe_save.distributed.coordinator import Coordinator, is_distributed
 from hf_safe_save.formats.checkpoints import checkpoint_at
 from hf_safe_save.log import logger
 

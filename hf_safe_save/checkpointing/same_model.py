@@ -12,8 +12,7 @@ from hf_safe_save.adapter.model_changes import config_changes
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.checkpointing.confirm import adapter_home
 from hf_safe_save.checkpointing.context import RunContext, Target
-from hf_safe_save.distributed.coordinator import Coordinator
-from hf_safe_save.distributed.heartbeat import global_rank
+from hf_safe_save.distributed.coordinator import Coordinator, global_rank
 from hf_safe_save.errors import failure
 from hf_safe_save.findings import Code, Finding, Severity, errors_in, warning
 from hf_safe_save.log import logger

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from hf_safe_save.distributed import devices, host_memory
+from hf_safe_save.distributed import gather, host_memory
 from hf_safe_save.distributed.coordinator import Coordinator
-from hf_safe_save.distributed.gather import Bucket, Buckets
 from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.findings import Code, Finding, warning
 from hf_safe_save.storage.atomic import digest_of
@@ -29,13 +28,20 @@ class Differences(NamedTuple):
     # Those of them in which all the differences are of the size of rounding.
     rounded: list[str]
 
+    @property
+    def beyond_rounding(self) -> list[str]:
+        return sorted(self.ranks.keys() - self.rounded)
+
+    def ranks_of(self, names: Iterable[str]) -> tuple[int, ...]:
+        return tuple(sorted({rank for name in names for rank in self.ranks[name]}))
+
 
 def summarize(
-    coordinator: Coordinator, held: Mapping[str, LocalShard], digests: Mapping[str, str]
+    coordinator: Coordinator, shards: Mapping[str, LocalShard], digests: Mapping[str, str]
 ) -> dict[str, str]:
-    """A few digests, which ranks that hold the same parts should share. `digests` are of whole tensors."""
+    """A few digests, which ranks that hold the same parts should share. `digests` spare hashing again."""
     alike: dict[tuple[int, ...], dict[str, str]] = {}
-    for name, tensor in _replicated(coordinator, held).items():
+    for name, tensor in _replicated(coordinator, shards).items():
         known = digests.get(name) if len(tensor.peers) == 1 and tensor.strides is None else None
         alike.setdefault(tensor.peers, {})[name] = known or digest_of(
             host_memory.host_bytes(tensor.local).data
@@ -51,20 +57,20 @@ def are_alike(summaries: Iterable[dict[str, str]]) -> bool:
     return all(first.setdefault(key, digest) == digest for s in summaries for key, digest in s.items())
 
 
-def compare(coordinator: Coordinator, held: Mapping[str, LocalShard]) -> Differences:
+def compare(coordinator: Coordinator, shards: Mapping[str, LocalShard]) -> Differences:
     """Every rank calls this, once the summaries differ. Each holds its parts against rank 0's replica."""
-    held = _replicated(coordinator, held)
-    buckets = coordinator.agree(lambda: Buckets(held, coordinator.rank))
-    distances = {name: _Distance() for name in held}
+    shards = _replicated(coordinator, shards)
+    buckets = coordinator.agree(lambda: gather.Buckets(shards, coordinator.rank))
+    distances = {name: _Distance() for name in shards}
 
-    def measure(bucket: Bucket) -> None:
+    def measure(bucket: gather.Bucket) -> None:
         first = host_memory.host_bytes(bucket.data)
         for name, elements, in_bucket in bucket.pieces:
-            own = host_memory.host_bytes(host_memory.bytes_of(held[name].local, elements))
-            distances[name].add(own, first[in_bucket], held[name].dtype)
+            own = host_memory.host_bytes(host_memory.bytes_of(shards[name].local, elements))
+            distances[name].add(own, first[in_bucket], shards[name].dtype)
 
     for bucket in buckets.collect(coordinator.leader):
-        devices.runtime.broadcast(bucket.data.view(torch.int32), coordinator.leader)
+        gather.runtime.broadcast(bucket.data.view(torch.int32), coordinator.leader)
         buckets.locally(measure, bucket)
 
     def report() -> dict[str, bool]:
@@ -83,8 +89,8 @@ def rounding_warning(count: int) -> Finding:
     return warning(Code.REPLICAS_DIFFER, message)
 
 
-def _replicated(coordinator: Coordinator, held: Mapping[str, LocalShard]) -> dict[str, LocalShard]:
-    return {name: tensor for name, tensor in held.items() if len(tensor.peers) < coordinator.size}
+def _replicated(coordinator: Coordinator, shards: Mapping[str, LocalShard]) -> dict[str, LocalShard]:
+    return {name: tensor for name, tensor in shards.items() if len(tensor.peers) < coordinator.size}
 
 
 def _unite(reports: list[dict[str, bool]]) -> Differences:

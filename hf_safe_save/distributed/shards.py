@@ -37,16 +37,18 @@ def flat_region(count: int, start: int, stop: int) -> Region:
 
 
 class LocalShard(NamedTuple):
+    """One rank's part of a live tensor. `shape` is that of the unsharded tensor."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     trainable: bool
     # This rank's part, without padding. Writing to it changes the model.
     local: torch.Tensor
-    # The ranks, this one among them, whose parts make up one whole copy.
+    # The ranks, this one among them, whose parts make up one complete copy.
     peers: tuple[int, ...]
     # The part that each of the peers holds, by its place in `peers`.
     region: Callable[[int], Region]
-    # The whole tensor, if the backend or the user has it gathered at the moment.
+    # The unsharded tensor, if the backend or the user has it gathered at the moment.
     gathered: torch.Tensor | None = None
     # Set when the parts are cut from memory that is not in row-major order.
     strides: tuple[int, ...] | None = None
@@ -60,10 +62,31 @@ class LocalShard(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The bytes of the unsharded tensor."""
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def on_its_own(self, rank: int) -> LocalShard | None:
+        """The tensor as `rank` can read it without its peers at the moment. None if it cannot."""
+        if self.gathered is not None:
+            return unsharded(self.gathered, self.trainable, rank)
+        return self if len(self.peers) == 1 else None
 
-def whole(tensor: torch.Tensor, trainable: bool, rank: int) -> LocalShard:
+    @torch.no_grad()
+    def assign(self, value: torch.Tensor, rank: int) -> None:
+        """Writes `rank`'s part of the unsharded `value` into the live tensor."""
+        if self.gathered is not None:
+            self.gathered.copy_(value)
+        if self.strides is not None:
+            value = torch.empty_strided(self.shape, self.strides, dtype=value.dtype).copy_(value)
+            value = value.as_strided((value.numel(),), (1,))
+        region = self.region(self.peers.index(rank))
+        self.local.copy_(value.reshape(region.frame)[region.index].reshape(self.local.shape))
+        if self.forget is not None:
+            self.forget()
+
+
+def unsharded(tensor: torch.Tensor, trainable: bool, rank: int) -> LocalShard:
+    """For a tensor of which `rank` holds a complete copy."""
     count = tensor.numel()
     return LocalShard(
         tuple(tensor.shape), tensor.dtype, trainable, tensor, (rank,), lambda _: flat_region(count, 0, count)

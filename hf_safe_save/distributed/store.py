@@ -1,4 +1,7 @@
-"""This rank's connection to the c10d store, through which ranks agree without a collective."""
+"""This rank's connection to the c10d store, and one round of messages through it.
+
+`Coordinator` is built on these. Nothing here uses a collective.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch.distributed as dist
 
@@ -24,8 +27,22 @@ _ABSENT = b"?"
 _c10d: Any = dist
 
 
+class Store(Protocol):
+    """The requests that we make of a `torch.distributed.Store`. Only `get` and `multi_get` wait for keys."""
+
+    def get(self, key: str) -> bytes: ...
+    def set(self, key: str, value: str | bytes) -> None: ...
+    def add(self, key: str, amount: int) -> int: ...
+    def append(self, key: str, value: str) -> None: ...
+    def check(self, keys: list[str]) -> bool: ...
+    def compare_set(self, key: str, expected: str | bytes, value: str | bytes) -> bytes: ...
+    def delete_key(self, key: str) -> bool: ...
+    def multi_get(self, keys: list[str]) -> list[bytes]: ...
+    def multi_set(self, keys: list[str], values: list[str]) -> None: ...
+
+
 class Link:
-    """One for each rank and default process group. Making one needs no other rank.
+    """One rank's connection, for one default process group. Making one needs no other rank.
 
     A launcher's store outlives a restart of the workers, so it may hold keys of processes that are gone.
     Nothing in the environment tells attempts apart: each node's agent counts restarts in its own way.
@@ -37,7 +54,7 @@ class Link:
         prefix = store.compare_set("hf_safe_save", "", f"hf_safe_save/{uuid.uuid4().hex}").decode()
         while isinstance(store, _c10d.PrefixStore):
             store = store.underlying_store
-        self.store: Any = _c10d.PrefixStore(prefix, store)
+        self.store: Store = _c10d.PrefixStore(prefix, store)
         self._waiter: _Waiter | None = None
         # torch looks up the server's name for each connection, which can take seconds. No rank waits for it.
         self.connecting = threading.Thread(target=self._connect, args=(store, prefix), daemon=False)
@@ -48,14 +65,14 @@ class Link:
             self.store.multi_set(counters, ["0"] * len(counters))
         # On rank 0, the purposes for which this process has called the roll.
         self.purposes: set[str] = set()
-        # How many saves of a passed state dict this rank is past.
-        self.notes = 0
-        # Rank 0 numbers the attempts. The others know the number of one in which they have read notes.
+        # How many saves that rank 0 may have made alone this rank is past.
+        self.solo_saves = 0
+        # Rank 0 numbers the attempts. The others learn the number when they wait for a solo save.
         self.attempt: int | None = self.store.add("attempt", 1) if rank == 0 else None
 
     def peek(self, key: str) -> bytes | None:
         """The key's value, in one request that never waits. Not for keys that ranks `read`: it wakes them."""
-        value: bytes = self.store.compare_set(key, _ABSENT, _ABSENT)
+        value = self.store.compare_set(key, _ABSENT, _ABSENT)
         return None if value == _ABSENT else value
 
     def counts(self, kind: str, ranks: Sequence[int]) -> list[int]:
@@ -81,14 +98,17 @@ class Link:
             if waited - called >= interval:
                 called = waited
                 meanwhile()
-        value: bytes = self.store.get(key)
-        return value
+        return self.store.get(key)
 
     def _connect(self, store: Any, prefix: str) -> None:
         """Until this is done, and for good if it fails or the store is of another kind, `read` polls."""
         if isinstance(store, _c10d.TCPStore):
             with contextlib.suppress(RuntimeError):
                 self._waiter = _Waiter(store, prefix)
+
+
+# A key to wait for, and where to put its value.
+_Request = tuple[str, "queue.SimpleQueue[bytes | Exception]"]
 
 
 class _Waiter:
@@ -101,7 +121,7 @@ class _Waiter:
     def __init__(self, shared: Any, prefix: str) -> None:
         own = _c10d.TCPStore(shared.host, shared.port, timeout=_TO_CONNECT, wait_for_workers=False)
         own.set_timeout(_FOREVER)
-        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         arguments = (_c10d.PrefixStore(prefix, own), self._requests)
         threading.Thread(target=_serve, args=arguments, name="hf_safe_save waiter", daemon=True).start()
         # Not at exit: a thread that wakes while the interpreter shuts down can abort the process.
@@ -119,7 +139,7 @@ class _Waiter:
             meanwhile()
 
 
-def _serve(store: Any, requests: queue.SimpleQueue[Any]) -> None:
+def _serve(store: Store, requests: queue.SimpleQueue[_Request | None]) -> None:
     for key, answers in iter(requests.get, None):
         try:
             answers.put(store.get(key))
@@ -131,7 +151,7 @@ _LINKS: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
 
 
 def default_link() -> Link:
-    """That of the default process group, for as long as the group lasts."""
+    """The link of the default process group, for as long as the group lasts."""
     group = dist.group.WORLD
     if group not in _LINKS:
         store = dist.distributed_c10d._get_default_store()
@@ -148,11 +168,11 @@ def waiting_turns() -> Iterator[float]:
         time.sleep(min(0.0002 + waited / 50, 0.1))
 
 
-# MERGED: One exchange through the store: every rank posts a message, and every rank reads one outcome.
-# MERGED: It costs each rank the same few requests however many ranks there are, rank 0 included.
 class Round:
-    """Every rank calls `post`. Rank 0 then calls `collect` and `settle`, and the others `outcome`.
+    """One exchange: every rank posts a message, and every rank reads one outcome.
 
+    Every rank calls `post`. Rank 0 then calls `collect` and `settle`, and the others `outcome`. It costs
+    each rank the same few requests however many ranks there are, rank 0 included.
     Messages and outcomes are JSON text. Any rank may call `cut_short`, and the first outcome stands.
     """
 
@@ -182,7 +202,7 @@ class Round:
 
     def settle(self, outcome: str) -> bytes:
         """Gives the outcome that stands."""
-        first: bytes = self._store.compare_set(self._outcome, "", outcome)
+        first = self._store.compare_set(self._outcome, "", outcome)
         # `compare_set` does not wake those who wait, on every kind of server.
         self._store.set(self._outcome, first)
         return first

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from transformers import Trainer
 
-from hf_safe_save.adapter.options import Contents
+from hf_safe_save.adapter.plan import Contents
 from hf_safe_save.checkpointing.context import Options, checked_subdir
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, warning

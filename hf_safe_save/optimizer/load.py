@@ -13,9 +13,8 @@ from typing import Any
 import torch
 
 from hf_safe_save.adapter.peft_root import find_roots
-from hf_safe_save.adapter.restore import assign
 from hf_safe_save.backends.base import OptimizerShard
-from hf_safe_save.distributed.heartbeat import global_rank
+from hf_safe_save.distributed.coordinator import global_rank
 from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, error, sample
@@ -219,4 +218,4 @@ def _read(stored: StoredTensor) -> torch.Tensor:
 
 
 def _put(held: LocalShard, value: torch.Tensor) -> None:
-    assign(held, value, global_rank())
+    held.assign(value, global_rank())

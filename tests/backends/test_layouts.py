@@ -10,7 +10,7 @@ import transformers
 
 from hf_safe_save import SafeAdapterSave, SafeSaveError, save_adapter
 from hf_safe_save.distributed import gather
-from hf_safe_save.distributed.devices import collective_device
+from hf_safe_save.distributed.gather import collective_device
 from support import oracle, ranks
 from support.backends import cases, needs_newest, world_of
 from support.models import save_tiny_llama

@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 
 from hf_safe_save import SafeSaveError
-from hf_safe_save.distributed import gathered_elsewhere
-from hf_safe_save.distributed.coordinator import coordinate
+from hf_safe_save.distributed.coordinator import announce_solo_save, await_solo_save, coordinate
 from hf_safe_save.distributed.store import default_link, waiting_turns
 from support import ranks
 
@@ -64,7 +63,7 @@ def test_the_store_does_not_grow_over_a_run():
             add_up(3)
             with contextlib.suppress(SafeSaveError), coordinate("test", 20, "") as coordinator:
                 coordinator.agree(lambda: 1 / ranks.rank())
-            gathered_elsewhere.saved_by_first_rank("save", 20, "") or gathered_elsewhere.leave_note()
+            await_solo_save("save", 20, "") or announce_solo_save()
             dist.barrier()
             sizes.append(default_link().store.num_keys())
             dist.barrier()
@@ -208,9 +207,9 @@ def test_a_restart_does_not_read_the_failure_that_caused_it(attempt):
     def save(error, delay):
         if ranks.rank() == 0:
             time.sleep(delay)
-            gathered_elsewhere.leave_note(error)
+            announce_solo_save(error)
             return True
-        return gathered_elsewhere.saved_by_first_rank("save", 10, "")
+        return await_solo_save("save", 10, "")
 
     assert attempt(2, lambda: save(OSError("disk full"), 0))[1].codes == ("write-failed",)
     assert attempt(2, lambda: save(None, 0.3))[1].value is True

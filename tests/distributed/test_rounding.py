@@ -7,7 +7,7 @@ import torch.distributed as dist
 from hf_safe_save import SafeAdapterSave
 from hf_safe_save.distributed import gather, replicas
 from hf_safe_save.distributed.coordinator import coordinate
-from hf_safe_save.distributed.shards import whole
+from hf_safe_save.distributed.shards import unsharded
 from support import oracle, ranks, strict_device
 from support.training import checkpoints, on, own_slice, train
 
@@ -66,7 +66,7 @@ def test_what_counts_as_rounding():
                 change(tensor) if ranks.rank() == 2 else None
         tensors["integers"] = torch.tensor([2**40 + (ranks.rank() == 2)])
         tensors["masked"] = torch.tensor([-torch.inf, 1.0 + (ranks.rank() == 2)])
-        held = {n: whole(strict_device.on_device(t), True, ranks.rank()) for n, t in tensors.items()}
+        held = {n: unsharded(strict_device.on_device(t), True, ranks.rank()) for n, t in tensors.items()}
         with coordinate("test", 30, "") as coordinator:
             return replicas.compare(coordinator, held)
 

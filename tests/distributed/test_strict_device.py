@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from hf_safe_save import SafeAdapterSave
-from hf_safe_save.distributed import devices, host_memory
+from hf_safe_save.distributed import gather, host_memory
 from support import oracle, portable, ranks, strict_device
 from support.backends import needs_newest, world_of
 from support.training import p_tuning, train
@@ -90,7 +90,7 @@ def test_the_harness_catches_planted_faults():
 
         in_the_product = {"__name__": "hf_safe_save.planted", "dist": dist}
         faults = {
-            "No backend type": lambda: devices.runtime.reduce(torch.ones(4), 0),
+            "No backend type": lambda: gather.runtime.reduce(torch.ones(4), 0),
             "NCCL refuses this torch.int16": lambda: runtime.broadcast(tensor.view(torch.int16), 0),
             "NCCL refuses this torch.float32": lambda: runtime.broadcast(tensor.t(), 0),
             "not on the host": tensor.numpy,

@@ -1,6 +1,6 @@
 """Runs a GPU's branches on CPU ranks, with real data. Call `install()` in each rank.
 
-Training stays on the CPU over gloo. Through `devices.runtime`, each tensor that the product takes from a
+Training stays on the CPU over gloo. Through `gather.runtime`, each tensor that the product takes from a
 model or an optimizer becomes an `OnDevice` view, which is as strict as an accelerator and NCCL are:
 
 - it has no `numpy()` or `data_ptr()`, and no operation mixes it with host tensors;
@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from hf_safe_save.distributed import devices
+from hf_safe_save.distributed import gather
 
 NCCL_TYPES = {torch.uint8, torch.int8, torch.int32, torch.int64}
 NCCL_TYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -55,7 +55,7 @@ def _names_device(value):
     return isinstance(value, (str, torch.device)) and str(value).partition(":")[0] == OnDevice.kind
 
 
-class StrictRuntime(devices.Runtime):
+class StrictRuntime(gather.Runtime):
     def __init__(self, backend, offloaded):
         self._backend, self._offloaded = backend, offloaded
         # What ran, so that a test can assert that it was not idle.
@@ -169,8 +169,8 @@ def _refuse_pairwise(name):
 def install(*, offloaded=False, backend="nccl", kind="cuda", is_cuda=None):
     """`offloaded`: the tensors stay on the host, and the group still wants its own on the device."""
     OnDevice.kind, OnDevice.is_cuda = kind, kind == "cuda" if is_cuda is None else is_cuda
-    devices.runtime = StrictRuntime(backend, offloaded)
+    gather.runtime = StrictRuntime(backend, offloaded)
     for name in PAIRWISE:
         _refuse_pairwise(name)
-    _Strict(devices.runtime).__enter__()
-    return devices.runtime
+    _Strict(gather.runtime).__enter__()
+    return gather.runtime

@@ -19,7 +19,6 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from hf_safe_save.adapter.restore import assign
 from hf_safe_save.adapter.save import Request
 from hf_safe_save.adapter.state import Value
 from hf_safe_save.adapter.value_head import ValueHead, describe_head, writing_head
@@ -239,4 +238,4 @@ def _restore_head(run: TrainerRun, coordinator: Coordinator, checkpoint: Path) -
         return {name: saved[name].tolist() for name in live}
 
     for name, numbers in coordinator.from_leader(read).items():
-        assign(live[name], torch.tensor(numbers, dtype=live[name].dtype), coordinator.rank)
+        live[name].assign(torch.tensor(numbers, dtype=live[name].dtype), coordinator.rank)

@@ -19,15 +19,14 @@ from transformers import PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_safe_save.adapter.history import history_of
-from hf_safe_save.adapter.options import Contents
 from hf_safe_save.adapter.peft_root import PeftRoot, is_peft_root
+from hf_safe_save.adapter.plan import Contents
 from hf_safe_save.adapter.save import Request, log_saved, save, write_snapshot
 from hf_safe_save.adapter.snapshot import Snapshot, require_sound
 from hf_safe_save.adapter.state import value_from
 from hf_safe_save.adapter.state_dict_override import given_tensors
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.distributed.coordinator import Coordinator
-from hf_safe_save.distributed.heartbeat import global_rank
+from hf_safe_save.distributed.coordinator import Coordinator, global_rank
 from hf_safe_save.integrations.transformers import patching
 from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.storage import names

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,6 @@ from hf_safe_save.checkpointing.confirm import (
     write_all,
 )
 from hf_safe_save.checkpointing.context import Target
-from hf_safe_save.distributed import heartbeat
 from hf_safe_save.distributed.coordinator import Coordinator, coordinate
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.formats.safetensors import weights_in
@@ -54,7 +53,7 @@ def save_model(run: TrainerRun, folder: Path, stock_save: Callable[[], object]) 
     else:
         timeout = run.timeout if in_checkpoint else run.options.call_timeout
         advice = every_rank_advice("trainer.save_model() or push_to_hub()")
-        with coordinate("save_model", timeout, advice) if together else _on_its_own(timeout) as coordinator:
+        with coordinate("save_model", timeout, advice, together=together) as coordinator:
             proofs = _save(run, coordinator, views, folder, started, stock_save)
     if checkpoint:
         checkpoint.proofs["."] = proofs if is_direct else {}
@@ -85,12 +84,6 @@ def _needs_peers(view: ModelView, in_checkpoint: bool) -> bool:
     if in_checkpoint:
         return view.is_sharded(view.plan.adapters)
     return not all(map(view.is_whole, view.needs(view.plan.adapters)))
-
-
-@contextlib.contextmanager
-def _on_its_own(timeout: float) -> Iterator[Coordinator]:
-    with heartbeat.beating(timeout):
-        yield Coordinator()
 
 
 def _save_directly(run: TrainerRun, snapshot: Snapshot, folder: Path, started: float) -> Proofs:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from transformers import TrainerCallback
 
-from hf_safe_save.distributed.devices import collective_device
+from hf_safe_save.distributed.gather import collective_device
 from hf_safe_save.integrations.transformers import patching
 from hf_safe_save.integrations.transformers.hooks import guarded_memory
 

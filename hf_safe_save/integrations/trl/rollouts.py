@@ -13,9 +13,7 @@ from typing import Any
 
 import torch
 
-from hf_safe_save.adapter.options import checked_timeout
-from hf_safe_save.distributed import heartbeat
-from hf_safe_save.distributed.coordinator import Coordinator, coordinate
+from hf_safe_save.distributed.coordinator import Coordinator, checked_timeout, coordinate, is_distributed
 from hf_safe_save.distributed.gather import Gather
 from hf_safe_save.distributed.shards import LocalShard, Region, flat_region
 from hf_safe_save.errors import fail
@@ -35,7 +33,7 @@ def save_rollouts(
     entries may be of any length. A file that is already there stays until the new one is proven.
     """
     started = time.perf_counter()
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not heartbeat.is_distributed():
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not is_distributed():
         message = (
             "This is one of several processes, but they have no process group, so each would write over the "
             "others' rows. Create the Accelerator or the Trainer first, or call init_process_group()."
