@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from hf_safe_save.adapter.save import save_adapter
     from hf_safe_save.integrations.callback import SafeAdapterSave
     from hf_safe_save.recovery import repair
-    from hf_safe_save.verification import verify
     from hf_safe_save.verification.latest import latest_checkpoint
+    from hf_safe_save.verification.verify import verify
 
 __version__ = "0.2.0"
 __all__ = [
@@ -33,7 +33,7 @@ _HOMES = {
     "latest_checkpoint": "verification.latest",
     "repair": "recovery",
     "save_adapter": "adapter.save",
-    "verify": "verification",
+    "verify": "verification.verify",
 }
 
 

@@ -13,8 +13,8 @@ from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
 from hf_safe_save.adapter.peft_root import Slot, is_pefts, unwrap, wrapped_name
-from hf_safe_save.formats.model_weights import model_weights_in
 from hf_safe_save.formats.tensors import StoredTensor
+from hf_safe_save.formats.weights import model_weights_in
 from hf_safe_save.storage import names
 
 # The attributes in which PEFT's modules keep what they wrap.

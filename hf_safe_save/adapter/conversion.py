@@ -15,10 +15,10 @@ from hf_safe_save.adapter.write import load_tensors
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import bounded_json
-from hf_safe_save.formats.safetensors import weights_in
 from hf_safe_save.recovery.conversion import converted, converted_record
 from hf_safe_save.recovery.lazy_tensor import LazyTensor
 from hf_safe_save.storage import atomic, names
+from hf_safe_save.storage.layout import weights_in
 
 
 def on_original_base(image: AdapterState) -> AdapterState:

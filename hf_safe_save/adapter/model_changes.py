@@ -11,7 +11,7 @@ from hf_safe_save.adapter.warnings import CHANGED_IN_TRAINING
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.adapter_config import AdapterConfig, reordered_fields
 from hf_safe_save.findings import Code, Finding, error, warning
-from hf_safe_save.formats.adapter_config import read_object
+from hf_safe_save.formats.bounded_json import read_object
 from hf_safe_save.formats.digests import BaseRecord, DigestRecord, arithmetic_fields, read_record
 from hf_safe_save.formats.fingerprint import Sample, mismatches
 from hf_safe_save.formats.tensors import FROM_TORCH

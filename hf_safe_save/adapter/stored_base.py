@@ -17,9 +17,8 @@ from hf_safe_save.adapter.live_base import sample_of
 from hf_safe_save.adapter.rebuilt_model import Rebuilt, rebuild
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.distributed import host_memory
-from hf_safe_save.formats.fingerprint import Sample, agree, in_fixed_shuffle
-from hf_safe_save.formats.model_weights import FLOATS, mapped, stored_sample
-from hf_safe_save.formats.tensors import FROM_TORCH, StoredTensor
+from hf_safe_save.formats.fingerprint import FLOATS, Sample, agree, in_fixed_shuffle, stored_sample
+from hf_safe_save.formats.tensors import FROM_TORCH, StoredTensor, mapped
 
 TORCH_TYPES = {name: getattr(torch, kind) for kind, name in FROM_TORCH.items() if hasattr(torch, kind)}
 # Tensors that transformers joins or splits on load must be read whole. This much is, and no more.

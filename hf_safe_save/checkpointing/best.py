@@ -10,12 +10,11 @@ from hf_safe_save.checkpointing.restore import confirm_restored
 from hf_safe_save.checkpointing.resume_plan import best_is_foreign, best_needs_adapter_file
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.findings import Code, Finding, warning
-from hf_safe_save.formats.checkpoints import checkpoint_at
 from hf_safe_save.formats.optimizer_index import read_index
 from hf_safe_save.log import SeenWarnings
 from hf_safe_save.optimizer.live import Parameters
 from hf_safe_save.optimizer.load import load_weights
-from hf_safe_save.verification.resume_files import has_whole_portable
+from hf_safe_save.verification.status import CheckpointStatus
 
 
 class _PuttingRightIsThePlan(SeenWarnings):
@@ -28,7 +27,7 @@ def load_foreign_best(run: RunContext, coordinator: Coordinator, best: Path) -> 
     if not coordinator.from_leader(lambda: best_is_foreign(run, best)):
         return False
     is_portable = coordinator.decide(
-        lambda: not run.leads_node or has_whole_portable(best, checkpoint_at(best).seal), all
+        lambda: not run.leads_node or CheckpointStatus(best).files.has_undamaged_portable, all
     )
     if not (is_portable or coordinator.from_leader(lambda: best_needs_adapter_file(run, best))):
         return False

@@ -24,12 +24,13 @@ from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, errors_in, warning
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.digests import KEY, DigestRecord, arithmetic_fields
-from hf_safe_save.formats.safetensors import read_header, weights_in
+from hf_safe_save.formats.safetensors import read_header
 from hf_safe_save.formats.tensors import TensorInfo, adapter_digest
 from hf_safe_save.log import logger
 from hf_safe_save.storage import names
 from hf_safe_save.storage.atomic import digest_of
-from hf_safe_save.verification import verify_adapter
+from hf_safe_save.storage.layout import weights_in
+from hf_safe_save.verification.adapter import verify_adapter
 
 
 class Proof(NamedTuple):

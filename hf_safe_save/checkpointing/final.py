@@ -31,14 +31,14 @@ from hf_safe_save.checkpointing.progress import Records
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, errors_in, warning
-from hf_safe_save.formats.final_record import FinalRecord, Holds, write_final_record
-from hf_safe_save.formats.safetensors import weights_in
+from hf_safe_save.formats.seal import FinalRecord, Holds, write_final_record
 from hf_safe_save.formats.tensors import adapter_digest
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, layout, names
 from hf_safe_save.storage.atomic import commit_folder
+from hf_safe_save.storage.layout import weights_in
 from hf_safe_save.storage.names import step_of
-from hf_safe_save.verification import verify_adapter
+from hf_safe_save.verification.adapter import verify_adapter
 
 # What an export in a callback leaves: an adapter that was cast or reloaded on one rank, merged, or deleted.
 _RANKS_PARTED = {Code.RANKS_DISAGREE, Code.REPLICAS_DIFFER}

@@ -27,8 +27,8 @@ from hf_safe_save.checkpointing.same_model import notice_learning_rate, require_
 from hf_safe_save.checkpointing.start import rehearse_save
 from hf_safe_save.checkpointing.transaction import CheckpointTransaction, State
 from hf_safe_save.distributed.coordinator import Coordinator, is_distributed
-from hf_safe_save.formats.checkpoints import checkpoint_at
 from hf_safe_save.log import logger
+from hf_safe_save.verification.status import CheckpointStatus
 
 # How long a rank that failed in the loop's code waits to see whether its peers can still agree.
 _PATIENCE_SECONDS = 2.0
@@ -178,7 +178,7 @@ class CheckpointManager:
         if known is None or known.path != run.directory:
             run_id = known.run_id if known else coordinator.from_leader(lambda: uuid.uuid4().hex)
             # The checkpoint that the run resumed from may lie in another folder than the new ones.
-            seal = checkpoint_at(resumed_from).seal if resumed_from else None
+            seal = CheckpointStatus(resumed_from).seal if resumed_from else None
             sequence = known.last_sequence if known else seal.sequence if seal else 0
             known = self._output_dir = coordinator.agree(
                 lambda: OutputDir(run.directory, run_id, writes=run.writes, last_sequence=sequence)

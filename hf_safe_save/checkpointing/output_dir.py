@@ -6,10 +6,11 @@ from pathlib import Path
 
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, warning
-from hf_safe_save.formats.checkpoints import checkpoint_at, list_checkpoints
-from hf_safe_save.formats.seal import COMPLETE, Seal, write_seal
+from hf_safe_save.formats.seal import Seal, write_seal
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, locks, names
+from hf_safe_save.verification.latest import list_checkpoints
+from hf_safe_save.verification.status import CheckpointStatus
 
 _ADVICE = "Give each job its own output_dir."
 
@@ -62,7 +63,7 @@ class OutputDir:
 
     def is_anothers(self, checkpoint: Path) -> bool:
         """Whether another job has marked or sealed `checkpoint` since this one began."""
-        return self._writes and self._is_from_another_job(checkpoint_at(checkpoint).seal)
+        return self._writes and self._is_from_another_job(CheckpointStatus(checkpoint).seal)
 
     def _is_from_another_job(self, seal: Seal | None) -> bool:
         """Whether another job wrote `seal` while this one ran. This needs no locks."""
@@ -72,10 +73,11 @@ class OutputDir:
 
     def require_free(self, checkpoint: Path) -> None:
         """Before a save. A mark that was there before this job began may be a dead job's, and is no bar."""
-        found = checkpoint_at(checkpoint).seal
+        status = CheckpointStatus(checkpoint)
+        found = status.seal
         if found is None or not self._is_from_another_job(found):
             return
-        if found.state != COMPLETE:
+        if not status.sealed:
             if found.run_id not in self.other_jobs() and found.run_id in self._locking:
                 return
             message = f"Another job is saving this very checkpoint, so this one did not. {_ADVICE}"
@@ -85,12 +87,13 @@ class OutputDir:
 
     def require_own(self, checkpoint: Path, mark: Seal, *, was_marked: bool) -> None:
         """Before a seal. Raises if another job has saved into `checkpoint` too."""
-        found = checkpoint_at(checkpoint).seal
+        status = CheckpointStatus(checkpoint)
+        found = status.seal
         # The other job may have gone on since, and deleted the folder with the mark in it.
         suspects = [c.seal for c in list_checkpoints(self.path)] if was_marked and found is None else [found]
         if not any(seal and seal.step >= mark.step and self._is_from_another_job(seal) for seal in suspects):
             return
-        if checkpoint.is_dir() and (found is None or found.state != COMPLETE):
+        if checkpoint.is_dir() and not status.sealed:
             # That job must not seal it either. Once it has, its digests show what this one wrote over.
             write_seal(checkpoint, mark)
         message = (

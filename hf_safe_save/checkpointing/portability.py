@@ -12,9 +12,9 @@ from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.resume_plan import best_is_foreign, choose_route
 from hf_safe_save.checkpointing.same_model import require_same_configs
 from hf_safe_save.distributed.coordinator import Coordinator
-from hf_safe_save.formats.adapter_config import read_trainer_state
+from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.storage import atomic, names
-from hf_safe_save.verification.resume_files import has_portable
+from hf_safe_save.verification.status import CheckpointStatus
 
 if TYPE_CHECKING:
     from hf_safe_save.checkpointing.portable import Resume
@@ -49,7 +49,7 @@ def add_to_checkpoint(
         save_portable(run, coordinator, folder)
     elif not guarded:
         # The Trainer has written over an earlier checkpoint of this name, to which they belonged.
-        is_stale = run.writes and has_portable(folder)
+        is_stale = run.writes and CheckpointStatus(folder).files.has_portable
         coordinator.in_turn(is_stale, lambda: atomic.remove_folder(folder / names.PORTABLE))
 
 
@@ -72,7 +72,7 @@ def resuming(run: RunContext, checkpoint: Path) -> Iterator[None]:
 
 def _plan(run: RunContext, coordinator: Coordinator, checkpoint: Path) -> Resume | None:
     route = choose_route(run, coordinator, checkpoint)
-    if not coordinator.decide(lambda: has_portable(checkpoint), any):
+    if not coordinator.decide(lambda: CheckpointStatus(checkpoint).files.has_portable, any):
         return None
     from hf_safe_save.checkpointing.portable import plan_resume
 

@@ -13,13 +13,13 @@ from hf_safe_save.checkpointing.resume_plan import Route, describe_setup
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
-from hf_safe_save.formats.checkpoints import checkpoint_at
 from hf_safe_save.formats.optimizer_index import Index, read_index
 from hf_safe_save.integrations.transformers.patching import derives_from
 from hf_safe_save.log import logger
 from hf_safe_save.optimizer.live import Optimization, Parameters, live_optimizer
 from hf_safe_save.optimizer.load import StateLoader, require_model_fits
 from hf_safe_save.optimizer.save import require_savable, save_state
+from hf_safe_save.verification.status import CheckpointStatus
 
 
 def optimization_of(run: RunContext) -> Optimization:
@@ -125,7 +125,7 @@ class Resume:
             )
         elif _groups_by_length(run.args):
             sentences.append("Batches are grouped by length, so the data order does not carry over.")
-        seal = checkpoint_at(self.checkpoint).seal
+        seal = CheckpointStatus(self.checkpoint).seal
         if seal and any(adapter.digest != adapter.live_digest for adapter in seal.adapters):
             sentences.append(
                 "Another callback replaced the adapter's file, and training goes on from that file."

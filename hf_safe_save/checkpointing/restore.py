@@ -19,11 +19,11 @@ from hf_safe_save.checks.completeness import may_be_a_wrong_task
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, errors_in, warning
-from hf_safe_save.formats.checkpoints import checkpoint_at
-from hf_safe_save.formats.safetensors import weights_in
 from hf_safe_save.log import logger
+from hf_safe_save.storage import layout
+from hf_safe_save.storage.layout import weights_in
 from hf_safe_save.verification.adapter import examine
-from hf_safe_save.verification.resume_files import holds_backend_weights
+from hf_safe_save.verification.status import CheckpointStatus
 
 
 def load_adapters(run: RunContext, checkpoint: Path) -> bool:
@@ -52,7 +52,7 @@ def load_adapters(run: RunContext, checkpoint: Path) -> bool:
 def load_added_adapters(run: RunContext, checkpoint: Path) -> None:
     """Those that the run added while it trained. Anything else in a subfolder is not the model's."""
     (target,) = run.targets
-    model, seal = target.root.model, checkpoint_at(checkpoint).seal
+    model, seal = target.root.model, CheckpointStatus(checkpoint).seal
     for sealed in seal.adapters if seal else ():
         if not sealed.copy and sealed.name not in model.peft_config:
             active = run.view(target).active_adapters()
@@ -84,7 +84,7 @@ def confirm_restored(
 
 def drop_stray_adapters(run: RunContext, checkpoint: Path | None) -> None:
     """Unguarded, the Trainer has loaded every subfolder of the checkpoint as an adapter of that name."""
-    seal = checkpoint_at(checkpoint).seal if checkpoint else None
+    seal = CheckpointStatus(checkpoint).seal if checkpoint else None
     if checkpoint is None or seal is None:
         return
     real = {adapter.name for adapter in seal.adapters}
@@ -116,9 +116,9 @@ def _find_saved(
 ) -> bool:
     if checkpoint is None:
         return False
-    seal = checkpoint_at(checkpoint).seal
+    seal = CheckpointStatus(checkpoint).seal
     sealed = {checkpoint / adapter.folder: adapter for adapter in (seal.adapters if seal else ())}
-    from_backend = holds_backend_weights(checkpoint)
+    from_backend = layout.holds_backend_files(checkpoint)
     # Saved without us, DeepSpeed's own files are better witnesses than the adapter beside them.
     if not sealed and from_backend and run.backend.name.startswith("zero"):
         return False

@@ -18,14 +18,11 @@ from hf_safe_save.checkpointing.retention import settle_replaced
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, sample, warning
-from hf_safe_save.formats.adapter_config import read_trainer_state
-from hf_safe_save.formats.seal import SAVED
+from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.log import logger
 from hf_safe_save.storage import layout, names
-from hf_safe_save.verification.changed_files import check_state
 from hf_safe_save.verification.latest import choose_among, latest_checkpoint, newest_first
-from hf_safe_save.verification.resume_files import SavedFiles
-from hf_safe_save.verification.status import CheckpointStatus, status_of
+from hf_safe_save.verification.status import CheckpointStatus, Verdict
 
 
 def checkpoint_to_resume(run: RunContext, requested: bool | str | os.PathLike[str]) -> Path | None:
@@ -42,11 +39,11 @@ def checkpoint_to_resume(run: RunContext, requested: bool | str | os.PathLike[st
         )
     if chosen is None:
         return None
-    files = judge.read[chosen]
-    keep_for_route(run, files)
-    for finding in check_state(files) if coordinator.leads else ():
+    status = judge.read[chosen]
+    keep_for_route(run, status)
+    for finding in status.state_warnings() if coordinator.leads else ():
         run.warn_once(finding)
-    if files.seal is not None and files.seal.state == SAVED:
+    if status.awaits_callbacks:
         message = (
             "This checkpoint was copied or interrupted while other callbacks ran. Their files may be missing."
         )
@@ -86,22 +83,20 @@ class _Judge:
 
     def __init__(self, run: RunContext, coordinator: Coordinator) -> None:
         self._run, self._meeting = run, coordinator
-        self.read: dict[Path, SavedFiles] = {}
+        self.read: dict[Path, CheckpointStatus] = {}
 
-    def __call__(self, checkpoint: Path) -> CheckpointStatus:
-        files = self.read[checkpoint] = read_together(self._run, self._meeting, checkpoint)
+    def __call__(self, checkpoint: Path) -> Verdict:
+        status = self.read[checkpoint] = read_together(self._run, self._meeting, checkpoint)
         judges = self._run.leads_node
-        return CheckpointStatus(
-            *self._meeting.decide(lambda: status_of(checkpoint, files) if judges else None, _worst)
-        )
+        return Verdict(*self._meeting.decide(lambda: status.verdict if judges else None, _worst))
 
 
-def _worst(statuses: list[Any]) -> CheckpointStatus:
-    found = {rank: CheckpointStatus(*status) for rank, status in enumerate(statuses) if status}
+def _worst(statuses: list[Any]) -> Verdict:
+    found = {rank: Verdict(*status) for rank, status in enumerate(statuses) if status}
     for rank, status in found.items():
         if status.obstacle:
-            return CheckpointStatus(f"on the node of rank {rank}, {status.obstacle}") if rank else status
-    return next((status for status in found.values() if status.doubt), CheckpointStatus())
+            return Verdict(f"on the node of rank {rank}, {status.obstacle}") if rank else status
+    return next((status for status in found.values() if status.doubt), Verdict())
 
 
 def _settle(directory: Path, named: Path | None) -> None:

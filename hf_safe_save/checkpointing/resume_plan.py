@@ -11,19 +11,10 @@ from hf_safe_save.checkpointing.reading import read_together
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, sample
-from hf_safe_save.formats.checkpoints import checkpoint_at, list_checkpoints
-from hf_safe_save.verification.resume_files import (
-    Origin,
-    SavedFiles,
-    backend_obstacles,
-    has_portable,
-    has_whole_portable,
-    holds_backend_weights,
-    holds_optimizer_state,
-    origin_of,
-    portable_obstacles,
-    was_portable,
-)
+from hf_safe_save.storage import layout
+from hf_safe_save.verification.latest import list_checkpoints
+from hf_safe_save.verification.resume_files import Origin, SavedFiles, apparent_origin
+from hf_safe_save.verification.status import CheckpointStatus
 
 _NAMES = {"single": "", "replicated": "", "zero": "ZeRO", "zero0": "DeepSpeed"}
 
@@ -52,7 +43,7 @@ class _Seen(NamedTuple):
 def choose_route(run: RunContext, coordinator: Coordinator, checkpoint: Path) -> Route:
     """Every rank calls this. Raises if neither kind of files will do."""
     setup = setup_of(run)
-    files = read_together(run, coordinator, checkpoint)
+    files = read_together(run, coordinator, checkpoint).files
     answers: list[Any] = coordinator.decide(
         lambda: _look(run, checkpoint, files) if run.leads_node else None, list
     )
@@ -88,7 +79,8 @@ def choose_route(run: RunContext, coordinator: Coordinator, checkpoint: Path) ->
 
 def best_is_foreign(run: RunContext, best: Path) -> bool:
     """Whether the Trainer cannot load `best`, or might miss weights that only its portable files hold."""
-    if has_portable(best) and origin_of(best, checkpoint_at(best).seal) != setup_of(run):
+    files = CheckpointStatus(best).files
+    if files.has_portable and files.origin != setup_of(run):
         return True
     return best_needs_adapter_file(run, best)
 
@@ -100,7 +92,7 @@ def best_needs_adapter_file(run: RunContext, best: Path) -> bool:
     seen = _look(run, best)
     is_own = (seen.backend, seen.world_size) == setup_of(run) and seen.is_whole and seen.suits_settings
     # Saved without us, the adapter beside a backend's own files may be empty.
-    return not holds_backend_weights(best) or (not is_own and checkpoint_at(best).seal is not None)
+    return not layout.holds_backend_files(best) or (not is_own and CheckpointStatus(best).seal is not None)
 
 
 def setup_of(run: RunContext) -> Origin:
@@ -116,16 +108,17 @@ def describe_setup(backend: str, world_size: int | None) -> str:
 
 def _look(run: RunContext, checkpoint: Path, files: SavedFiles | None = None) -> _Seen:
     """Without `files`, the backend's own are not read in full."""
-    seal = checkpoint_at(checkpoint).seal
     changed = files.changed_for_resuming() if files else []
+    files = files or CheckpointStatus(checkpoint).files
+    seal = files.seal
     return _Seen(
-        *origin_of(checkpoint, seal),
-        is_whole=not changed and not backend_obstacles(checkpoint, seal),
-        has_state=holds_optimizer_state(checkpoint),
+        *files.origin,
+        is_whole=not changed and not files.backend_obstacles(),
+        has_state=files.has_optimizer_state,
         files=_files_in(checkpoint),
         suits_settings=_suits_settings(run, checkpoint),
         reordered_by=sorted(set(seal.ordered_by) ^ set(run.backend.ordered_by)) if seal else [],
-        was_portable=was_portable(checkpoint, seal),
+        was_portable=files.was_portable,
         random_states=[path.name for path in checkpoint.glob("rng_state*.pth")],
         changed=changed,
     )
@@ -147,7 +140,7 @@ def _suits_settings(run: RunContext, checkpoint: Path) -> bool:
 
 def _files_in(checkpoint: Path) -> str:
     """The kind of files goes by who saved them. FSDP that the Trainer does not know of leaves plain ones."""
-    backend = origin_of(checkpoint, None).backend
+    backend = apparent_origin(checkpoint).backend
     return "zero" if backend.startswith("zero") else backend
 
 
@@ -197,9 +190,9 @@ def _reordered(checkpoint: Path, settings: list[str]) -> SafeSaveError:
 
 
 def _require_whole(checkpoint: Path, origin: Origin, setup: Origin) -> None:
-    if obstacles := portable_obstacles(checkpoint, checkpoint_at(checkpoint).seal):
+    if obstacles := CheckpointStatus(checkpoint).files.portable_obstacles():
         others = (c for c in list_checkpoints(checkpoint.parent)[::-1] if c.path != checkpoint and c.finished)
-        whole = next((c for c in others if has_whole_portable(c.path, c.seal)), None)
+        whole = next((c for c in others if c.files.has_undamaged_portable), None)
         message = (
             f"The checkpoint was saved {describe_setup(*origin)}. Resuming {describe_setup(*setup)} needs "
             f"its portable files, but {'; '.join(obstacles)}. Nothing was loaded."

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.output_dir import OutputDir
-from hf_safe_save.formats.checkpoints import Checkpoint, checkpoint_at, list_checkpoints
-from hf_safe_save.formats.seal import COMPLETE
 from hf_safe_save.storage import atomic, names
 from hf_safe_save.storage.names import OF_A_FILE_MANAGER
+from hf_safe_save.verification.latest import list_checkpoints
 from hf_safe_save.verification.resume_files import is_for_resuming
+from hf_safe_save.verification.status import CheckpointStatus
 
 # The old checkpoint's weights and markers, which a resume would take for the new one's.
 _SUPERSEDED = re.compile(
@@ -37,7 +37,7 @@ def delete_expired(run: RunContext, output_dir: OutputDir) -> None:
             atomic.remove_folder(path)
 
 
-def expired(oldest_first: list[Checkpoint], limit: int, newest: Path, best: str | None) -> list[Path]:
+def expired(oldest_first: list[CheckpointStatus], limit: int, newest: Path, best: str | None) -> list[Path]:
     """Like the Trainer, keeps `limit` checkpoints, the newest and the best always among them."""
     kept = {newest.name}
     # By name: the best one's path may be from before the run was moved, or from another node.
@@ -48,8 +48,7 @@ def expired(oldest_first: list[Checkpoint], limit: int, newest: Path, best: str 
     }
     for checkpoint in reversed(oldest_first):
         # What a killed save left takes no good checkpoint's place.
-        is_sealed = checkpoint.seal is not None and checkpoint.seal.state == COMPLETE
-        if len(kept) < limit and (is_sealed or checkpoint.finished):
+        if len(kept) < limit and (checkpoint.sealed or checkpoint.finished):
             kept.add(checkpoint.path.name)
     # Without a seal or a state, it may be an adapter that the script saved under such a name.
     for checkpoint in reversed(oldest_first):
@@ -61,7 +60,7 @@ def expired(oldest_first: list[Checkpoint], limit: int, newest: Path, best: str 
 def make_room(folder: Path) -> None:
     """A finished checkpoint of the same name may be the last good one, so it waits aside until the seal."""
     settle_replaced(folder.parent)
-    if checkpoint_at(folder).finished:
+    if CheckpointStatus(folder).finished:
         atomic.move_folder(folder, folder.parent / names.REPLACED / folder.name)
     elif folder.is_dir():
         # Left by a save that was killed, perhaps under another backend or world size.
@@ -90,13 +89,13 @@ def settle_replaced(run: Path, choose: Callable[[Path, Path], Path | None] = lam
     """
     waiting = run / names.REPLACED
     for old in sorted(waiting.iterdir()) if waiting.is_dir() else ():
-        slot = checkpoint_at(run / old.name)
+        slot = CheckpointStatus(run / old.name)
         kept = choose(slot.path, old)
-        is_sealed = slot.finished and (slot.seal is None or slot.seal.state == COMPLETE)
+        is_sealed = slot.finished and not slot.awaits_callbacks
         if kept == slot.path or (kept is None and is_sealed):
             _carry_over(old, slot.path)
             atomic.remove_folder(old)
-        elif checkpoint_at(old).finished:
+        elif CheckpointStatus(old).finished:
             atomic.remove_folder(slot.path)
             atomic.move_folder(old, slot.path)
         else:
@@ -115,14 +114,14 @@ def set_aside(folder: Path, step: int) -> None:
             atomic.move_folder(folder, failed / f"step-{step}")
         except OSError:
             # A full disk has no room for even a folder's name.
-            if not checkpoint_at(folder).finished:
+            if not CheckpointStatus(folder).finished:
                 atomic.remove_folder(folder)
     settle_replaced(folder.parent)
 
 
 def _carry_over(old: Path, new: Path) -> None:
     """The Trainer would have written over the old checkpoint, and so kept files that a user put there."""
-    seal = checkpoint_at(old).seal
+    seal = CheckpointStatus(old).seal
     adapters = {adapter.folder for adapter in seal.adapters} if seal else set()
     for entry in old.iterdir():
         is_superseded = (

@@ -24,14 +24,12 @@ from hf_safe_save.checkpointing.output_dir import OutputDir
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code
-from hf_safe_save.formats.checkpoints import checkpoint_at
-from hf_safe_save.formats.safetensors import weights_in
 from hf_safe_save.formats.seal import COMPLETE, SAVED, WRITING, Seal, SealedAdapter, write_seal
 from hf_safe_save.formats.tensors import adapter_digest
 from hf_safe_save.storage import atomic, names
 from hf_safe_save.storage.hashing import Hashed, hash_share, sync_and_hash, sync_files
-from hf_safe_save.verification.resume_files import SavedFiles
-from hf_safe_save.verification.status import status_of
+from hf_safe_save.storage.layout import weights_in
+from hf_safe_save.verification.status import CheckpointStatus
 
 
 class State(enum.IntEnum):
@@ -143,12 +141,12 @@ class CheckpointTransaction:
 
     def seal_before_exit(self) -> None:
         """For a callback that ends the program from `on_save`, as time limits do. Waits for no rank."""
-        seal = checkpoint_at(self.folder).seal if self.run.writes and self._is_ours() else None
+        status = CheckpointStatus(self.folder) if self.run.writes and self._is_ours() else None
         with contextlib.suppress(OSError, SafeSaveError):
-            if seal and seal.state == SAVED:
+            if status and status.awaits_callbacks and (seal := status.seal):
                 # What callbacks have rewritten is hashed again for the seal. The rest need not be read.
-                files = SavedFiles(self.folder, seal, dict.fromkeys(seal.files, True))
-                if status_of(self.folder, files).resumable:
+                status.files.intact.update(dict.fromkeys(seal.files, True))
+                if status.verdict.resumable:
                     self._write_seal(State.SEALED, seal.adapters)
 
     def abandon(self, error: SafeSaveError) -> None:
@@ -335,7 +333,7 @@ class CheckpointTransaction:
     def _set_aside(self) -> None:
         def move() -> None:
             # Before it was marked, the folder may still be the last good checkpoint of that name.
-            if not self.guarded or not checkpoint_at(self.folder).finished or self._is_ours():
+            if not self.guarded or not CheckpointStatus(self.folder).finished or self._is_ours():
                 retention.set_aside(self.folder, self.run.state.global_step)
 
         # The first error is the one to report.
@@ -354,7 +352,7 @@ class CheckpointTransaction:
         return was_absent or self._bears_our_seal()
 
     def _bears_our_seal(self) -> bool:
-        found = checkpoint_at(self.folder).seal
+        found = CheckpointStatus(self.folder).seal
         own = self._output_dir.run_id, self._plan.sequence
         return found is not None and (found.run_id, found.sequence) == own
 

@@ -13,7 +13,7 @@ from hf_safe_save.checks import methods
 from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.findings import Finding
 from hf_safe_save.formats.digests import DigestRecord
-from hf_safe_save.formats.scan import Scanned
+from hf_safe_save.formats.tensors import Scanned
 
 # Architectures whose layers all have the same modules. Hybrids, such as Jamba, rightly leave gaps.
 _LLAMA_LIKE = frozenset({"gemma", "gemma2", "gemma3_text", "llama", "mistral", "qwen2", "qwen3"})

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.subject import Subject
 from hf_safe_save.findings import Code, Finding, error, warning
-from hf_safe_save.formats.scan import Scanned
+from hf_safe_save.formats.tensors import Scanned
 
 # Fused projections, heads and routers may have a block of outputs that no gradient reaches.
 _PLAIN_PROJECTION = re.compile(

@@ -100,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    from hf_safe_save.verification.tree import verify_with_progress
+    from hf_safe_save.verification.verify import verify_with_progress
 
     reports = []
     for path in arguments.paths:

@@ -1,16 +1,16 @@
-"""Reading adapter_config.json as PEFT does, and naming the cause when PEFT could not."""
+"""adapter_config.json: writing it, reading it as PEFT does, and naming the cause when PEFT could not."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, error
 from hf_safe_save.formats import bounded_json
-from hf_safe_save.formats.trainer_state import load_trainer_state
 from hf_safe_save.formats.weights import placeholder_error
 from hf_safe_save.storage import names
 
@@ -37,6 +37,11 @@ class ConfigFile(NamedTuple):
     problem: Finding | None = None
 
 
+def config_text(fields: Mapping[str, Any]) -> bytes:
+    """The file's bytes. Only the top level is sorted: in rank_pattern and its like, the first match wins."""
+    return json.dumps(dict(sorted(fields.items())), indent=2).encode()
+
+
 def read_config(path: Path) -> ConfigFile:
     if not path.is_file():
         message = (
@@ -59,24 +64,6 @@ def read_config(path: Path) -> ConfigFile:
     cause = "It was probably edited by hand." if fields else "Its save was interrupted, or it was edited."
     message = f"PEFT cannot read the config, because it {' and '.join(causes)}. {cause}"
     return ConfigFile(fields, error(Code.CONFIG_UNREADABLE, message, file=path))
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    """A JSON file that only adds evidence: empty if it is missing or unreadable."""
-    try:
-        data = bounded_json.read_bytes(path)
-        value = bounded_json.parse(data.decode(json.detect_encoding(data)), path)
-    except (SafeSaveError, OSError, ValueError):
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
-def read_trainer_state(folder: Path) -> dict[str, Any]:
-    """Empty if it is missing or unreadable."""
-    try:
-        return load_trainer_state(folder / names.TRAINER_STATE)
-    except (SafeSaveError, OSError, ValueError):
-        return {}
 
 
 def _parse(data: bytes, path: Path) -> tuple[dict[str, Any] | None, list[str]]:
@@ -106,5 +93,5 @@ def _parse(data: bytes, path: Path) -> tuple[dict[str, Any] | None, list[str]]:
         text = mended
 
 
-def _outside_strings(text: str, pattern: str, mend: Any) -> str:
+def _outside_strings(text: str, pattern: str, mend: Callable[[str], str]) -> str:
     return re.sub(f"({_STRING})|{pattern}", lambda match: match[1] or mend(match[0]), text, flags=re.DOTALL)

@@ -75,3 +75,13 @@ def _too_deep(file: object) -> SafeSaveError:
 def is_number(value: object) -> bool:
     """Python's parser also takes NaN and Infinity, and its booleans are integers."""
     return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """A JSON file that only adds evidence: empty if it is missing or unreadable."""
+    try:
+        data = read_bytes(path)
+        value = parse(data.decode(json.detect_encoding(data)), path)
+    except (SafeSaveError, OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}

@@ -16,10 +16,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from hf_safe_save.formats.tensors import StoredTensor, mapped
+
 Floats = npt.NDArray[np.float32]
 
+# The types that hold a weight as it is. Narrower ones and integers need a scale.
+FLOATS = frozenset({"BF16", "F16", "F32", "F64"})
+
 RUNS, RUN_LENGTH = 8, 32
-_SAMPLED_WHOLE = 1024
+_SAMPLED_IN_FULL = 1024
 _TENSORS, _VALUES = 48, 16
 
 
@@ -33,10 +38,19 @@ class Sample(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def positions(count: int) -> npt.NDArray[np.int64]:
     """The elements that are sampled of a tensor with `count`: all of a small one, or evenly spaced runs."""
-    if count <= _SAMPLED_WHOLE:
+    if count <= _SAMPLED_IN_FULL:
         return np.arange(count, dtype=np.int64)
     starts = np.arange(RUNS, dtype=np.int64) * (count - RUN_LENGTH) // (RUNS - 1)
     return (starts[:, None] + np.arange(RUN_LENGTH)).reshape(-1)
+
+
+def stored_sample(tensor: StoredTensor) -> Sample:
+    """`tensor` has one of the types in FLOATS."""
+    bits = mapped(tensor).flat[positions(math.prod(tensor.shape))]
+    if tensor.dtype == "BF16":
+        return Sample(tensor.shape, (bits.astype("<u4") << 16).view("<f4"))
+    with np.errstate(over="ignore"):
+        return Sample(tensor.shape, bits.view(f"<f{bits.itemsize}").astype(np.float32))
 
 
 def rounding_of(values: Floats) -> float:

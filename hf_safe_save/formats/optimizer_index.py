@@ -1,4 +1,8 @@
-"""portable/index.json: everything but the tensors, and where those are. See docs/reference/formats.md."""
+"""portable/index.json: all of a portable checkpoint but its tensors, and where those are.
+
+docs/reference/formats.md has the fields. Settings of optimizers and schedulers go through `encode` and
+`decode`, because the file is strict JSON.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,11 @@ FILE_NAME = re.compile(r"state-\d{5,}\.safetensors")
 MASTER = "master"
 # The parameter itself, where no adapter file holds it.
 WEIGHT = "weight"
+
+# JSON has no infinity, which a scheduler's best metric starts at.
+_FLOAT = "$float"
+# Stands for what is neither a number, text, nor a list or dict of those. The resumed run keeps its own.
+_OPAQUE = "$opaque"
 
 
 class Parameter(NamedTuple):
@@ -88,7 +97,7 @@ def file_name(place: int) -> str:
 
 
 def write_index(checkpoint: Path, index: Index) -> None:
-    fields = {"format_version": VERSION, **_as_json(vars(index))}
+    fields = _to_fields(index)
     text = json.dumps({**fields, "digest": _digest(fields)}, separators=(",", ":"), allow_nan=False)
     atomic.write_bytes(checkpoint / PORTABLE_INDEX, text.encode() + b"\n")
 
@@ -110,17 +119,29 @@ def read_index(checkpoint: Path) -> Index:
         raise fail(Code.PORTABLE_DAMAGED, message, file=path) from None
 
 
-def _as_json(value: Any) -> Any:
-    if hasattr(value, "_asdict"):
-        value = value._asdict()
-    if isinstance(value, dict):
-        return {key: _as_json(item) for key, item in value.items()}
-    return [_as_json(item) for item in value] if isinstance(value, (list, tuple)) else value
-
-
 def _digest(fields: dict[str, Any]) -> str:
     """Of the values and not of the text, which a copy may have given other line ends."""
     return digest_of(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _to_fields(index: Index) -> dict[str, Any]:
+    schedule, scale = index.scheduler, index.loss_scale
+    return {
+        "format_version": VERSION,
+        "step": index.step,
+        "run_id": index.run_id,
+        "backend": index.backend,
+        "world_size": index.world_size,
+        "global_batch": index.global_batch,
+        "optimizer": index.optimizer,
+        "groups": index.groups,
+        "scheduler": schedule and {"kind": schedule.kind, "steps": schedule.steps, "state": schedule.state},
+        "loss_scale": _loss_scale_fields(scale) if scale else None,
+        "engine": index.engine,
+        "files": [{"name": file.name, "size": file.size, "digest": file.digest} for file in index.files],
+        "parameters": {name: _parameter_fields(parameter) for name, parameter in index.parameters.items()},
+        "steps_per_epoch": index.steps_per_epoch,
+    }
 
 
 def _from_fields(fields: dict[str, Any]) -> Index:
@@ -148,11 +169,29 @@ def _from_fields(fields: dict[str, Any]) -> Index:
     )
 
 
+def _loss_scale_fields(scale: LossScale) -> dict[str, Any]:
+    return {
+        "scale": scale.scale,
+        "steps_without_overflow": scale.steps_without_overflow,
+        "hysteresis": scale.hysteresis,
+    }
+
+
 def _loss_scale(fields: dict[str, Any]) -> LossScale:
     scale, hysteresis = float(fields["scale"]), fields["hysteresis"]
     if not math.isfinite(scale):
         raise ValueError("its loss scale is not finite")
     return LossScale(scale, int(fields["steps_without_overflow"]), hysteresis and int(hysteresis))
+
+
+def _parameter_fields(parameter: Parameter) -> dict[str, Any]:
+    return {
+        "shape": parameter.shape,
+        "group": parameter.group,
+        "counters": parameter.counters,
+        "tensors": parameter.tensors,
+        "adapter": parameter.adapter,
+    }
 
 
 def _parameter(fields: dict[str, Any], groups: int, files: int) -> Parameter:
@@ -169,13 +208,6 @@ def _parameter(fields: dict[str, Any], groups: int, files: int) -> Parameter:
         {name: range(files)[place] for name, place in fields["tensors"].items()},
         adapter,
     )
-
-
-# MERGED: The settings of optimizers and schedulers as strict JSON.
-# JSON has no infinity, which a scheduler's best metric starts at.
-_FLOAT = "$float"
-# Stands for what is neither a number, text, nor a list or dict of those. The resumed run keeps its own.
-_OPAQUE = "$opaque"
 
 
 def encode(value: Any) -> Any:

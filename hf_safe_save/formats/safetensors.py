@@ -1,10 +1,14 @@
-"""The header of a safetensors file: an 8-byte length, JSON, then the tensors back to back."""
+"""Reading and writing safetensors: an 8-byte length, a header in JSON, then the tensors back to back.
+
+We write the format ourselves: the library's writer renames before anything is synced or proven, sets
+mode 0600, fails on mounts without chmod, and puts the metadata in random order.
+"""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -15,7 +19,6 @@ from hf_safe_save.findings import Code, size_text
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.digests import DigestRecord
 from hf_safe_save.formats.tensors import BITS, TensorInfo, check_names
-from hf_safe_save.storage import names
 from hf_safe_save.storage.atomic import READ_BLOCK, Transaction, write_eagerly
 
 # safetensors' own limit.
@@ -29,18 +32,6 @@ class Header(NamedTuple):
     tensors: list[TensorInfo]
     metadata: dict[str, str]
     data_start: int
-
-
-def encode_header(tensors: Sequence[TensorInfo], metadata: Mapping[str, str]) -> bytes:
-    entries: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
-    offset = 0
-    for tensor in tensors:
-        end = offset + tensor.size
-        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (offset, end)}
-        offset = end
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
 
 
 def read_header(file: BinaryIO, path: Path, *, allow_cut_short: bool = False) -> Header:
@@ -120,22 +111,11 @@ def _cut_short(path: Path, size: int, expected: int) -> SafeSaveError:
     )
 
 
-# MERGED: Writing a safetensors file with its digests, and reading the digests of one.
-# We write the format ourselves: the library's writer renames before anything is synced or proven, sets
-# MERGED: mode 0600, fails on mounts without chmod, and puts the metadata in random order.
-def weights_in(folder: Path) -> Path | None:
-    """The file that PEFT would load from `folder`."""
-    candidates = (folder / name for name in (names.WEIGHTS, names.PICKLED_WEIGHTS))
-    return next((path for path in candidates if path.exists()), None)
-
-
 def stage_weights(
     transaction: Transaction, path: Path, record: DigestRecord, data: Mapping[str, bytes | memoryview]
 ) -> None:
     """`data` has the bytes of each tensor in `record`, against whose digests the file is read back."""
-    # Widest type first keeps every tensor aligned.
-    tensors = sorted(record.tensors, key=lambda tensor: (-BITS[tensor.dtype], tensor.name))
-    header = encode_header(tensors, record.to_metadata())
+    tensors, header = _lay_out(record.tensors, record.to_metadata())
 
     def write(file: BinaryIO) -> None:
         write_eagerly(file, [header, *(data[tensor.name] for tensor in tensors)])
@@ -155,6 +135,31 @@ def stage_weights(
             )
 
     transaction.stage(path, write, prove)
+
+
+def write_tensors(
+    path: Path, tensors: Iterable[TensorInfo], data: Mapping[str, bytes | memoryview]
+) -> tuple[int, str]:
+    """For tensors without digests of their own. Gives the size and the digest of the file, as read back."""
+    tensors, header = _lay_out(tensors, {"format": "pt"})
+    with Transaction() as transaction:
+        digest = transaction.stage_chunks(path, [header, *(data[tensor.name] for tensor in tensors)])
+        transaction.commit()
+    return len(header) + sum(tensor.size for tensor in tensors), digest
+
+
+def _lay_out(tensors: Iterable[TensorInfo], metadata: Mapping[str, str]) -> tuple[list[TensorInfo], bytes]:
+    """The tensors in file order, and the header. Widest type first keeps every tensor aligned."""
+    tensors = sorted(tensors, key=lambda tensor: (-BITS[tensor.dtype], tensor.name))
+    entries: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
+    offset = 0
+    for tensor in tensors:
+        end = offset + tensor.size
+        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (offset, end)}
+        offset = end
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return tensors, len(text).to_bytes(8, "little") + text
 
 
 def read_digests(path: Path) -> Header:

@@ -1,23 +1,30 @@
-"""safe_save.json: whether a checkpoint is finished, and what it held then. See docs/reference/formats.md."""
+"""What a save writes last, to say that its folder is finished. docs/reference/formats.md has the fields.
+
+A checkpoint has a seal, safe_save.json: how far its save came, and what it held then. The final adapter
+has safe_save_final.json: which step's weights it holds. Keys are spelled out in each reader and writer,
+so that the classes can change and the files cannot.
+"""
 
 from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import bounded_json
-from hf_safe_save.formats.adapter_config import read_trainer_state
+from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.storage import atomic, names
 
 VERSION = 2
+FINAL_RECORD_VERSION = 1
 
+# A seal's states, in order. `CheckpointStatus` says what follows from them.
 WRITING = "writing"
-# The Trainer's files are whole, and other callbacks are running. A copy that one of them makes says this.
+# The Trainer's files are complete, and other callbacks are running. A copy that one of them makes says this.
 SAVED = "saved"
 COMPLETE = "complete"
 
@@ -57,8 +64,31 @@ class Seal:
 
 
 def write_seal(checkpoint: Path, seal: Seal) -> None:
-    text = json.dumps({"format_version": VERSION, **asdict(seal)}, indent=1)
-    atomic.write_bytes(checkpoint / names.SEAL, text.encode() + b"\n")
+    fields = {
+        "format_version": VERSION,
+        "state": seal.state,
+        "step": seal.step,
+        "run_id": seal.run_id,
+        "sequence": seal.sequence,
+        "world_size": seal.world_size,
+        "backend": seal.backend,
+        "versions": seal.versions,
+        "adapters": [
+            {
+                "name": a.name,
+                "folder": a.folder,
+                "digest": a.digest,
+                "live_digest": a.live_digest,
+                "copy": a.copy,
+            }
+            for a in seal.adapters
+        ],
+        "files": seal.files,
+        "outdates": seal.outdates,
+        "ordered_by": seal.ordered_by,
+        "digests": seal.digests,
+    }
+    _write(checkpoint / names.SEAL, fields)
 
 
 def read_seal(checkpoint: Path) -> Seal | None:
@@ -103,23 +133,23 @@ def _from_fields(fields: dict[str, Any]) -> Seal:
     if fields["state"] not in (WRITING, SAVED, COMPLETE):
         raise ValueError("unknown state")
     return Seal(
-        fields["state"],
-        int(fields["step"]),
-        str(fields["run_id"]),
-        int(fields["sequence"]),
-        int(fields["world_size"]),
-        str(fields["backend"]),
-        {name: str(version) for name, version in fields["versions"].items()},
-        tuple(
+        state=fields["state"],
+        step=int(fields["step"]),
+        run_id=str(fields["run_id"]),
+        sequence=int(fields["sequence"]),
+        world_size=int(fields["world_size"]),
+        backend=str(fields["backend"]),
+        versions={name: str(version) for name, version in fields["versions"].items()},
+        adapters=tuple(
             SealedAdapter(
                 str(a["name"]), _inside(a["folder"]), str(a["digest"]), str(a["live_digest"]), bool(a["copy"])
             )
             for a in fields["adapters"]
         ),
-        {_inside(name): int(size) for name, size in fields["files"].items()},
-        {name: str(digest) for name, digest in fields["outdates"].items()},
-        tuple(map(str, fields.get("ordered_by", ()))),
-        {_inside(name): str(digest) for name, digest in fields.get("digests", {}).items()},
+        files={_inside(name): int(size) for name, size in fields["files"].items()},
+        outdates={name: str(digest) for name, digest in fields["outdates"].items()},
+        ordered_by=tuple(map(str, fields.get("ordered_by", ()))),
+        digests={_inside(name): str(digest) for name, digest in fields.get("digests", {}).items()},
     )
 
 
@@ -132,3 +162,35 @@ def _inside(relative: str) -> str:
     # Refuses the lone surrogates that JSON allows and file names do not.
     os.fsencode(relative)
     return relative
+
+
+# "modified": the script changed the weights of that step, by averaging or casting them for instance.
+Holds = Literal["last", "best", "modified"]
+
+
+@dataclass(frozen=True)
+class FinalRecord:
+    step: int
+    holds: Holds
+    last_step: int
+    # False if the Trainer's `save_model` failed, and what it would have added is missing.
+    complete: bool
+    # The digest of each adapter, by its folder. A later save into the same folder shows as a mismatch.
+    adapters: dict[str, str]
+
+
+def write_final_record(folder: Path, record: FinalRecord) -> None:
+    """It is for the user's scripts. Nothing in this package reads it."""
+    fields = {
+        "format_version": FINAL_RECORD_VERSION,
+        "step": record.step,
+        "holds": record.holds,
+        "last_step": record.last_step,
+        "complete": record.complete,
+        "adapters": record.adapters,
+    }
+    _write(folder / names.FINAL_RECORD, fields)
+
+
+def _write(path: Path, fields: dict[str, Any]) -> None:
+    atomic.write_bytes(path, json.dumps(fields, indent=1).encode() + b"\n")

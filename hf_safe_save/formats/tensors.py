@@ -1,12 +1,20 @@
-"""The description of a tensor that all rules work on, whether it is live, in a file or in a shard."""
+"""Tensors without torch: their description, where their bytes lie in a file, and what those hold.
+
+All rules work on a `TensorInfo`, whether the tensor is live, in a file or in a shard. A `StoredTensor`
+reads one from a file of any format. `scan` gives its digest, and whether its values are finite or zero.
+"""
 
 from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy
+import numpy.typing as npt
+import xxhash
 
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
@@ -33,6 +41,9 @@ MAX_TENSORS = 200_000
 MAX_NAME = 500
 MAX_ALL_NAMES = 25_000_000
 
+# Is told how many more bytes were read.
+Advance = Callable[[int], object]
+
 
 def check_names(names: Collection[str], file: object) -> None:
     """Each name is taken apart and copied several times, so these limits bound the memory of every check."""
@@ -58,12 +69,11 @@ class TensorInfo(NamedTuple):
 
 
 def adapter_digest(tensors: Iterable[TensorInfo]) -> str:
-    """One digest for a whole adapter, whatever the order or the format of its file."""
+    """One digest for all of an adapter, whatever the order or the format of its file."""
     lines = sorted(f"{t.name} {t.dtype} {list(t.shape)} {t.digest}\n" for t in tensors)
     return digest_of("".join(lines).encode("utf-8", "backslashreplace"))
 
 
-# MERGED: A tensor where it lies in a file of any format, read in blocks and without torch.
 class Member(NamedTuple):
     """A file in a zip archive. `checksum` is 0 where torch was told not to compute it."""
 
@@ -73,6 +83,8 @@ class Member(NamedTuple):
 
 
 class StoredTensor(NamedTuple):
+    """A tensor where it lies in a file."""
+
     path: Path
     start: int
     dtype: str
@@ -101,12 +113,22 @@ class StoredTensor(NamedTuple):
             return _read(file, self.path, self.start, self.size)
 
     def _reordered(self, file: BinaryIO, strides: tuple[int, ...]) -> memoryview:
-        import numpy
-
         width = BITS[self.dtype] // 8
         data = _read(file, self.path, self.start, span(self.shape, strides) * width)
         view = numpy.ndarray(self.shape, f"u{width}", data, strides=[step * width for step in strides])
         return numpy.ascontiguousarray(view).reshape(-1).view("u1").data
+
+
+def mapped(tensor: StoredTensor) -> npt.NDArray[Any]:
+    """The elements as unsigned integers. Only the pages in use are read, and they go with the array."""
+    kind = numpy.dtype(f"<u{BITS[tensor.dtype] // 8}")
+    count = math.prod(tensor.shape) if tensor.strides is None else span(tensor.shape, tensor.strides)
+    if not count:
+        return numpy.empty(tensor.shape, kind)
+    # Copy-on-write, because torch takes no read-only array.
+    data = numpy.memmap(str(tensor.path), kind, "c", tensor.start, count)
+    strides = tensor.strides and [step * kind.itemsize for step in tensor.strides]
+    return numpy.ndarray(tensor.shape, kind, data, strides=strides)
 
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
@@ -140,3 +162,82 @@ def _blocks(file: BinaryIO, path: Path, start: int, size: int, buffer: memoryvie
             raise fail(Code.FILE_TRUNCATED, "The file ends in the middle of a tensor.", file=path)
         size -= len(block)
         yield block
+
+
+# The width in bytes, and the bits of infinity. F8_E4M3 has none: anything above its largest value is NaN.
+_FLOATS = {
+    "F64": (8, 0x7FF << 52), "F32": (4, 0xFF << 23), "C64": (4, 0xFF << 23), "BF16": (2, 0xFF << 7),
+    "F16": (2, 0x1F << 10), "F8_E5M2": (1, 0x1F << 2), "F8_E4M3": (1, 0x7E),
+}  # fmt: skip
+# Types with one NaN and no infinity.
+_ONLY_NAN = {"F8_E4M3FNUZ": b"\x80", "F8_E5M2FNUZ": b"\x80", "F8_E8M0": b"\xff"}
+
+
+class Scanned(NamedTuple):
+    info: TensorInfo
+    has_nan: bool
+    has_positive_infinity: bool
+    has_negative_infinity: bool
+    # The rows from the first to the last that hold anything but zeros.
+    filled_rows: range
+
+    @property
+    def is_finite(self) -> bool:
+        return not (self.has_nan or self.has_positive_infinity or self.has_negative_infinity)
+
+
+def scan_stored(tensors: Mapping[str, StoredTensor], advance: Advance | None = None) -> dict[str, Scanned]:
+    buffer, scanned = memoryview(bytearray(READ_BLOCK)), {}
+    by_file: dict[Path, list[str]] = {}
+    for name, tensor in tensors.items():
+        by_file.setdefault(tensor.path, []).append(name)
+    for path, names in by_file.items():
+        with open(path, "rb") as file:
+            for name in names:
+                tensor = tensors[name]
+                info = TensorInfo(name, tensor.dtype, tensor.shape)
+                scanned[name] = scan(info, tensor.blocks(file, buffer), advance)
+    return scanned
+
+
+def scan(info: TensorInfo, blocks: Iterable[memoryview], advance: Advance | None = None) -> Scanned:
+    """One pass over a tensor's bytes.
+
+    Floats are read as integers, whose maximum NumPy finds at memory speed for every width. The signed
+    maximum is the largest positive value and the unsigned one the largest negative, NaN above infinity.
+    """
+    digest = xxhash.xxh3_64()
+    width, infinity = _FLOATS.get(info.dtype, (1, None))
+    sign = 1 << (8 * width - 1)
+    signed, unsigned = numpy.dtype(f"<i{width}"), numpy.dtype(f"<u{width}")
+    positive = negative = seen = 0
+    has_nan, first, last = False, -1, -1
+    for block in blocks:
+        digest.update(block)
+        values = numpy.frombuffer(block, unsigned)
+        if infinity is None:
+            has_nan |= info.dtype in _ONLY_NAN and _ONLY_NAN[info.dtype] in block.tobytes()
+            is_filled, mask = bool(values.max()), 0xFF
+        else:
+            above, below = int(values.view(signed).max()), int(values.max()) - sign
+            positive, negative = max(positive, above), max(negative, below)
+            is_filled, mask = above > 0 or below > 0, sign - 1
+        if is_filled:
+            if first < 0:
+                first = seen + (0 if int(values[0]) & mask else int(((values & mask) != 0).argmax()))
+            trailing = 0 if int(values[-1]) & mask else ((values & mask) != 0).tobytes()[::-1].index(1)
+            last = seen + len(values) - 1 - trailing
+        seen += len(values)
+        if advance:
+            advance(len(block))
+    has_nan |= infinity is not None and max(positive, negative) > infinity
+    if info.dtype == "F8_E4M3":
+        infinity = None
+    row = max(1, math.prod(info.shape[1:]) * BITS[info.dtype] // (8 * width))
+    return Scanned(
+        info._replace(digest=digest.hexdigest()),
+        has_nan,
+        positive == infinity,
+        negative == infinity,
+        range(first // row, last // row + 1) if first >= 0 else range(0),
+    )

@@ -1,4 +1,7 @@
-"""Opening a file of named tensors in the format that its name promises, or saying what it is instead."""
+"""Opening files of named tensors: an adapter's, a value head's, or a full model's with its shards.
+
+A file is opened in the format that its name promises, or the error says what it is instead.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +11,15 @@ from typing import Any, NamedTuple
 
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
+from hf_safe_save.formats.bounded_json import read_object
 from hf_safe_save.formats.safetensors import read_header
 from hf_safe_save.formats.tensors import StoredTensor, check_names
+from hf_safe_save.storage import layout
 
+# The module of a value head, whose file TRL keeps under the name of a full model's weights.
+MODULE = "v_head"
+# The usual head is one row of floats, as wide as the model.
+_LARGEST_HEAD_BYTES = 1_000_000
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -126,12 +135,6 @@ def _open_pickled(path: Path) -> TensorFile:
     return TensorFile(tensors, {})
 
 
-# MERGED: The file of a value head, which TRL keeps under the name of a full model's weights.
-MODULE = "v_head"
-# The usual head is one row of floats, as wide as the model.
-_LARGEST_BYTES = 1_000_000
-
-
 def are_of_a_head(keys: Iterable[str]) -> bool:
     return all(key.startswith(f"{MODULE}.") for key in keys)
 
@@ -141,4 +144,33 @@ def holds_only_a_head(path: Path) -> bool:
     try:
         return are_of_a_head(open_tensors(path).tensors)
     except SafeSaveError:
-        return path.stat().st_size <= _LARGEST_BYTES
+        return path.stat().st_size <= _LARGEST_HEAD_BYTES
+
+
+def model_weights_in(folder: Path) -> dict[str, StoredTensor]:
+    """The tensors that transformers would load from `folder`. Empty if there are none that can be read."""
+    try:
+        return next(map(tensors_of_state, layout.full_model_files(folder)), {})
+    except (OSError, SafeSaveError):
+        return {}
+
+
+def tensors_of_state(path: Path) -> dict[str, StoredTensor]:
+    """`path` is a model's only file, or its index."""
+    files = (open_tensors(file, whatever_its_name=True) for file in shards_of(path))
+    return {name: tensor for file in files for name, tensor in file.tensors.items()}
+
+
+def shards_of(path: Path) -> list[Path]:
+    """The files that a model's index names, or else `path` itself."""
+    if path.suffix != ".json":
+        return [path]
+    placed = read_object(path).get("weight_map")
+    if not isinstance(placed, dict) or not all(is_plain_name(name) for name in placed.values()):
+        message = "The index is unreadable, or names files outside its folder."
+        raise fail(Code.SOURCE_REJECTED, message, file=path)
+    return [path.parent / name for name in sorted(set(placed.values()))]
+
+
+def is_plain_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and not {"/", "\\"} & set(name)

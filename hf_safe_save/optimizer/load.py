@@ -18,14 +18,13 @@ from hf_safe_save.distributed.coordinator import global_rank
 from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, error, sample
-from hf_safe_save.formats.model_weights import tensors_of_state
 from hf_safe_save.formats.optimizer_index import MASTER, WEIGHT, Index, key_of
-from hf_safe_save.formats.safetensors import weights_in
 from hf_safe_save.formats.tensors import FROM_TORCH, StoredTensor
-from hf_safe_save.formats.weights import open_tensors
+from hf_safe_save.formats.weights import open_tensors, tensors_of_state
 from hf_safe_save.optimizer.live import LiveOptimizer, Parameters, counter
 from hf_safe_save.optimizer.settings import restore_settings
 from hf_safe_save.storage import layout, names
+from hf_safe_save.storage.layout import weights_in
 
 _DTYPES = {stored: name for name, stored in FROM_TORCH.items()}
 

@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 
 from hf_safe_save.backends.base import OptimizerShard
 from hf_safe_save.distributed import host_memory
@@ -25,7 +24,7 @@ from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import optimizer_index as on_disk
 from hf_safe_save.formats.optimizer_index import MASTER, WEIGHT, File, Index, Parameter, key_of
-from hf_safe_save.formats.safetensors import encode_header
+from hf_safe_save.formats.safetensors import write_tensors
 from hf_safe_save.formats.tensors import TensorInfo
 from hf_safe_save.optimizer.live import COUNTERS, LiveOptimizer
 from hf_safe_save.optimizer.settings import (
@@ -35,7 +34,7 @@ from hf_safe_save.optimizer.settings import (
     describe_scheduler,
 )
 from hf_safe_save.storage import names
-from hf_safe_save.storage.atomic import Transaction, digest_of
+from hf_safe_save.storage.atomic import digest_of
 
 # Also bounds a writer's extra memory. A larger tensor gets a file of its own.
 MAX_FILE_BYTES = 1_000_000_000
@@ -186,20 +185,8 @@ def _write(gather: Gather, held: dict[str, LocalShard], path: Path) -> File | No
     data = gather.finish()
     if not held:
         return None
-    # Widest type first keeps every tensor aligned.
-    keys = sorted(held, key=lambda key: (-held[key].dtype.itemsize, key))
-    tensors = [TensorInfo(key, host_memory.dtype_name(held[key].dtype), held[key].shape) for key in keys]
-    header, digest = encode_header(tensors, {"format": "pt"}), xxhash.xxh3_64()
-
-    def chunks() -> Iterator[memoryview]:
-        for chunk in [memoryview(header), *(data[key].data for key in keys)]:
-            digest.update(chunk)
-            yield chunk
-
-    with Transaction() as transaction:
-        transaction.stage_chunks(path, chunks())
-        transaction.commit()
-    return File(path.name, len(header) + sum(tensor.size for tensor in tensors), digest.hexdigest())
+    tensors = [TensorInfo(key, host_memory.dtype_name(part.dtype), part.shape) for key, part in held.items()]
+    return File(path.name, *write_tensors(path, tensors, {key: data[key].data for key in held}))
 
 
 def _index(

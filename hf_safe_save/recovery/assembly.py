@@ -11,13 +11,11 @@ from hf_safe_save.checks.subject import BaseHint, Subject
 from hf_safe_save.errors import failure
 from hf_safe_save.findings import Code, Finding, errors_in, note, sample, warning
 from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
-from hf_safe_save.formats.scan import Scanned, scan
-from hf_safe_save.formats.tensors import BITS, TensorInfo, failing_checksums
+from hf_safe_save.formats.tensors import BITS, Advance, Scanned, TensorInfo, failing_checksums, scan
 from hf_safe_save.recovery.lazy_tensor import LazyTensor, Source, can_cast, cast, unusable
 from hf_safe_save.recovery.salvage import Remains, changes_with_every_step
 from hf_safe_save.storage.atomic import READ_BLOCK
-from hf_safe_save.verification.adapter import Advance
-from hf_safe_save.verification.nearby import Match, Place
+from hf_safe_save.verification.advice import Match, Place
 
 
 @dataclass

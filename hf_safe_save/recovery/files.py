@@ -9,8 +9,7 @@ from pathlib import Path
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code
 from hf_safe_save.formats.digests import read_record
-from hf_safe_save.formats.model_weights import tensors_of_state
-from hf_safe_save.formats.weights import open_tensors
+from hf_safe_save.formats.weights import open_tensors, tensors_of_state
 from hf_safe_save.recovery.lazy_tensor import LazyTensor, Source, unusable
 from hf_safe_save.storage import layout, names
 

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy
 
 from hf_safe_save.formats import bounded_json, inert_pickle
-from hf_safe_save.formats.model_weights import is_plain_name
 from hf_safe_save.formats.tensors import BITS, FROM_TORCH, failing_checksums
 from hf_safe_save.formats.torch_archive import MALFORMED, TorchFile, dimensions
+from hf_safe_save.formats.weights import is_plain_name
 from hf_safe_save.recovery.files import Opener
 from hf_safe_save.recovery.lazy_tensor import LazyTensor, Source, as_array, as_bytes, unusable
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note
-from hf_safe_save.formats.checkpoints import list_checkpoints
 from hf_safe_save.formats.digests import arithmetic_fields, read_record
 from hf_safe_save.formats.tensors import adapter_digest
 from hf_safe_save.formats.weights import open_tensors
@@ -21,11 +20,11 @@ from hf_safe_save.recovery.output import check_output, write_output
 from hf_safe_save.recovery.search import Begin, Found, Search
 from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import examine
-from hf_safe_save.verification.foreign import not_an_adapter, refuse_foreign
-from hf_safe_save.verification.nearby import run_of
-from hf_safe_save.verification.recorded_base import standing_caveats
-from hf_safe_save.verification.surroundings import check_surroundings
-from hf_safe_save.verification.tree import PathLike, as_path, verify
+from hf_safe_save.verification.advice import run_of
+from hf_safe_save.verification.discovery import not_an_adapter, refuse_foreign
+from hf_safe_save.verification.latest import list_checkpoints
+from hf_safe_save.verification.surroundings import check_surroundings, standing_caveats
+from hf_safe_save.verification.verify import PathLike, as_path, verify
 
 
 def repair(path: PathLike, output: PathLike, *, config: PathLike | None = None) -> Report:

@@ -14,9 +14,8 @@ from hf_safe_save.checks.subject import BaseHint, Subject
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code
 from hf_safe_save.formats.digests import DigestRecord, read_record
-from hf_safe_save.formats.scan import Scanned, scan_stored
 from hf_safe_save.formats.seal import read_seal
-from hf_safe_save.formats.tensors import StoredTensor, adapter_digest
+from hf_safe_save.formats.tensors import Scanned, StoredTensor, adapter_digest, scan_stored
 from hf_safe_save.formats.weights import open_start_of, open_tensors
 from hf_safe_save.storage import layout
 from hf_safe_save.verification.adapter import Examined

@@ -12,8 +12,8 @@ from hf_safe_save.checks.adapter_config import WRONG_CONFIG, AdapterConfig, lost
 from hf_safe_save.checks.keys import parse_key
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, Finding, Severity, error, errors_in, warning
-from hf_safe_save.formats.history import read_history
-from hf_safe_save.formats.tensors import check_names
+from hf_safe_save.formats.tensors import Advance, check_names
+from hf_safe_save.formats.trainer_state import read_history
 from hf_safe_save.recovery import configs, files
 from hf_safe_save.recovery.assembly import Goal, Rebuilt, assemble
 from hf_safe_save.recovery.configs import ChosenConfig
@@ -24,9 +24,9 @@ from hf_safe_save.recovery.selection import adapters_in, check_place, select
 from hf_safe_save.recovery.zero import zero_shards
 from hf_safe_save.storage import layout, names
 from hf_safe_save.storage.names import step_of
-from hf_safe_save.verification.adapter import Advance, Examined, examine, reported
-from hf_safe_save.verification.base_hint import find_base_hint
-from hf_safe_save.verification.nearby import Match, Place, places_near
+from hf_safe_save.verification.adapter import Examined, examine, reported
+from hf_safe_save.verification.advice import Match, Place, places_near
+from hf_safe_save.verification.surroundings import find_base_hint
 
 Begin = Callable[[int], Advance | None]
 

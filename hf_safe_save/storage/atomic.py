@@ -1,4 +1,7 @@
-"""Replacing files so that a final name only ever holds bytes that were synced and read back."""
+"""Replacing files and folders so that a final name only ever holds bytes that were synced and read back.
+
+`Transaction` replaces files, and `commit_folder` a folder. Both also work where there is no rename.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +38,8 @@ _STALE_LOCK_SECONDS = 30
 _RENAME_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)
 # Windows' IO_REPARSE_TAG_MOUNT_POINT.
 _JUNCTION = 0xA0000003
+# Linux's, for renameat2.
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 Chunks = Iterable[bytes | memoryview]
 
@@ -72,7 +77,8 @@ class Transaction:
             _sync(file.fileno())
         prove(temporary)
 
-    def stage_chunks(self, path: Path, chunks: Chunks) -> None:
+    def stage_chunks(self, path: Path, chunks: Chunks) -> str:
+        """Gives the digest of the file."""
         written = xxhash.xxh3_64()
 
         def write(file: BinaryIO) -> None:
@@ -81,6 +87,7 @@ class Transaction:
                 file.write(chunk)
 
         self.stage(path, write, lambda temporary: _prove(temporary, written.hexdigest(), path))
+        return written.hexdigest()
 
     def stage_copy(self, source: Path, path: Path) -> None:
         with open(source, "rb") as file:
@@ -134,6 +141,10 @@ def copy_file(source: Path, path: Path) -> None:
     with Transaction() as transaction:
         transaction.stage_copy(source, path)
         transaction.commit()
+
+
+def digest_of(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
 
 
 def file_digest(path: Path) -> str:
@@ -240,9 +251,9 @@ def clear_temporaries(folder: Path, *, all_abandoned: bool = False) -> None:
 def _is_abandoned(path: Path) -> bool:
     if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
         return True
-    root, _, rest = path.name.removeprefix(names.TEMPORARY_PREFIX).partition(".")
+    host, _, rest = path.name.removeprefix(names.TEMPORARY_PREFIX).partition(".")
     process = rest.partition(".")[0]
-    if os.name != "posix" or root != _host() or not process.isdigit():
+    if os.name != "posix" or host != _host() or not process.isdigit():
         return False
     try:
         os.kill(int(process), 0)
@@ -314,7 +325,7 @@ def _publish_by_copy(temporary: Path, path: Path) -> None:
     if had_file and file_digest(path) == file_digest(temporary):
         remove_quietly(temporary)
         return
-    # A backup that a killed save left may be the only whole copy.
+    # A backup that a killed save left may be the only undamaged copy.
     if had_file and not backup.exists():
         _copy_in_place(path, backup)
     try:
@@ -343,15 +354,11 @@ def _copy_in_place(source: Path, target: Path) -> None:
         raise
 
 
-# MERGED: Gives a folder that was written under a temporary name its final name, over one that may be there.
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-
-
 def commit_folder(staged: Path, target: Path, *, last: str, obsolete: Collection[Path] = ()) -> None:
     """Moves all that is in `staged` to `target`, in one step where the file system can.
 
     What only `target` has stays, except for the relative paths in `obsolete`. Where it takes several
-    steps, each file is still replaced whole, and the one called `last` is absent until all others are new.
+    steps, each file is replaced atomically, and the one called `last` is absent until all others are new.
     """
     entries = sorted(path.relative_to(staged) for path in staged.rglob("*"))
     for path in (*(staged / entry for entry in entries), staged):
@@ -407,7 +414,3 @@ def _copy_each(staged: Path, target: Path, entries: list[Path], last: str) -> No
                 transaction.stage_copy(staged / entry, target / entry)
         (target / last).unlink(missing_ok=True)
         transaction.commit()
-
-
-def digest_of(data: bytes | memoryview) -> str:
-    return xxhash.xxh3_64_hexdigest(data)

@@ -26,6 +26,12 @@ def holds_adapter(folder: Path) -> bool:
     return any(os.path.lexists(folder / n) for n in (names.WEIGHTS, names.PICKLED_WEIGHTS, names.CONFIG))
 
 
+def weights_in(folder: Path) -> Path | None:
+    """The file that PEFT would load from `folder`."""
+    candidates = (folder / name for name in (names.WEIGHTS, names.PICKLED_WEIGHTS))
+    return next((path for path in candidates if path.exists()), None)
+
+
 def is_checkpoint(folder: Path) -> bool:
     """A run's own folder may have a trainer_state.json too, but none of the files for resuming."""
     if step_of(folder) is not None or os.path.lexists(folder / names.SEAL):
@@ -52,13 +58,17 @@ def home_of(adapter: str, folder: Path) -> Path:
 
 
 def full_model_files(folder: Path) -> list[Path]:
-    """Each full model's only file, or its index."""
+    """Each full model's only file, or its index: what transformers would load. Empty if there is none."""
     candidates = (folder / f"{name}{suffix}" for name in FULL_MODELS for suffix in ("", ".index.json"))
     return [path for path in candidates if os.path.isfile(path)]
 
 
 def holds_backend_files(folder: Path) -> bool:
-    return any(name.startswith(("global_step", "pytorch_model_fsdp")) for name in os.listdir(folder))
+    """Whether DeepSpeed or FSDP left files of their own, from which they resume in place of the adapter."""
+    try:
+        return any(name.startswith(("global_step", "pytorch_model_fsdp")) for name in os.listdir(folder))
+    except OSError:
+        return False
 
 
 def subfolders(folder: Path) -> list[Path]:

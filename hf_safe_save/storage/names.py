@@ -18,6 +18,7 @@ SEAL = "safe_save.json"
 FINAL_ADAPTER = "final_adapter"
 FINAL_RECORD = "safe_save_final.json"
 PORTABLE = "portable"
+PORTABLE_INDEX = f"{PORTABLE}/index.json"
 # Where the adapter goes when the folder holds a full model, to which transformers would apply it.
 BESIDE_FULL_MODEL = "adapter"
 REFUSED_WEIGHTS = "refused_weights.safetensors"
@@ -30,8 +31,6 @@ REPLACED = "_replaced"
 TEMPORARY_PREFIX = "_safe_save_tmp."
 BACKUP_PREFIX = "_safe_save_previous."
 
-
-PORTABLE_INDEX = f"{PORTABLE}/index.json"
 # What Finder and Explorer drop into any folder that they show, and change at will.
 OF_A_FILE_MANAGER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,14 +15,11 @@ from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, Report, error, errors_in
 from hf_safe_save.formats.adapter_config import read_config
 from hf_safe_save.formats.digests import DigestRecord, read_record
-from hf_safe_save.formats.safetensors import weights_in
-from hf_safe_save.formats.scan import scan_stored
-from hf_safe_save.formats.tensors import StoredTensor, adapter_digest, failing_checksums
+from hf_safe_save.formats.tensors import Advance, StoredTensor, adapter_digest, failing_checksums, scan_stored
 from hf_safe_save.formats.weights import open_tensors
 from hf_safe_save.storage import layout, names
-from hf_safe_save.verification.base_hint import find_base_hint
-
-Advance = Callable[[int], object]
+from hf_safe_save.storage.layout import weights_in
+from hf_safe_save.verification.surroundings import find_base_hint
 
 
 @dataclass

@@ -1,20 +1,24 @@
-"""What a checkpoint adds to its adapters: the seal, the files for resuming, and how far training had come."""
+"""One row of `verify`'s report: a checkpoint with its adapters, or an adapter on its own.
+
+To the findings on each adapter it adds those on the seal, the other files, and how far training had come.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
 
-from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note, warning
-from hf_safe_save.formats.history import History, read_history
-from hf_safe_save.formats.seal import SAVED, WRITING, read_seal
+from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note, sample, warning
+from hf_safe_save.formats.tensors import Advance
+from hf_safe_save.formats.trainer_state import History, read_history
 from hf_safe_save.storage import layout, names
-from hf_safe_save.verification.adapter import Advance, Examined, examine, examine_plain_file, reported
-from hf_safe_save.verification.changed_files import check_files
-from hf_safe_save.verification.resume_files import SavedFiles, was_portable
-from hf_safe_save.verification.status import CheckpointStatus, linked_outside, status_of
-from hf_safe_save.verification.walk import Unit
+from hf_safe_save.verification.adapter import Examined, examine, examine_plain_file, reported
+from hf_safe_save.verification.discovery import Unit
+from hf_safe_save.verification.resume_files import SavedFiles, is_for_resuming
+from hf_safe_save.verification.status import CheckpointStatus
+
+_OF_AN_ADAPTER = (names.WEIGHTS, names.PICKLED_WEIGHTS, names.CONFIG)
 
 
 @dataclass
@@ -24,7 +28,7 @@ class Judged:
     adapters: list[Examined]
     # Those about no one adapter.
     findings: list[Finding] = field(default_factory=list)
-    is_checkpoint: bool = False
+    # None unless it is a checkpoint.
     status: CheckpointStatus | None = None
 
     def report(self) -> Report:
@@ -33,7 +37,7 @@ class Judged:
             str(self.folder),
             findings,
             proven=bool(self.adapters) and all(adapter.proven for adapter in self.adapters),
-            resumable=self.status.resumable if self.status else None,
+            resumable=self.status.verdict.resumable if self.status else None,
         )
 
 
@@ -42,31 +46,35 @@ def judge_unit(unit: Unit, advance: Advance | None) -> Judged:
     above = layout.folder_above(folder)
     in_checkpoint = not unit.is_checkpoint and layout.is_checkpoint(above)
     history = read_history(above if in_checkpoint else folder)
-    judged = Judged(folder, history, [], is_checkpoint=unit.is_checkpoint)
-    findings, seal = judged.findings, None
-    with reported(findings, folder):
-        seal = read_seal(folder) if unit.is_checkpoint else None
-    sealed = {folder / adapter.folder: adapter for adapter in seal.adapters} if seal else {}
-    if outside := linked_outside(folder, seal) if seal else []:
+    status = CheckpointStatus(folder) if unit.is_checkpoint else None
+    judged = Judged(folder, history, [], status=status)
+    if status:
+        _examine_adapters(judged, status, unit.adapters, advance)
+    else:
+        judged.adapters += [examine(path, advance=advance) for path in unit.adapters or [folder]]
+    judged.findings += _check_training(judged)
+    if status:
+        with reported(judged.findings, folder):
+            judged.findings += _check_checkpoint(judged, status, advance)
+    return judged
+
+
+def _examine_adapters(
+    judged: Judged, status: CheckpointStatus, found: list[Path], advance: Advance | None
+) -> None:
+    """Those that were found in a checkpoint, and those that its seal lists."""
+    folder = status.path
+    judged.findings += status.seal_error.findings if status.seal_error else ()
+    sealed = {folder / adapter.folder: adapter for adapter in status.seal.adapters} if status.seal else {}
+    if outside := status.linked_outside():
         message = f"The seal names {outside[0]}, which is a link that leads outside the checkpoint."
-        findings.append(error(Code.SEAL_UNREADABLE, message, file=folder / names.SEAL))
-    folders = [path for path in dict.fromkeys([*unit.adapters, *sealed]) if path not in outside]
-    for path in folders or [folder]:
-        examined = examine(path, advance=advance)
+        judged.findings.append(error(Code.SEAL_UNREADABLE, message, file=folder / names.SEAL))
+    for path in [path for path in dict.fromkeys([*found, *sealed]) if path not in outside] or [folder]:
+        examined = status.adapter(path, advance)
         judged.adapters.append(examined)
         if path in sealed and examined.ok:
             examined.proven = examined.digest == sealed[path].digest
             examined.findings += [] if examined.proven else [_replaced(examined.weights)]
-    findings += _check_training(judged)
-    if unit.is_checkpoint:
-        files, examined_in = (
-            SavedFiles(folder, seal),
-            {adapter.folder: adapter for adapter in judged.adapters},
-        )
-        judged.status = status_of(folder, files, lambda path: examined_in.get(path) or examine(path))
-        with reported(findings, folder):
-            findings += _check_checkpoint(judged, files, advance)
-    return judged
 
 
 def check_successive(checkpoints: Sequence[Judged]) -> None:
@@ -95,27 +103,71 @@ def _replaced(weights: Path | None) -> Finding:
     return error(Code.DIGEST_MISMATCH, message, file=weights)
 
 
-def _check_checkpoint(judged: Judged, files: SavedFiles, advance: Advance | None) -> Iterator[Finding]:
-    folder, seal = files.folder, files.seal
-    if seal and seal.state == WRITING:
+def _check_checkpoint(judged: Judged, status: CheckpointStatus, advance: Advance | None) -> Iterator[Finding]:
+    folder, files, obstacle = status.path, status.files, status.verdict.obstacle
+    if status.writing:
         message = "The checkpoint was never finished: its save was killed or failed, or is still running."
         yield error(Code.CHECKPOINT_INCOMPLETE, message, file=folder)
         return
-    if seal and seal.state == SAVED:
+    if status.awaits_callbacks:
         message = (
             "The seal is from before the other callbacks had finished, as in a copy that one of them made."
         )
         yield note(Code.CHECKPOINT_INCOMPLETE, message, file=folder)
-    obstacle = judged.status.obstacle if judged.status else ""
     # An error that is in the report already is not quoted again.
     if obstacle and not any(f.code.value in obstacle for f in errors_in(judged.report().findings)):
         yield note(Code.NOT_RESUMABLE, f"Training cannot resume from here: {obstacle}.", file=folder)
-    yield from check_files(files)
+    if not files.is_of_a_run:
+        yield from _check_other_files(files)
+    yield from status.state_warnings()
     yield from _check_value_head(files, advance)
-    if was_portable(folder, seal):
-        from hf_safe_save.verification.portable import check_portable
+    if files.was_portable:
+        yield from _check_portable(files)
 
-        yield from check_portable(folder, seal, advance)
+
+def _check_other_files(files: SavedFiles) -> Iterator[Finding]:
+    """Those that are no longer what was saved, and that no other check is about."""
+    homes = [adapter.folder for adapter in files.seal.adapters] if files.seal else []
+    apart = {str(PurePosixPath(home, name)) for home in homes for name in _OF_AN_ADAPTER}
+    apart |= {names.TRAINER_STATE, names.VALUE_HEAD, "latest"}
+    others = [name for name in files.names if name not in apart and not name.startswith(f"{names.PORTABLE}/")]
+    if files.seal is None:
+        others = [name for name in others if is_for_resuming(name)]
+    # People delete optimizer state to save room.
+    if gone := [name for name in others if not files.is_present(name) and not is_for_resuming(name)]:
+        message = f"The checkpoint was sealed with {sample(gone)}, which it has lost."
+        yield warning(Code.FILE_CHANGED, message, file=files.folder)
+    changed = files.changed(others)
+    edited = [name for name in changed if _looks_edited(files, name)]
+    if damaged := [name for name in changed if name not in edited]:
+        message = (
+            f"{sample(damaged)} was cut short or changed after it was saved. Unless that was meant, likely "
+            "cause: faulty storage or a bad copy."
+        )
+        yield warning(Code.FILE_CHANGED, message, file=files.folder)
+    if edited:
+        yield note(Code.FILE_CHANGED, f"{sample(edited)} was edited after the seal.", file=files.folder)
+
+
+def _looks_edited(files: SavedFiles, name: str) -> bool:
+    """A model card is there to be edited, and damage does not make a file longer, as logging does."""
+    if files.seal is None or is_for_resuming(name):
+        return False
+    has_grown = (files.folder / name).stat().st_size > files.seal.files[name]
+    return has_grown or PurePosixPath(name).name == names.MODEL_CARD
+
+
+def _check_portable(files: SavedFiles) -> Iterator[Finding]:
+    if not (folder := files.folder / names.PORTABLE).exists():
+        message = "The portable files were deleted, so only the backend's own files can resume from here."
+        yield note(Code.PORTABLE_DAMAGED, message, file=folder)
+        return
+    for finding in files.portable_damage:
+        message = (
+            f"{finding.message} The adapter is not affected, but only the backend's own files can resume "
+            "from here. Copy the file again, or use an earlier checkpoint."
+        )
+        yield replace(finding, message=message) if finding.code is Code.PORTABLE_DAMAGED else finding
 
 
 def _check_value_head(files: SavedFiles, advance: Advance | None) -> list[Finding]:
@@ -140,7 +192,7 @@ def _values(adapter: Examined) -> list[str]:
 def _may_be_frozen(judged: Judged) -> bool:
     """Whether it is one more adapter of the model that was saved above it, such as TRL's `ref`."""
     above = layout.folder_above(judged.folder)
-    if judged.is_checkpoint or layout.is_second_copy(judged.folder):
+    if judged.status or layout.is_second_copy(judged.folder):
         return False
     if layout.is_checkpoint(above):
         return True

@@ -1,4 +1,8 @@
-"""Which checkpoint of a run to resume from. Reads files only, and never writes."""
+"""The checkpoints of a run: which is newer than which, and which to resume from. It never writes.
+
+Steps cannot tell the order, because an earlier run may have left higher ones. Times cannot, because
+copying changes them. So each seal takes the next sequence number of its folder and of its run.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,8 @@ from typing import NamedTuple
 
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
-from hf_safe_save.formats.checkpoints import list_checkpoints
-from hf_safe_save.verification.status import CheckpointStatus, status_of
+from hf_safe_save.storage import names
+from hf_safe_save.verification.status import CheckpointStatus, Verdict
 
 
 class Choice(NamedTuple):
@@ -29,6 +33,28 @@ def choose_checkpoint(run: Path) -> Choice:
     return choose_among(newest_first(run))
 
 
+def list_checkpoints(run: Path) -> list[CheckpointStatus]:
+    """Oldest first. Includes one that was moved aside for a save of the same name that was then killed."""
+    found = [
+        CheckpointStatus(path)
+        for parent in (run / names.REPLACED, run)
+        if parent.is_dir()
+        for path in parent.iterdir()
+        if names.step_of(path) is not None and path.is_dir()
+    ]
+    seals = [checkpoint.seal for checkpoint in found if checkpoint.seal]
+
+    def age(checkpoint: CheckpointStatus) -> tuple[int, bool, int]:
+        if checkpoint.seal:
+            return checkpoint.seal.sequence, False, checkpoint.step
+        earlier = [seal for seal in seals if seal.step < checkpoint.step]
+        digest = checkpoint.state_digest() if any(seal.outdates for seal in earlier) else ""
+        follows = [seal.sequence for seal in earlier if seal.outdates.get(checkpoint.path.name) != digest]
+        return max(follows, default=0), True, checkpoint.step
+
+    return sorted(found, key=age)
+
+
 def newest_first(run: Path) -> list[Path]:
     try:
         return [checkpoint.path for checkpoint in reversed(list_checkpoints(run))]
@@ -36,14 +62,16 @@ def newest_first(run: Path) -> list[Path]:
         raise fail(Code.BAD_ARGUMENT, f"The folder cannot be listed: {error}.", file=run) from error
 
 
-def choose_among(candidates: Iterable[Path], judge: Callable[[Path], CheckpointStatus] = status_of) -> Choice:
+def choose_among(
+    candidates: Iterable[Path], judge: Callable[[Path], Verdict] = lambda path: CheckpointStatus(path).verdict
+) -> Choice:
     """The first that is beyond doubt, or else the first that can be resumed at all."""
     skipped: list[tuple[Path, str]] = []
     last_resort = None
     for path in candidates:
-        status = judge(path)
-        if status.resumable and not status.doubt:
+        verdict = judge(path)
+        if verdict.resumable and not verdict.doubt:
             return Choice(path, skipped)
-        last_resort = last_resort or (path if status.resumable else None)
-        skipped.append((path, status.obstacle or status.doubt))
+        last_resort = last_resort or (path if verdict.resumable else None)
+        skipped.append((path, verdict.obstacle or verdict.doubt))
     return Choice(last_resort, [entry for entry in skipped if entry[0] != last_resort])

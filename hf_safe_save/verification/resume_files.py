@@ -1,4 +1,9 @@
-"""Whether the files that resuming needs are there and whole. The adapter is judged apart."""
+"""The files of a checkpoint beside its adapters: whether they are there, and as they were saved.
+
+Training resumes from either of two sets: the backend's own files, which the Trainer, DeepSpeed or FSDP
+wrote, or our portable ones. This module gives the evidence on each, and `CheckpointStatus` the verdict.
+An obstacle is a clause that says why training cannot resume.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +11,20 @@ import functools
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from hf_safe_save.errors import SafeSaveError
-from hf_safe_save.findings import sample
+from hf_safe_save.findings import Code, Finding, error, sample
 from hf_safe_save.formats import bounded_json
+from hf_safe_save.formats.optimizer_index import Index, key_of, read_index
 from hf_safe_save.formats.seal import OF_A_RUN, Seal
 from hf_safe_save.formats.torch_archive import fails_checksums
-from hf_safe_save.formats.trainer_state import load_trainer_state
-from hf_safe_save.storage import names
+from hf_safe_save.formats.trainer_state import read_history
+from hf_safe_save.formats.weights import open_tensors
+from hf_safe_save.storage import layout, names
 from hf_safe_save.storage.atomic import file_digest
 from hf_safe_save.storage.hashing import files_in
 from hf_safe_save.storage.names import PORTABLE_INDEX
@@ -39,12 +47,14 @@ class Origin(NamedTuple):
 
 
 class SavedFiles:
-    """The files of a checkpoint, and whether each still holds what was saved. Reads none twice."""
+    """The files of one checkpoint, of which it reads none twice. Get it from `CheckpointStatus.files`."""
 
-    def __init__(self, folder: Path, seal: Seal | None, intact: Mapping[str, bool] | None = None) -> None:
-        """`intact` is what other ranks have found out."""
-        self.folder, self.seal, self.intact = folder, seal, dict(intact or {})
+    def __init__(self, folder: Path, seal: Seal | None) -> None:
+        self.folder, self.seal = folder, seal
+        # LLaMA-Factory's PPO seals output_dir itself, where logs and results are written after the seal.
         self.is_of_a_run = seal is not None and seal.sequence == OF_A_RUN
+        # Whether each file that was read holds what was saved. Ranks add what the others have read.
+        self.intact: dict[str, bool] = {}
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -55,13 +65,13 @@ class SavedFiles:
         return os.path.isfile(self.folder / name)
 
     def changed(self, candidates: Iterable[str]) -> list[str]:
-        """Files that are gone do not count."""
+        """Reads each in full. Files that are gone do not count."""
         present = [name for name in candidates if self.is_present(name)]
         self.intact.update({name: self._is_intact(name) for name in present if name not in self.intact})
         return [name for name in present if not self.intact[name]]
 
     def changed_for_resuming(self, candidates: Iterable[str] | None = None) -> list[str]:
-        """Among the files that the Trainer, DeepSpeed or FSDP wrote for themselves."""
+        """Among the backend's own files."""
         # Not only the sealed ones: shards from other nodes' disks may have been copied in.
         candidates = files_in(self.folder) if candidates is None else candidates
         return self.changed(name for name in candidates if _is_the_backends(name) and name != "latest")
@@ -74,33 +84,66 @@ class SavedFiles:
             return file_digest(path) == self.seal.digests[name]
         return not (name.endswith((*_ARCHIVES, ".distcp")) and fails_checksums(path))
 
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.seal.backend, self.seal.world_size) if self.seal else apparent_origin(self.folder)
+
+    @property
+    def has_optimizer_state(self) -> bool:
+        """In the backend's own form."""
+        return any(self.folder.glob("optimizer*")) or any(self.folder.glob("global_step*"))
+
+    def backend_obstacles(self) -> list[str]:
+        """Reads only the ends of the backend's own files. `changed_for_resuming` reads them in full."""
+        return _sealed_obstacles(self.folder, self.seal) if self.seal else _unsealed_obstacles(self.folder)
+
+    @property
+    def has_portable(self) -> bool:
+        return os.path.lexists(self.folder / PORTABLE_INDEX)
+
+    @property
+    def was_portable(self) -> bool:
+        """Also when the portable files have been deleted since."""
+        return self.has_portable or (self.seal is not None and PORTABLE_INDEX in self.seal.files)
+
+    @property
+    def has_undamaged_portable(self) -> bool:
+        return self.has_portable and not self.portable_damage
+
+    @functools.cached_property
+    def portable_damage(self) -> list[Finding]:
+        """Reads the portable files in full. Those of another checkpoint count as damaged."""
+        try:
+            index = read_index(self.folder)
+        except SafeSaveError as refusal:
+            return [_as_damage(refusal)]
+        step = self.seal.step if self.seal else read_history(self.folder).step
+        if step not in (None, index.step) or (self.seal and self.seal.run_id != index.run_id):
+            message = (
+                f"These files belong to another checkpoint: step {index.step} of the run {index.run_id[:32]}."
+            )
+            return [error(Code.PORTABLE_DAMAGED, message, file=self.folder / PORTABLE_INDEX)]
+        found = (_portable_file_damage(self.folder, index, place) for place in range(len(index.files)))
+        return [finding for finding in found if finding]
+
+    def portable_obstacles(self) -> list[str]:
+        return [
+            f"{Path(finding.file or '').name} is unusable ({finding.message.rstrip('.')})"
+            for finding in self.portable_damage[:4]
+        ]
+
 
 def is_for_resuming(relative_path: str) -> bool:
+    """Whether a checkpoint's file or folder of this name is the backend's own, or a portable one."""
     return _FOR_RESUMING.fullmatch(relative_path) is not None
 
 
-def holds_backend_weights(checkpoint: Path) -> bool:
-    """DeepSpeed and FSDP resume from files of their own, not from the adapter."""
-    return any(checkpoint.glob("global_step*")) or any(checkpoint.glob("pytorch_model_fsdp*"))
+def _is_the_backends(relative_path: str) -> bool:
+    return is_for_resuming(relative_path) and not relative_path.startswith(f"{names.PORTABLE}/")
 
 
-def holds_optimizer_state(checkpoint: Path) -> bool:
-    """In the backend's own form."""
-    return any(checkpoint.glob("optimizer*")) or any(checkpoint.glob("global_step*"))
-
-
-def has_portable(checkpoint: Path) -> bool:
-    return os.path.lexists(checkpoint / PORTABLE_INDEX)
-
-
-def was_portable(checkpoint: Path, seal: Seal | None) -> bool:
-    """Also when the portable files have been deleted since."""
-    return has_portable(checkpoint) or (seal is not None and PORTABLE_INDEX in seal.files)
-
-
-def origin_of(checkpoint: Path, seal: Seal | None) -> Origin:
-    if seal:
-        return Origin(seal.backend, seal.world_size)
+def apparent_origin(checkpoint: Path) -> Origin:
+    """Going by the names of the files alone."""
     shards = [match for path in checkpoint.glob("global_step*/*") if (match := _ZERO_SHARD.search(path.name))]
     states = [
         match for path in checkpoint.glob("rng_state*") if (match := _RANDOM_STATE.fullmatch(path.name))
@@ -109,50 +152,10 @@ def origin_of(checkpoint: Path, seal: Seal | None) -> Origin:
     if any(checkpoint.glob("global_step*")):
         stage = 3 if any(match[2] == "model" for match in shards) else 1 if shards else 0
         return Origin("zero" if stage == 1 else f"zero{stage}", world_size)
-    return Origin("fsdp" if holds_backend_weights(checkpoint) else "replicated", world_size)
+    return Origin("fsdp" if layout.holds_backend_files(checkpoint) else "replicated", world_size)
 
 
-def resume_obstacles(files: SavedFiles) -> list[str]:
-    """Each reason why training cannot go on from the checkpoint, as a clause.
-
-    The backend's own files will do without the portable ones, and these without those.
-    """
-    checkpoint, seal = files.folder, files.seal
-    if not files.is_present(names.TRAINER_STATE) and any(checkpoint.glob("random_states_*.pkl")):
-        return ["accelerate's save_state wrote it, so it is for accelerator.load_state and not for a Trainer"]
-    obstacles = backend_obstacles(checkpoint, seal)
-    if not obstacles and (changed := files.changed_for_resuming()):
-        obstacles = [f"{sample(changed)} changed after it was saved"]
-    if was_portable(checkpoint, seal) and (obstacles or not holds_optimizer_state(checkpoint)):
-        damage = portable_obstacles(checkpoint, seal)
-        obstacles = obstacles + damage if damage else []
-    if seal is None and (checkpoint / names.SIGTERM_MARKER).exists():
-        obstacles = ["the Trainer marked it as incomplete"]
-    return _state_obstacles(files) + obstacles
-
-
-def portable_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
-    """Reads the portable files in full."""
-    # Imported here, so that only those who use the option load it.
-    from hf_safe_save.verification.portable import portable_damage
-
-    return [
-        f"{Path(finding.file or '').name} is unusable ({finding.message.rstrip('.')})"
-        for finding in portable_damage(checkpoint, seal)[:4]
-    ]
-
-
-def has_whole_portable(checkpoint: Path, seal: Seal | None) -> bool:
-    return has_portable(checkpoint) and not portable_obstacles(checkpoint, seal)
-
-
-def backend_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
-    """What is wrong with the files that the Trainer, DeepSpeed or FSDP wrote for themselves.
-
-    It reads only their ends. `SavedFiles` reads them in full.
-    """
-    if seal is None:
-        return _unsealed_obstacles(checkpoint)
+def _sealed_obstacles(checkpoint: Path, seal: Seal) -> list[str]:
     obstacles = []
     needed = {name: size for name, size in seal.files.items() if _is_the_backends(name)}
     if missing := [name for name in needed if not (checkpoint / name).is_file()]:
@@ -168,34 +171,6 @@ def backend_obstacles(checkpoint: Path, seal: Seal | None) -> list[str]:
     if seal.backend.startswith("zero") and not any(name.startswith("global_step") for name in needed):
         obstacles.append("it has none of DeepSpeed's own files, as when it was made with save_only_model")
     return obstacles
-
-
-def _is_the_backends(relative_path: str) -> bool:
-    return is_for_resuming(relative_path) and not relative_path.startswith(f"{names.PORTABLE}/")
-
-
-def _state_obstacles(files: SavedFiles) -> list[str]:
-    path, seal = files.folder / names.TRAINER_STATE, files.seal
-    if not path.is_file():
-        return [f"it has no {names.TRAINER_STATE}"]
-    try:
-        state = load_trainer_state(path)
-    except (SafeSaveError, OSError, ValueError) as error:
-        # Past our limits it cannot be parsed here, but the seal shows that it is as the Trainer wrote it.
-        is_sealed = seal is not None and names.TRAINER_STATE in seal.files
-        if isinstance(error, SafeSaveError) and is_sealed and not files.changed([names.TRAINER_STATE]):
-            return []
-        return [f"its {names.TRAINER_STATE} is unreadable ({error})"]
-    if type(step := state.get("global_step")) is not int:
-        return [f"its {names.TRAINER_STATE} has no whole number for global_step"]
-    if seal and not files.is_of_a_run and step != seal.step:
-        return [f"its {names.TRAINER_STATE} has global_step {step}, and it was sealed at step {seal.step}"]
-    # Trainer.train records the batch size. The PPO of LLaMA-Factory and that of TRL have loops of their own.
-    if state.get("train_batch_size", 0) is None and (
-        "episode" in state or any(path.parent.glob("value_head.*"))
-    ):
-        return ["a PPO trainer wrote it, and PPO cannot resume"]
-    return []
 
 
 def _unsealed_obstacles(checkpoint: Path) -> list[str]:
@@ -267,3 +242,31 @@ def _is_cut_short(shard: Path) -> bool:
             return False
         file.seek(max(0, shard.stat().st_size - 22))
         return file.read(4) != b"PK\x05\x06"
+
+
+def _portable_file_damage(checkpoint: Path, index: Index, place: int) -> Finding | None:
+    file = index.files[place]
+    path = checkpoint / names.PORTABLE / file.name
+    try:
+        tensors = open_tensors(path).tensors
+        if path.stat().st_size != file.size or file_digest(path) != file.digest:
+            return error(Code.PORTABLE_DAMAGED, "The file's bytes are not those that were saved.", file=path)
+    except SafeSaveError as refusal:
+        return _as_damage(refusal)
+    except OSError as refusal:
+        return error(Code.CANNOT_CHECK, f"It cannot be read: {refusal.strerror or refusal}.", file=path)
+    listed = {
+        key_of(name, tensor): parameter.shape
+        for name, parameter in index.parameters.items()
+        for tensor, where in parameter.tensors.items()
+        if where == place
+    }
+    if {key: tensor.shape for key, tensor in tensors.items()} != listed:
+        message = "The file does not hold the tensors that the index lists."
+        return error(Code.PORTABLE_DAMAGED, message, file=path)
+    return None
+
+
+def _as_damage(refusal: SafeSaveError) -> Finding:
+    finding = refusal.findings[0]
+    return finding if finding.code is Code.FORMAT_TOO_NEW else replace(finding, code=Code.PORTABLE_DAMAGED)

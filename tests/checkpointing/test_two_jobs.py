@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
-from hf_safe_save.formats import checkpoints as listing
 from hf_safe_save.formats.seal import read_seal
 from hf_safe_save.storage import locks
+from hf_safe_save.verification import status as listing
 from support import oracle, ranks
 from support.faults import failing
 from support.training import checkpoints, on, train

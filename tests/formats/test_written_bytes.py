@@ -15,7 +15,6 @@ import xxhash
 from hf_safe_save import Finding
 from hf_safe_save.findings import Code, Severity
 from hf_safe_save.formats.digests import BaseRecord, DigestRecord, read_record
-from hf_safe_save.formats.final_record import FinalRecord, write_final_record
 from hf_safe_save.formats.optimizer_index import (
     File,
     Index,
@@ -27,7 +26,14 @@ from hf_safe_save.formats.optimizer_index import (
     write_index,
 )
 from hf_safe_save.formats.safetensors import stage_weights
-from hf_safe_save.formats.seal import Seal, SealedAdapter, read_seal, write_seal
+from hf_safe_save.formats.seal import (
+    FinalRecord,
+    Seal,
+    SealedAdapter,
+    read_seal,
+    write_final_record,
+    write_seal,
+)
 from hf_safe_save.formats.tensors import TensorInfo
 from hf_safe_save.formats.weights import open_tensors
 from hf_safe_save.storage import locks
@@ -40,8 +46,13 @@ WRITTEN = ROOT / "tests/fixtures/written"
 DATA = {"b.é": bytes(range(4)), "c": bytes(range(8)), "a": bytes(range(4, 10)), "empty": b""}
 TENSORS = tuple(
     TensorInfo(name, dtype, shape, xxhash.xxh3_64_hexdigest(DATA[name]))
-    for name, dtype, shape in [("b.é", "BF16", (2,)), ("c", "F32", (1, 2)), ("a", "F16", (3,)), ("empty", "U8", (0,))]
-)  # fmt: skip
+    for name, dtype, shape in [
+        ("b.é", "BF16", (2,)),
+        ("c", "F32", (1, 2)),
+        ("a", "F16", (3,)),
+        ("empty", "U8", (0,)),
+    ]
+)
 CONFIG = {"r": 2, "rank_pattern": {"v": 4, "q": 8}, "peft_type": "LORA", "target_modules": ["é", "q"]}
 FINDING = Finding(Code.BASE_DIFFERS, Severity.WARNING, 'A "changed" base, é.', "a/b", ("y", "x"), (3, 1))
 RECORD = DigestRecord(

@@ -147,8 +147,8 @@ def test_the_fixture_of_version_1_verifies_and_resumes(base, tmp_path):
 
 def test_checking_them_imports_no_torch(unbroken):
     code = (
-        "import sys, hf_safe_save; assert hf_safe_save.verify(sys.argv[1]).ok;"
-        "assert 'hf_safe_save.verification.portable' in sys.modules and 'torch' not in sys.modules"
+        "import os, sys, hf_safe_save; assert hf_safe_save.verify(sys.argv[1]).ok;"
+        "assert os.path.isdir(sys.argv[1] + '/portable') and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, unbroken("single").halfway], cwd=ROOT, check=True)
 

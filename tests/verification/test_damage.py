@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from hf_safe_save import verify
-from hf_safe_save.verification import verify_adapter
+from hf_safe_save.verification.adapter import verify_adapter
 from support import damage, ranks
 from support.damage import (
     CONFIG,

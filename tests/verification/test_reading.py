@@ -18,8 +18,7 @@ from hf_safe_save import SafeSaveError, repair, verify
 from hf_safe_save.checks import adapter_config
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import inert_pickle
-from hf_safe_save.formats.scan import scan
-from hf_safe_save.formats.tensors import FROM_TORCH, TensorInfo
+from hf_safe_save.formats.tensors import FROM_TORCH, TensorInfo, scan
 from hf_safe_save.formats.weights import open_tensors
 from support import damage
 from support.damage import CONFIG, PICKLED, Q0, WEIGHTS, codes

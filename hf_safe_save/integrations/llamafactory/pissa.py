@@ -11,10 +11,10 @@ from transformers import TrainerCallback
 from hf_safe_save.adapter.save import Request, save
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
-from hf_safe_save.formats.safetensors import weights_in
 from hf_safe_save.integrations.llamafactory.workflow import calling_run
 from hf_safe_save.integrations.transformers.run import TrainerRun, resumed_from
 from hf_safe_save.storage import atomic, layout, names
+from hf_safe_save.storage.layout import weights_in
 
 _INITIAL, _BACKUP, _CONVERTED = "pissa_init", "pissa_backup", "pissa_converted"
 

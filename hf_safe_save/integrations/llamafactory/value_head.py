@@ -42,7 +42,6 @@ from hf_safe_save.integrations.transformers.run import TrainerRun, resumed_from
 from hf_safe_save.log import logger
 from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import examine_plain_file
-from hf_safe_save.verification.resume_files import holds_backend_weights
 
 Values = Mapping[str, Value]
 
@@ -224,7 +223,7 @@ def _restore_head(run: TrainerRun, coordinator: Coordinator, checkpoint: Path) -
 
     def read() -> dict[str, Any]:
         file = next((checkpoint / name for name in _HEAD_FILES if (checkpoint / name).exists()), None)
-        if file is None and holds_backend_weights(checkpoint):
+        if file is None and layout.holds_backend_files(checkpoint):
             return {}
         if file is None:
             raise fail(Code.RESTORED_WRONGLY, "The checkpoint has no value head.", file=checkpoint)

@@ -26,11 +26,11 @@ from hf_safe_save.checkpointing.confirm import (
 from hf_safe_save.checkpointing.context import Target
 from hf_safe_save.distributed.coordinator import Coordinator, coordinate
 from hf_safe_save.errors import SafeSaveError
-from hf_safe_save.formats.safetensors import weights_in
 from hf_safe_save.integrations.transformers.model import guard_models, has_own_save, intercepting, serve
 from hf_safe_save.integrations.transformers.patching import is_stock, overrides
 from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.storage import layout
+from hf_safe_save.storage.layout import weights_in
 
 
 def save_model(run: TrainerRun, folder: Path, stock_save: Callable[[], object]) -> None:

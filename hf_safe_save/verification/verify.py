@@ -1,4 +1,4 @@
-"""`verify`: a file, an adapter, a checkpoint or a whole run."""
+"""`verify`: a file, an adapter, a checkpoint or all of a run."""
 
 from __future__ import annotations
 
@@ -13,16 +13,20 @@ from hf_safe_save.checks.keys import with_right_keys
 from hf_safe_save.checks.vllm import check_for_vllm
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, Report, Severity, note
-from hf_safe_save.formats.history import read_history
-from hf_safe_save.formats.safetensors import weights_in
+from hf_safe_save.formats.tensors import Advance
+from hf_safe_save.formats.trainer_state import read_history
 from hf_safe_save.storage import layout, names
-from hf_safe_save.verification.adapter import Advance, Examined, examine, reported
+from hf_safe_save.storage.layout import weights_in
+from hf_safe_save.verification.adapter import Examined, examine, reported
 from hf_safe_save.verification.advice import advise
 from hf_safe_save.verification.checkpoint import Judged, check_successive, judge_unit
-from hf_safe_save.verification.foreign import not_an_adapter
-from hf_safe_save.verification.recorded_base import check_recorded_base, standing_caveats
-from hf_safe_save.verification.surroundings import check_surroundings, tokenizer_size
-from hf_safe_save.verification.walk import find_units
+from hf_safe_save.verification.discovery import find_units, not_an_adapter
+from hf_safe_save.verification.surroundings import (
+    check_recorded_base,
+    check_surroundings,
+    standing_caveats,
+    tokenizer_size,
+)
 
 if TYPE_CHECKING:
     from hf_safe_save.verification.base_model import Base
@@ -109,7 +113,7 @@ def _judge(root: Path, findings: list[Finding], begin: Callable[[int], Advance |
     units = find_units(root, findings)
     advance = begin(sum(_size(weights_in(folder)) for unit in units for folder in unit.adapters))
     judged = [judge_unit(unit, advance) for unit in units]
-    check_successive([unit for unit in judged if unit.is_checkpoint])
+    check_successive([unit for unit in judged if unit.status])
     return judged
 
 

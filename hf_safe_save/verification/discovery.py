@@ -1,16 +1,22 @@
-"""Folders and files that hold no PEFT adapter and have lost none, and what they are instead."""
+"""Finding what there is to verify in a tree of folders.
+
+`find_units` gives the checkpoints and adapters, each of which gets a row in the report. `not_an_adapter`
+names what holds no PEFT adapter and has lost none, so that it is not called damaged.
+"""
 
 from __future__ import annotations
 
 import os
 import re
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from hf_safe_save.errors import SafeSaveError, failure
-from hf_safe_save.findings import Code, Finding, error, sample
+from hf_safe_save.findings import Code, Finding, Severity, error, sample, warning
 from hf_safe_save.formats import bounded_json
-from hf_safe_save.formats.adapter_config import read_config, read_object
+from hf_safe_save.formats.adapter_config import read_config
+from hf_safe_save.formats.bounded_json import read_object
 from hf_safe_save.formats.weights import are_of_a_head, open_tensors
 from hf_safe_save.storage import layout, names
 
@@ -31,6 +37,69 @@ _OF_AN_ADAPTER = ("adapter_model*", names.SEAL, f"{names.TEMPORARY_PREFIX}*", f"
 # These show that a model's save had begun.
 _OF_A_SAVE = (names.MODEL_CARD, names.TRAINING_ARGUMENTS, names.TRAINER_STATE)
 _PEFT_KEY = re.compile(r"(^|\.)(base_model|base_layer|default|prompt_encoder|lora_(embedding_)?[AB])(\.|$)")
+
+
+@dataclass
+class Unit:
+    """A checkpoint with all the adapters in it, or one adapter outside any checkpoint."""
+
+    folder: Path
+    is_checkpoint: bool
+    adapters: list[Path] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def find_units(root: Path, findings: list[Finding]) -> list[Unit]:
+    """`findings` gets a warning for each folder that could not be searched.
+
+    It also gets a note for each that only looks like a unit, or an error if there is nothing else.
+    """
+    units: list[Unit] = []
+    seen: set[Path] = set()
+    foreign: dict[Path, Finding] = {}
+
+    def is_foreign(folder: Path) -> bool:
+        if finding := not_an_adapter(folder):
+            foreign[folder] = finding
+        return finding is not None
+
+    def visit(folder: Path, checkpoint: Unit | None, depth: int) -> None:
+        # Links may lead in a circle.
+        if (real := layout.real(folder)) in seen:
+            return
+        seen.add(real)
+        try:
+            children = layout.subfolders(folder)
+        except OSError as refusal:
+            if folder == root:
+                raise
+            findings.append(
+                warning(Code.CANNOT_CHECK, f"It was not searched: {refusal.strerror}.", file=folder)
+            )
+            return
+        if layout.is_checkpoint(folder if depth else real) or layout.is_checkpoint(folder):
+            units.append(checkpoint := Unit(folder, True))
+        if layout.holds_adapter(folder) and not is_foreign(folder):
+            if checkpoint:
+                checkpoint.adapters.append(folder)
+            else:
+                units.append(Unit(folder, False, [folder]))
+        elif not checkpoint and layout.holds_backend_files(folder) and not is_foreign(folder):
+            units.append(Unit(folder, False))
+        if children and depth == layout.MAX_DEPTH:
+            message = f"Its subfolders were not searched: they are over {layout.MAX_DEPTH} levels down."
+            findings.append(warning(Code.OVER_LIMIT, message, file=folder))
+            return
+        # A link such as `best` or `last` does not take the row of the checkpoint that it points to.
+        for child in sorted(children, key=Path.is_symlink):
+            visit(child, checkpoint, depth + 1)
+
+    visit(root, None, 0)
+    units = [unit for unit in units if unit.adapters or not is_foreign(unit.folder)]
+    if not units and not foreign and not is_foreign(root):
+        units = [Unit(root, is_checkpoint=False)]
+    findings += [replace(f, severity=Severity.INFO) if units else f for f in foreign.values()]
+    return units
 
 
 def not_an_adapter(path: Path) -> Finding | None:
