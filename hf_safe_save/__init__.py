@@ -11,7 +11,7 @@ from hf_safe_save.findings import Finding, Report
 if TYPE_CHECKING:
     from hf_safe_save.adapter.save import save_adapter
     from hf_safe_save.integrations.callback import SafeAdapterSave
-    from hf_safe_save.recovery import repair
+    from hf_safe_save.recovery.repair import repair
     from hf_safe_save.verification.latest import latest_checkpoint
     from hf_safe_save.verification.verify import verify
 
@@ -31,7 +31,7 @@ __all__ = [
 _HOMES = {
     "SafeAdapterSave": "integrations.callback",
     "latest_checkpoint": "verification.latest",
-    "repair": "recovery",
+    "repair": "recovery.repair",
     "save_adapter": "adapter.save",
     "verify": "verification.verify",
 }

@@ -13,11 +13,10 @@ from pathlib import Path
 
 from hf_safe_save import __version__
 from hf_safe_save.cli import render
-from hf_safe_save.cli.progress import progress_bar
-from hf_safe_save.cli.status import COULD_NOT_CHECK, DAMAGED, SOUND, exit_code
 from hf_safe_save.errors import SafeSaveError, fail
-from hf_safe_save.findings import Code, errors_in, printable
+from hf_safe_save.findings import Code, Report, errors_in, printable
 
+SOUND, DAMAGED, COULD_NOT_CHECK = 0, 1, 2
 _INTERRUPTED = 130
 
 
@@ -105,9 +104,9 @@ def _verify(arguments: argparse.Namespace) -> int:
     reports = []
     for path in arguments.paths:
         # Libraries that `--base` imports print to standard output, which is the report's.
-        with progress_bar("Checking") as begin, contextlib.redirect_stdout(sys.stderr):
+        with render.progress_bar("Checking") as begin, contextlib.redirect_stdout(sys.stderr):
             reports.append(verify_with_progress(path, arguments.base, arguments.server, begin))
-    code = max(exit_code(report, strict=arguments.strict) for report in reports)
+    code = max(_exit_code(report, strict=arguments.strict) for report in reports)
     if arguments.json:
         render.print_json("verify", reports, code)
     else:
@@ -115,10 +114,16 @@ def _verify(arguments: argparse.Namespace) -> int:
     return code
 
 
-def _repair(arguments: argparse.Namespace) -> int:
-    from hf_safe_save.recovery.rebuild import repair_with_progress
+def _exit_code(report: Report, *, strict: bool) -> int:
+    if report.ok:
+        return DAMAGED if strict and render.count_warnings(report) else SOUND
+    return DAMAGED if render.status_of(report) == "damaged" else COULD_NOT_CHECK
 
-    with progress_bar("Reading") as begin:
+
+def _repair(arguments: argparse.Namespace) -> int:
+    from hf_safe_save.recovery.repair import repair_with_progress
+
+    with render.progress_bar("Reading") as begin:
         report = repair_with_progress(arguments.path, arguments.output, arguments.config, begin)
     code = SOUND if report.ok else DAMAGED
     if any(finding.code is Code.OVER_LIMIT for finding in errors_in(report.findings)):

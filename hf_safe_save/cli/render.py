@@ -1,22 +1,39 @@
-"""Reports as a table on a terminal, as plain lines in a pipe, or as JSON."""
+"""What the commands show: a report as a table on a terminal, as plain lines in a pipe, or as JSON.
+
+`rich` is imported only for a terminal, because a script's call should not wait for it.
+"""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from hf_safe_save.cli.status import count_warnings, status_of
-from hf_safe_save.findings import Finding, Report, Severity, printable, sample
+from hf_safe_save.findings import Code, Finding, Report, Severity, errors_in, printable, sample
 
 SCHEMA_VERSION = 1
+# Less is read too quickly for a progress bar to be of use.
+SMALLEST_BYTES = 200_000_000
 
+# These say nothing about whether the adapter is sound.
+_NO_VERDICT = frozenset({Code.CANNOT_CHECK, Code.FORMAT_TOO_NEW, Code.OVER_LIMIT, Code.NOT_AN_ADAPTER})
 _STYLES = {
     "sound": "green", "damaged": "bold red", "unchecked": "yellow",
     Severity.ERROR.value: "bold red", Severity.WARNING.value: "yellow", Severity.INFO.value: "dim",
 }  # fmt: skip
+
+
+def status_of(report: Report) -> str:
+    if report.ok:
+        return "sound"
+    return "unchecked" if all(f.code in _NO_VERDICT for f in errors_in(report.findings)) else "damaged"
+
+
+def count_warnings(report: Report) -> int:
+    return sum(finding.severity is Severity.WARNING for finding in report.findings)
 
 
 def print_json(command: str, reports: Sequence[Report], exit_code: int) -> None:
@@ -113,3 +130,24 @@ def _print_findings(findings: Iterable[Finding]) -> None:
         if finding.tensors:
             console.print(Text(f"  Tensors: {sample(finding.tensors, 2)}", "dim"), soft_wrap=True)
         console.print()
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int], Callable[[int], object] | None]]:
+    """Gives a function that starts a bar for so many bytes, in place of the last."""
+    with ExitStack() as shown:
+
+        def begin(total: int) -> Callable[[int], object] | None:
+            shown.close()
+            if total < SMALLEST_BYTES or not sys.stderr.isatty():
+                return None
+            from rich.console import Console
+            from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+            columns = (description, BarColumn(), DownloadColumn(), TimeRemainingColumn())
+            bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+            task = bar.add_task(description, total=total)
+            shown.enter_context(bar)
+            return lambda count: bar.advance(task, count)
+
+        yield begin

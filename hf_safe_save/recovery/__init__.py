@@ -1,5 +1,6 @@
-"""Rebuilding an adapter from wherever its weights still are. Each kind of source has a file of its own."""
+"""Rebuilding an adapter from wherever its weights still are.
 
-from hf_safe_save.recovery.rebuild import repair
-
-__all__ = ["repair"]
+repair.py runs a search (search.py) for each adapter, and writes the results (output.py). A search opens
+each source (sources.py, zero.py, fsdp.py), picks the adapter out of it (selection.py), and holds that
+against what the damaged file still tells (salvage.py, assembly.py).
+"""

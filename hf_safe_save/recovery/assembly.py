@@ -1,4 +1,4 @@
-"""Reads an adapter out of one source, and refuses it unless it is whole, sound and the right one."""
+"""Reads an adapter out of one source, and refuses it unless it is complete, sound and the right one."""
 
 from __future__ import annotations
 
@@ -6,20 +6,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hf_safe_save.checks import methods, proof, rules
-from hf_safe_save.checks.adapter_config import AdapterConfig
-from hf_safe_save.checks.subject import BaseHint, Subject
+from hf_safe_save.checks.subject import Subject
 from hf_safe_save.errors import failure
 from hf_safe_save.findings import Code, Finding, errors_in, note, sample, warning
 from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
-from hf_safe_save.formats.tensors import BITS, Advance, Scanned, TensorInfo, failing_checksums, scan
-from hf_safe_save.recovery.lazy_tensor import LazyTensor, Source, can_cast, cast, unusable
-from hf_safe_save.recovery.salvage import Remains, changes_with_every_step
+from hf_safe_save.formats.tensors import BITS, Scanned, TensorInfo, failing_checksums, scan
+from hf_safe_save.recovery.lazy_tensor import LazyTensor, can_cast, cast
+from hf_safe_save.recovery.salvage import Goal, Salvage, changes_with_every_step
+from hf_safe_save.recovery.sources import Source, unusable
 from hf_safe_save.storage.atomic import READ_BLOCK
 from hf_safe_save.verification.advice import Match, Place
 
 
 @dataclass
 class Rebuilt:
+    """An adapter's tensors in memory, with the record to write them under."""
+
     data: dict[str, memoryview]
     record: DigestRecord
     findings: list[Finding] = field(default_factory=list)
@@ -32,38 +34,29 @@ class _Unrecorded(DigestRecord):
         return {"format": "pt"}
 
 
-@dataclass(frozen=True)
-class Goal:
-    """The adapter that is wanted."""
-
-    config: AdapterConfig
-    hint: BaseHint
-    remains: Remains
-    is_surely_trained: bool
-
-
 def assemble(
-    source: Source, pieces: dict[str, LazyTensor], place: Place, goal: Goal, advance: Advance | None
+    source: Source, tensors: dict[str, LazyTensor], place: Place, goal: Goal, advance: Advance | None
 ) -> Rebuilt:
-    remains, path = goal.remains, source.path
-    has_own = any(methods.split(name, goal.config.prefix) or name == methods.PROMPT for name in pieces)
-    if not has_own and not (source.is_adapter_file and pieces):
+    """Reads `tensors`, which were selected from `source`. Raises with the reason if they will not do."""
+    salvage, path = goal.salvage, source.path
+    has_own = any(methods.split(name, goal.config.prefix) or name == methods.PROMPT for name in tensors)
+    if not has_own and not (source.is_adapter_file and tensors):
         raise unusable("It has no tensors of this adapter.", path)
-    if remains.record:
+    if salvage.record:
         # A model's state may have more than was saved.
-        pieces = {name: piece for name, piece in pieces.items() if name in remains.names}
-    spare, caveats = _spare_copies(pieces, goal, path)
-    kept = _fill_in(pieces, remains, spare, path)
-    if failing := failing_checksums(stored for piece in pieces.values() for stored in piece.stored):
+        tensors = {name: tensor for name, tensor in tensors.items() if name in salvage.names}
+    spare, caveats = _spare_copies(tensors, goal, path)
+    kept = _fill_in(tensors, salvage, spare, path)
+    if failing := failing_checksums(stored for tensor in tensors.values() for stored in tensor.stored):
         raise unusable("Its bytes differ from the checksums that torch.save recorded.", min(failing)[0])
     data, scanned = {}, {}
-    for name, piece in (pieces | kept).items():
-        whole = data[name] = piece.read()
-        blocks = (whole[at : at + READ_BLOCK] for at in range(0, len(whole), READ_BLOCK))
-        scanned[name] = scan(TensorInfo(name, piece.dtype, piece.shape), blocks, advance)
+    for name, tensor in (tensors | kept).items():
+        content = data[name] = tensor.read()
+        blocks = (content[at : at + READ_BLOCK] for at in range(0, len(content), READ_BLOCK))
+        scanned[name] = scan(TensorInfo(name, tensor.dtype, tensor.shape), blocks, advance)
 
     findings = [*source.caveats, *caveats, *_check_identity(data, scanned, set(kept), place, goal, path)]
-    known = remains.record or source.record
+    known = salvage.record or source.record
     subject = Subject(str(path), scanned, goal.config, goal.hint, known)
     judged = rules.judge(subject)
     if errors := errors_in(judged):
@@ -75,7 +68,7 @@ def assemble(
     taken = [name for name in data if name not in kept]
     where = f" in {place.description}" if place.description else ""
     renamed = (
-        ", with its keys put right" if source.is_adapter_file and set(taken) - set(source.pieces) else ""
+        ", with its keys put right" if source.is_adapter_file and set(taken) - set(source.tensors) else ""
     )
     message = f"{len(taken)} tensors came from {source.description}{where}{renamed}."
     findings.insert(0, note(Code.RECOVERED, message, file=path, tensors=taken))
@@ -89,15 +82,15 @@ def assemble(
     return Rebuilt(data, _Unrecorded(record.tensors) if is_doubted else record, findings)
 
 
-def _spare_copies(pieces: dict[str, LazyTensor], goal: Goal, path: Path) -> tuple[set[str], list[Finding]]:
+def _spare_copies(tensors: dict[str, LazyTensor], goal: Goal, path: Path) -> tuple[set[str], list[Finding]]:
     """PEFT saves an adapted embedding's frozen weights too. They matter only if it was resized."""
-    remains, vocabulary, spare = goal.remains, goal.hint.size("vocab_size"), set()
-    for name in () if remains.has_digests else remains.names - pieces.keys() - remains.sound.keys():
+    salvage, vocabulary, spare = goal.salvage, goal.hint.size("vocab_size"), set()
+    for name in () if salvage.has_digests else salvage.names - tensors.keys() - salvage.sound.keys():
         module = name.removesuffix(".base_layer.weight")
         rows = {
-            piece.shape[axis]
+            tensor.shape[axis]
             for part, axis in (("lora_embedding_A", 1), ("lora_B.weight", 0))
-            if (piece := pieces.get(f"{module}.{part}")) and len(piece.shape) == 2
+            if (tensor := tensors.get(f"{module}.{part}")) and len(tensor.shape) == 2
         }
         if methods.is_embedding(name) and rows and (not vocabulary or rows == {vocabulary}):
             spare.add(name)
@@ -111,13 +104,13 @@ def _spare_copies(pieces: dict[str, LazyTensor], goal: Goal, path: Path) -> tupl
 
 
 def _fill_in(
-    pieces: dict[str, LazyTensor], remains: Remains, spare: set[str], path: Path
+    tensors: dict[str, LazyTensor], salvage: Salvage, spare: set[str], path: Path
 ) -> dict[str, LazyTensor]:
     lacking = sorted(
-        name for name in remains.names - spare if name not in pieces or pieces[name].shape == (0,)
+        name for name in salvage.names - spare if name not in tensors or tensors[name].shape == (0,)
     )
-    usable = remains.sound if remains.can_fill_in else {}
-    if missing := [name for name in lacking if name not in usable and name not in pieces]:
+    usable = salvage.sound if salvage.can_fill_in else {}
+    if missing := [name for name in lacking if name not in usable and name not in tensors]:
         raise unusable(
             f"It lacks {len(missing)} tensors that the adapter had: {sample(missing, 2)}. DeepSpeed and FSDP "
             "leave frozen tensors, such as resized embeddings, out of a PEFT run's files.",
@@ -134,13 +127,13 @@ def _check_identity(
     goal: Goal,
     path: Path,
 ) -> list[Finding]:
-    remains = goal.remains
-    if remains.has_digests:
-        if not remains.are_digests_of(scanned):
+    salvage = goal.salvage
+    if salvage.has_digests:
+        if not salvage.are_digests_of(scanned):
             raise unusable("Its tensors do not match the digests that the adapter was saved with.", path)
         return []
     agreeing = []
-    for name, (stored, survivor) in remains.sound.items():
+    for name, (stored, survivor) in salvage.sound.items():
         found = scanned.get(name)
         if found is None or name in kept or found.info.shape != stored.shape or not survivor.filled_rows:
             continue

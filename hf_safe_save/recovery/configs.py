@@ -74,20 +74,20 @@ def config_beside(folder: Path) -> ChosenConfig | None:
     return ChosenConfig(fields, note(Code.RECOVERED, "The config came from beside the weights.", file=path))
 
 
-def implied_fields(pieces: Mapping[str, LazyTensor]) -> str | None:
+def implied_fields(tensors: Mapping[str, LazyTensor]) -> str | None:
     """What the tensors say about the config that is missing."""
     for method, prefix in sorted(methods.PREFIXES.items(), key=lambda entry: entry[0] != "LORA"):
         config = AdapterConfig({"peft_type": method})
         parts: dict[methods.Part, tuple[int, ...]] = {}
         others = set()
-        for key, piece in pieces.items():
+        for key, tensor in tensors.items():
             name = parse_key(key, config, BaseHint()).name
             if found := methods.split(name, prefix):
-                parts[found] = piece.shape
+                parts[found] = tensor.shape
             else:
                 others.add((".modules_to_save." in key, name.rpartition(".")[0].rpartition(".")[2]))
         if parts:
-            return _describe(method, parts, others, has_base=any(".base_layer." in key for key in pieces))
+            return _describe(method, parts, others, has_base=any(".base_layer." in key for key in tensors))
     return None
 
 

@@ -19,8 +19,8 @@ from hf_safe_save.formats import bounded_json, inert_pickle
 from hf_safe_save.formats.tensors import BITS, FROM_TORCH, failing_checksums
 from hf_safe_save.formats.torch_archive import MALFORMED, TorchFile, dimensions
 from hf_safe_save.formats.weights import is_plain_name
-from hf_safe_save.recovery.files import Opener
-from hf_safe_save.recovery.lazy_tensor import LazyTensor, Source, as_array, as_bytes, unusable
+from hf_safe_save.recovery.lazy_tensor import LazyTensor, as_array, as_bytes
+from hf_safe_save.recovery.sources import Source, SourceKind, unusable
 
 _MALFORMED = "Its files are not laid out as torch.distributed.checkpoint's are."
 
@@ -33,9 +33,9 @@ class _Chunk(NamedTuple):
     size: int
 
 
-def fsdp_shards(folder: Path) -> Iterator[tuple[Path, Opener]]:
+def _find(folder: Path) -> Iterator[Path]:
     if (shards := folder / "pytorch_model_fsdp_0").is_dir():
-        yield shards, partial(_open, shards)
+        yield shards
 
 
 def _open(shards: Path) -> Source:
@@ -47,12 +47,12 @@ def _open(shards: Path) -> Source:
     data = bounded_json.read_bytes(index, inert_pickle.MAX_BYTES)
     try:
         metadata = inert_pickle.load(io.BytesIO(data), index).state
-        return Source(shards, "FSDP's sharded state", dict(_pieces(metadata, shards)))
+        return Source(shards, "FSDP's sharded state", dict(_tensors(metadata, shards)))
     except MALFORMED:
         raise unusable(_MALFORMED, shards) from None
 
 
-def _pieces(metadata: dict[str, Any], shards: Path) -> Iterator[tuple[str, LazyTensor]]:
+def _tensors(metadata: dict[str, Any], shards: Path) -> Iterator[tuple[str, LazyTensor]]:
     places = {}
     for key, value in metadata["storage_data"].items():
         place = value.state
@@ -99,12 +99,15 @@ def _assemble(name: str, dtype: str, shape: tuple[int, ...], chunks: list[_Chunk
             ):
                 raise unusable(f"Its part of {name} is damaged.", chunk.path)
             stored.append(tensor)
-        whole, covered = numpy.empty(shape, f"<u{BITS[dtype] // 8}"), numpy.zeros(shape, bool)
+        joined, covered = numpy.empty(shape, f"<u{BITS[dtype] // 8}"), numpy.zeros(shape, bool)
         for chunk, tensor in zip(chunks, stored, strict=True):
             box = tuple(slice(at, at + n) for at, n in zip(chunk.corner, chunk.shape, strict=True))
-            whole[box], covered[box] = as_array(tensor.read(), dtype, chunk.shape), True
+            joined[box], covered[box] = as_array(tensor.read(), dtype, chunk.shape), True
     except MALFORMED:
         raise unusable(_MALFORMED, chunks[0].path.parent) from None
     if not covered.all():
         raise gap
-    return as_bytes(whole)
+    return as_bytes(joined)
+
+
+FSDP_SHARDS = SourceKind(_find, _open, folder_prefixes=("pytorch_model_fsdp",))

@@ -1,17 +1,13 @@
-"""Tensors that are read only when they turn out to be needed, and the sources that offer them."""
+"""Tensors that are read only when they turn out to be needed, and arithmetic on their bytes without torch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy
 
-from hf_safe_save.errors import SafeSaveError, fail
-from hf_safe_save.findings import Code, Finding
-from hf_safe_save.formats.digests import DigestRecord
 from hf_safe_save.formats.tensors import BITS, StoredTensor
 
 _NUMPY_FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
@@ -31,23 +27,6 @@ class LazyTensor(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape) * BITS[self.dtype] // 8
-
-
-class Source(NamedTuple):
-    path: Path
-    description: str
-    # Under the source's own keys, which may be a live model's.
-    pieces: Mapping[str, LazyTensor]
-    # An adapter's file has this adapter alone. A model's state may have others, and the base.
-    is_adapter_file: bool = False
-    record: DigestRecord | None = None
-    caveats: tuple[Finding, ...] = ()
-    # The keys that the source knows to have been trained, which may be the base's own.
-    trained: frozenset[str] = frozenset()
-
-
-def unusable(reason: str, file: object) -> SafeSaveError:
-    return fail(Code.SOURCE_REJECTED, reason, file=file)
 
 
 def as_array(data: memoryview, dtype: str, shape: tuple[int, ...]) -> Any:

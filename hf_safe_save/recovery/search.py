@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from hf_safe_save.checks.adapter_config import WRONG_CONFIG, AdapterConfig, lost_orders, same_arithmetic
@@ -14,30 +13,37 @@ from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, Finding, Severity, error, errors_in, warning
 from hf_safe_save.formats.tensors import Advance, check_names
 from hf_safe_save.formats.trainer_state import read_history
-from hf_safe_save.recovery import configs, files
-from hf_safe_save.recovery.assembly import Goal, Rebuilt, assemble
+from hf_safe_save.recovery import configs
+from hf_safe_save.recovery.assembly import Rebuilt, assemble
 from hf_safe_save.recovery.configs import ChosenConfig
-from hf_safe_save.recovery.fsdp import fsdp_shards
-from hf_safe_save.recovery.lazy_tensor import Source, unusable
-from hf_safe_save.recovery.salvage import Remains, changes_with_every_step, find_remains
-from hf_safe_save.recovery.selection import adapters_in, check_place, select
-from hf_safe_save.recovery.zero import zero_shards
+from hf_safe_save.recovery.fsdp import FSDP_SHARDS
+from hf_safe_save.recovery.salvage import DEFAULT_ADAPTER, Goal, Salvage, salvage_from
+from hf_safe_save.recovery.selection import adapters_in, select
+from hf_safe_save.recovery.sources import (
+    ADAPTER_FILE,
+    FSDP_FULL_STATE,
+    FULL_MODEL,
+    Source,
+    SourceKind,
+    unusable,
+)
+from hf_safe_save.recovery.zero import ZERO_SHARDS
 from hf_safe_save.storage import layout, names
-from hf_safe_save.storage.names import step_of
-from hf_safe_save.verification.adapter import Examined, examine, reported
+from hf_safe_save.verification.adapter import Examined, reported
 from hf_safe_save.verification.advice import Match, Place, places_near
 from hf_safe_save.verification.surroundings import find_base_hint
 
 Begin = Callable[[int], Advance | None]
 
-# Each is given a folder, and yields the path of every source in it with a function that opens it.
-SOURCES = (files.adapter_files, files.full_models, zero_shards, fsdp_shards, files.fsdp_full_state)
-_DEFAULT = "default"
+# Every kind of source, the most exact first.
+SOURCES = (ADAPTER_FILE, FULL_MODEL, ZERO_SHARDS, FSDP_SHARDS, FSDP_FULL_STATE)
 _ONE_SAVE_SECONDS = 1800
 
 
 @dataclass
 class Found:
+    """An adapter that is ready to be written."""
+
     rebuilt: Rebuilt
     config: ChosenConfig
     # Where the tokenizer and the model card may be.
@@ -45,6 +51,8 @@ class Found:
 
 
 class Search:
+    """One adapter's search: in its own folder, and in those nearby that may hold the same step."""
+
     def __init__(self, damaged: Examined, given: ChosenConfig | None, begin: Begin) -> None:
         self.damaged, self.begin, self.is_config_given = damaged, begin, given is not None
         self.config = given or configs.own_config(damaged)
@@ -54,33 +62,26 @@ class Search:
         is_inside = not layout.is_checkpoint(folder) and (
             layout.is_checkpoint(above) or layout.holds_adapter(above)
         )
-        self.name = layout.real(folder).name if is_inside and not layout.is_second_copy(folder) else _DEFAULT
+        self.name = (
+            layout.real(folder).name if is_inside and not layout.is_second_copy(folder) else DEFAULT_ADAPTER
+        )
         # Of several adapters, any may be frozen at its start.
         others = folder.is_dir() and any(
             layout.holds_adapter(path) and not layout.is_second_copy(path)
             for path in layout.subfolders(folder)
         )
         history = read_history(above if is_inside else folder)
-        self.is_surely_trained = history.is_surely_trained and self.name == _DEFAULT and not others
+        self.is_surely_trained = history.is_surely_trained and self.name == DEFAULT_ADAPTER and not others
         config = AdapterConfig(self.config.fields if self.config else damaged.config.fields)
-        self.intruder = _other_adapter_in(damaged, self.name, config)
-        self.remains = Remains() if self.intruder else find_remains(damaged, config, find_base_hint(config))
-        self.staleness = [] if self.remains.has_digests else _signs_of_staleness(damaged)
-        if self.staleness:
-            # A stale copy's values say nothing about this step's.
-            self.remains.sound.clear()
-        # Only digests or trained values can tell a doubtful source from the right one.
-        self.can_tell = self.remains.has_digests or any(
-            changes_with_every_step(name, config) and found.filled_rows
-            for name, (_, found) in self.remains.sound.items()
-        )
+        self.salvage = salvage_from(damaged, self.name, config)
+        self.can_identify = self.salvage.can_identify(config)
 
     def run(self) -> Found:
         """Raises with the reason why each source was of no use."""
-        for place, path, open_source in self._candidates():
+        for place, path, kind in self._candidates():
             refusals: list[Finding] = []
             with reported(refusals, path):
-                found = self._with_trained_base(self._try(open_source(), self._dated(place, path)))
+                found = self._with_trained_base(self._try(kind.open(path), self._dated(place, path)))
                 found.rebuilt.findings += [f for f in self.rejected if f.file != str(self.damaged.weights)]
                 return found
             self.rejected += [
@@ -94,30 +95,30 @@ class Search:
         reasons = [f for f in dict.fromkeys(self.rejected) if (f.file, f.message) not in told]
         raise failure(*damage, *reasons, *self._ask_for_config())
 
-    def _candidates(self) -> Iterator[tuple[Place, Path, files.Opener]]:
+    def _candidates(self) -> Iterator[tuple[Place, Path, SourceKind]]:
         damaged = self.damaged
         here = Place(damaged.folder, "", Match.CERTAIN)
         weights = damaged.weights
-        own = [(here, weights, partial(files.open_adapter_file, weights))] if weights else []
+        own = [(here, weights, ADAPTER_FILE)] if weights else []
         # Where only the config is wrong, the weights at hand are the ones to keep.
         suspect = any(f.file == str(damaged.weights) and f.code not in WRONG_CONFIG for f in damaged.findings)
-        suspect |= bool(self.staleness)
+        suspect |= bool(self.salvage.staleness)
         yield from [] if suspect else own
         places = [here, *places_near(damaged.folder)]
         if weights and weights.name not in (names.WEIGHTS, names.PICKLED_WEIGHTS):
             # A file under a name of its own may be any step's.
             places = [place._replace(match=Match.DOUBTFUL) for place in places]
         for is_doubtful in (False, True):
-            for finder in SOURCES:
+            for kind in SOURCES:
                 for place in places:
                     if (place.match is Match.DOUBTFUL) == is_doubtful and place.folder.is_dir():
-                        found = finder(place.folder) if self._is_worth_opening(place) else ()
-                        yield from ((place, *entry) for entry in found if entry[0] != damaged.weights)
+                        found = kind.find(place.folder) if self._is_worth_opening(place) else ()
+                        yield from ((place, path, kind) for path in found if path != weights)
             yield from own if suspect and not is_doubtful else []
 
     def _is_worth_opening(self, place: Place) -> bool:
         is_above = place.folder == layout.folder_above(self.damaged.folder)
-        return place.match is not Match.DOUBTFUL or self.can_tell or is_above
+        return place.match is not Match.DOUBTFUL or self.can_identify or is_above
 
     def _dated(self, place: Place, path: Path) -> Place:
         """A file that lay there long before the damaged one was written may be from an earlier save."""
@@ -130,13 +131,13 @@ class Search:
     def _with_trained_base(self, found: Found) -> Found:
         """PEFT leaves out base parameters that were unfrozen by hand. DeepSpeed lists what trained."""
         place = Place(self.damaged.folder, "", Match.CERTAIN)
-        if self.remains.has_digests or self.name != _DEFAULT or not layout.is_checkpoint(place.folder):
+        if self.salvage.has_digests or self.name != DEFAULT_ADAPTER or not layout.is_checkpoint(place.folder):
             return found
         config = AdapterConfig(found.config.fields)
         hint = find_base_hint(config)
-        for _, open_shards in zero_shards(place.folder):
+        for path in ZERO_SHARDS.find(place.folder):
             with contextlib.suppress(SafeSaveError, OSError):
-                shards = open_shards()
+                shards = ZERO_SHARDS.open(path)
                 keys = {key: parse_key(key, config, hint) for key in shards.trained}
                 if any(not key.adapter and key.name not in found.rebuilt.data for key in keys.values()):
                     fuller = self._try(shards, place)
@@ -144,46 +145,44 @@ class Search:
         return found
 
     def _try(self, source: Source, place: Place) -> Found:
-        check_names(source.pieces, source.path)
-        if self.intruder and source.path == self.damaged.weights:
+        check_names(source.tensors, source.path)
+        if self.salvage.intruder and source.path == self.damaged.weights:
             raise unusable(
-                f"Its keys name the adapter {self.intruder}, so these are that one's weights. Under "
+                f"Its keys name the adapter {self.salvage.intruder}, so these are that one's weights. Under "
                 "ZeRO-3 the Trainer writes the trained adapter's weights for a frozen one too.",
                 source.path,
             )
         beside = configs.config_beside(place.folder) if place.folder != self.damaged.folder else None
         chosen = self.config or beside
         if chosen is None:
-            self.implied = self.implied or configs.implied_fields(source.pieces)
+            self.implied = self.implied or configs.implied_fields(source.tensors)
             raise unusable("There is no config to go with it.", source.path)
         config = AdapterConfig(chosen.fields)
         hint = find_base_hint(config)
-        remains = self.remains
-        differs = beside and not same_arithmetic(beside.fields, chosen.fields, source.pieces)
-        if differs and source.is_adapter_file and not self.is_config_given and not self.can_tell:
+        differs = beside and not same_arithmetic(beside.fields, chosen.fields, source.tensors)
+        if differs and source.is_adapter_file and not self.is_config_given and not self.can_identify:
             raise unusable("It is another adapter: its config differs.", source.path)
 
         name, caveats = self.name, list(source.caveats)
         named = adapters_in(source, config, hint)
         is_above = place.folder == layout.folder_above(self.damaged.folder)
-        if name in named - {_DEFAULT} and is_above and layout.is_checkpoint(place.folder):
+        if name in named - {DEFAULT_ADAPTER} and is_above and layout.is_checkpoint(place.folder):
             # The keys say whose tensors they are.
             place = place._replace(match=Match.CERTAIN)
         elif named and name not in named:
             name = self._stand_in(named, source, place)
         unsaved = sorted(other for other in named - {name} if not layout.holds_adapter(place.folder / other))
-        if unsaved and name == _DEFAULT:
+        if unsaved and name == DEFAULT_ADAPTER:
             message = f"It also has tensors of the adapters {unsaved[:10]}, which were left out."
             caveats.append(warning(Code.RECOVERED, message, file=source.path))
-        if not remains.has_digests:
-            check_place(source, config, hint, remains.names)
-        pieces = select(source, name, config, hint, remains.names)
-        if source.path == self.damaged.weights and not remains.has_digests:
-            remains = Remains()
-            caveats += self.staleness
-        goal = Goal(config, hint, remains, self.is_surely_trained)
-        advance = self.begin(sum(piece.size for piece in pieces.values()))
-        rebuilt = assemble(source._replace(caveats=tuple(caveats)), pieces, place, goal, advance)
+        goal = Goal(config, hint, self.salvage, self.is_surely_trained)
+        tensors = select(source, name, goal)
+        if source.path == self.damaged.weights and not self.salvage.has_digests:
+            # A file cannot vouch for itself.
+            goal = replace(goal, salvage=Salvage())
+            caveats += self.salvage.staleness
+        advance = self.begin(sum(tensor.size for tensor in tensors.values()))
+        rebuilt = assemble(source._replace(caveats=tuple(caveats)), tensors, place, goal, advance)
         return Found(rebuilt, chosen, (self.damaged.folder, place.folder))
 
     def _stand_in(self, named: set[str], source: Source, place: Place) -> str:
@@ -195,7 +194,7 @@ class Search:
             if (
                 is_own_file
                 or not layout.holds_adapter(layout.home_of(only, place.folder))
-                or (only == _DEFAULT and not self.intruder)
+                or (only == DEFAULT_ADAPTER and not self.salvage.intruder)
                 or not layout.holds_adapter(self.damaged.folder)
             ):
                 return only
@@ -220,34 +219,3 @@ class Search:
             f"of the run may have it, or LoraConfig(...).save_pretrained(folder) writes one. {known}"
         )
         return [error(Code.CONFIG_MISSING, message.strip(), file=self.damaged.folder)]
-
-
-def _other_adapter_in(damaged: Examined, name: str, config: AdapterConfig) -> str | None:
-    """The adapter beside this one that the file's keys name. A save of its own would have a model card."""
-    if name == _DEFAULT or damaged.subject is None or (damaged.folder / names.MODEL_CARD).exists():
-        return None
-    hint, above = damaged.subject.hint, layout.folder_above(damaged.folder)
-    named = {parse_key(key, config, hint).adapter for key in damaged.subject.tensors}
-    others = sorted(other for other in named if other and layout.holds_adapter(layout.home_of(other, above)))
-    return others[0] if others and name not in named else None
-
-
-def _signs_of_staleness(damaged: Examined) -> list[Finding]:
-    """Weights that look sound, but are the initial ones or the previous checkpoint's."""
-    if damaged.subject is None:
-        return []
-    if damaged.subject.is_untrained:
-        message = "Every B matrix is zero, so the adapter changes nothing. No source had other values."
-        return [warning(Code.UNTRAINED, message, file=damaged.weights)]
-    step = step_of(damaged.folder)
-    if step is None or not damaged.ok:
-        return []
-    earlier = [
-        path
-        for path in layout.subfolders(layout.folder_above(damaged.folder))
-        if (other := step_of(path)) is not None and other < step
-    ]
-    if earlier and examine(earlier[-1]).digest == damaged.digest:
-        message = f"The adapter is bit for bit that of {earlier[-1].name}. No source had other values."
-        return [warning(Code.ADAPTER_UNCHANGED, message, file=damaged.weights)]
-    return []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from hf_safe_save.checks import methods
@@ -11,7 +11,9 @@ from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.checks.keys import PREFIX, Key, parse_key
 from hf_safe_save.checks.subject import BaseHint
 from hf_safe_save.formats.weights import are_of_a_head
-from hf_safe_save.recovery.lazy_tensor import LazyTensor, Source, as_array, as_bytes, unusable
+from hf_safe_save.recovery.lazy_tensor import LazyTensor, as_array, as_bytes
+from hf_safe_save.recovery.salvage import DEFAULT_ADAPTER, Goal
+from hf_safe_save.recovery.sources import Source, unusable
 
 # What a live model calls the tensors of prompt learning. The other methods save their encoder's output.
 _PROMPT_KEYS = {
@@ -25,14 +27,15 @@ _NEVER_SAVED = re.compile(r"\.ranknum(\.|$)|^word_embeddings\.|\.token_adapter\.
 
 def adapters_in(source: Source, config: AdapterConfig, hint: BaseHint) -> set[str]:
     """The names that the source's keys give away."""
-    keys = source.pieces.keys() - methods.inner_copies(source.pieces)
+    keys = source.tensors.keys() - methods.inner_copies(source.tensors)
     return {name for key in keys if (name := parse_key(key, config, hint).adapter)}
 
 
-def check_place(source: Source, config: AdapterConfig, hint: BaseHint, expected: Collection[str]) -> None:
+def _check_place(source: Source, goal: Goal) -> None:
     """Refuses keys that fit the base either with the path in front of them or without it."""
-    for key in () if source.record else source.pieces:
-        parsed = parse_key(key, config, hint)
+    config, expected = goal.config, goal.salvage.names
+    for key in source.tensors:
+        parsed = parse_key(key, config, goal.hint)
         if parsed.submodule and parsed.name not in expected and methods.split(parsed.name, config.prefix):
             path = parsed.submodule[:80]
             raise unusable(
@@ -44,27 +47,30 @@ def check_place(source: Source, config: AdapterConfig, hint: BaseHint, expected:
             )
 
 
-def select(
-    source: Source, adapter: str, config: AdapterConfig, hint: BaseHint, expected: Collection[str]
-) -> dict[str, LazyTensor]:
-    """`expected` has the names that the damaged file is known to have had."""
+def select(source: Source, adapter: str, goal: Goal) -> dict[str, LazyTensor]:
+    """The tensors that PEFT would have saved for the adapter that the source calls `adapter`."""
     if source.record:
-        return dict(source.pieces)
+        return dict(source.tensors)
+    if not goal.salvage.has_digests:
+        _check_place(source, goal)
+    config, hint, expected = goal.config, goal.hint, goal.salvage.names
     if config.method == "XLORA" and not source.is_adapter_file:
         raise unusable("An X-LoRA adapter cannot be picked out of a model's state.", source.path)
-    copies = methods.inner_copies(source.pieces)
-    keys = {k: parse_key(k, config, hint, (adapter, "default")) for k in source.pieces if k not in copies}
+    copies = methods.inner_copies(source.tensors)
+    keys = {
+        k: parse_key(k, config, hint, (adapter, DEFAULT_ADAPTER)) for k in source.tensors if k not in copies
+    }
     has_base = not source.is_adapter_file and _holds_the_base(keys, source, config)
     is_named = any(parsed.adapter for parsed in keys.values()) and not source.is_adapter_file
     chosen: dict[str, LazyTensor] = {}
     for key, parsed in keys.items():
-        name, piece = _saved_name(parsed.name, config), source.pieces[key]
+        name, tensor = _saved_name(parsed.name, config), source.tensors[key]
         if parsed.adapter not in (None, adapter) or (_NEVER_SAVED.search(name) and name not in expected):
             continue
         if (
             methods.is_redundant(name)
             and name not in expected
-            and not (source.is_adapter_file and piece.size)
+            and not (source.is_adapter_file and tensor.size)
         ):
             continue
         # Among live keys, a saved module without an adapter's name is the base's own.
@@ -74,19 +80,14 @@ def select(
         if is_outside and not (parsed.adapter or is_saved or methods.split(name, config.prefix)):
             # Outside the PEFT model, as a value head is.
             if source.is_adapter_file:
-                chosen[key] = piece
+                chosen[key] = tensor
             continue
-        if (
-            not is_own
-            and has_base
-            and name not in expected
-            and not _peft_saves(name, piece, config, hint, expected)
-        ):
+        if not is_own and has_base and name not in expected and not _peft_saves(name, tensor, goal):
             continue
-        chosen[name] = _reconcile(name, chosen[name], piece, source) if name in chosen else piece
+        chosen[name] = _reconcile(name, chosen[name], tensor, source) if name in chosen else tensor
     # Beside keys that were right as they stood, PEFT's spare copies stay too.
     chosen |= {
-        k: source.pieces[k] for k, plain in copies.items() if plain in chosen and source.pieces[k].size
+        k: source.tensors[k] for k, plain in copies.items() if plain in chosen and source.tensors[k].size
     }
     for name, plain in methods.inner_copies(expected).items():
         if name not in chosen and plain in chosen and ".modules_to_save." in name:
@@ -97,7 +98,7 @@ def select(
                 f"{config.method} saves the output of its encoder, and this has only the encoder's weights."
             )
             raise unusable(reason, source.path)
-        chosen = {name: piece for name, piece in chosen.items() if name not in encoder}
+        chosen = {name: tensor for name, tensor in chosen.items() if name not in encoder}
     return _without_pruned_ranks(chosen, config) if is_named and config.method == "ADALORA" else chosen
 
 
@@ -123,27 +124,27 @@ def _holds_the_base(keys: Mapping[str, Key], source: Source, config: AdapterConf
         and not parsed.adapter
         and not are_of_a_head([key])
         and key.endswith(".weight")
-        and (len(source.pieces[key].shape) > 1 or source.pieces[key].shape == (0,))
+        and (len(source.tensors[key].shape) > 1 or source.tensors[key].shape == (0,))
         and not (methods.split(parsed.name, config.prefix) or methods.is_embedding(parsed.name))
         and not _is_saved_module(parsed.name, config)
         for key, parsed in keys.items()
     )
 
 
-def _peft_saves(
-    name: str, piece: LazyTensor, config: AdapterConfig, hint: BaseHint, expected: Collection[str]
-) -> bool:
+def _peft_saves(name: str, tensor: LazyTensor, goal: Goal) -> bool:
+    """Whether PEFT puts this tensor of the base into an adapter's file."""
+    config, expected = goal.config, goal.salvage.names
     if name.endswith(".bias"):
         bias = config.text("bias") or "none"
         return bias == "all" or (bias.endswith("_only") and name.endswith(".base_layer.bias"))
     if not methods.is_embedding(name):
         return False
-    if vocabulary := hint.size("vocab_size"):
-        is_resized = piece.shape[:1] != (vocabulary,) and piece.shape != (0,)
+    if vocabulary := goal.hint.size("vocab_size"):
+        is_resized = tensor.shape[:1] != (vocabulary,) and tensor.shape != (0,)
         is_targeted = ".base_layer." in name and config.method != "TRAINABLE_TOKENS"
         return is_resized or (is_targeted and not expected)
     # Nothing says whether the vocabulary was resized, and leaving resized embeddings out would lose them.
-    return not expected and piece.shape != (0,)
+    return not expected and tensor.shape != (0,)
 
 
 def _reconcile(name: str, first: LazyTensor, second: LazyTensor, source: Source) -> LazyTensor:
@@ -158,20 +159,25 @@ def _reconcile(name: str, first: LazyTensor, second: LazyTensor, source: Source)
     return first
 
 
-def _without_pruned_ranks(pieces: dict[str, LazyTensor], config: AdapterConfig) -> dict[str, LazyTensor]:
+def _without_pruned_ranks(tensors: dict[str, LazyTensor], config: AdapterConfig) -> dict[str, LazyTensor]:
     """AdaLoRA keeps every rank in the live model, and saves those that its masks keep."""
     for pattern, mask in config.mapping("rank_pattern").items():
         module = PREFIX + pattern.partition(".lora_E")[0]
         for part, axis in (("lora_A", 0), ("lora_B", 1), ("lora_E", 0)):
-            piece = pieces.get(f"{module}.{part}")
-            if piece and isinstance(mask, list) and len(piece.shape) == 2 and piece.shape[axis] == len(mask):
+            tensor = tensors.get(f"{module}.{part}")
+            if (
+                tensor
+                and isinstance(mask, list)
+                and len(tensor.shape) == 2
+                and tensor.shape[axis] == len(mask)
+            ):
                 kept = [index for index, keep in enumerate(mask) if keep]
-                shape = (len(kept), piece.shape[1]) if axis == 0 else (piece.shape[0], len(kept))
-                pieces[f"{module}.{part}"] = piece._replace(
-                    shape=shape, read=partial(_take, piece, kept, axis)
+                shape = (len(kept), tensor.shape[1]) if axis == 0 else (tensor.shape[0], len(kept))
+                tensors[f"{module}.{part}"] = tensor._replace(
+                    shape=shape, read=partial(_take, tensor, kept, axis)
                 )
-    return pieces
+    return tensors
 
 
-def _take(piece: LazyTensor, indices: list[int], axis: int) -> memoryview:
-    return as_bytes(as_array(piece.read(), piece.dtype, piece.shape).take(indices, axis))
+def _take(tensor: LazyTensor, indices: list[int], axis: int) -> memoryview:
+    return as_bytes(as_array(tensor.read(), tensor.dtype, tensor.shape).take(indices, axis))

@@ -23,32 +23,38 @@ from hf_safe_save.formats.inert_pickle import Named
 from hf_safe_save.formats.tensors import BITS, StoredTensor
 from hf_safe_save.formats.torch_archive import MALFORMED, TorchFile, dimensions
 from hf_safe_save.formats.trainer_state import read_history
-from hf_safe_save.recovery.files import Opener
-from hf_safe_save.recovery.lazy_tensor import LazyTensor, Source, can_cast, cast, unusable
+from hf_safe_save.recovery.lazy_tensor import LazyTensor, can_cast, cast
+from hf_safe_save.recovery.sources import Source, SourceKind, unusable
 from hf_safe_save.storage import layout
 
 _TAG = re.compile(r"global_step([0-9]+)")
 _OPTIMIZER_STATE = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]+)_mp_rank_00_optim_states\.pt")
 
 Shapes = dict[str, tuple[int, ...]]
+# A parameter's name, with its shape and the parts of the shards that hold it.
+Located = tuple[str, tuple[tuple[int, ...], list[StoredTensor]]]
 
 
-def zero_shards(folder: Path) -> Iterator[tuple[Path, Opener]]:
-    tags = {int(match[1]): path for path in folder.iterdir() if (match := _TAG.fullmatch(path.name))}
-    if tags:
-        yield max(tags.items())[1], partial(_open, folder, tags)
+def _tags(folder: Path) -> dict[int, Path]:
+    return {int(match[1]): path for path in folder.iterdir() if (match := _TAG.fullmatch(path.name))}
 
 
-def _open(folder: Path, tags: dict[int, Path]) -> Source:
-    shards, caveats = _of_this_step(folder, tags)
+def _find(folder: Path) -> Iterator[Path]:
+    """The newest tag stands for all in the folder: `_open` chooses among them."""
+    if tags := _tags(folder):
+        yield tags[max(tags)]
+
+
+def _open(newest: Path) -> Source:
+    shards, caveats = _of_this_step(newest.parent)
     try:
         return _read(shards)._replace(caveats=tuple(caveats))
     except MALFORMED:
         raise unusable("Its files are not laid out as DeepSpeed's ZeRO checkpoints are.", shards) from None
 
 
-def _of_this_step(folder: Path, tags: dict[int, Path]) -> tuple[Path, list[Finding]]:
-    step = read_history(folder).step
+def _of_this_step(folder: Path) -> tuple[Path, list[Finding]]:
+    tags, step = _tags(folder), read_history(folder).step
     if step in tags:
         return tags[step], []
     latest = folder / "latest"
@@ -79,12 +85,12 @@ def _read(shards: Path) -> Source:
     trained = [{name: dimensions(shape) for name, shape in group.items()} for group in groups]
     if not all(isinstance(name, str) for name in chain(live, *trained)):
         raise ValueError("a name is not text")
-    pieces = {name: LazyTensor.of(tensor) for name, tensor in live.items()}
-    is_whole = not states[0].name.startswith("zero_pp_rank_") and all(
+    tensors = {name: LazyTensor.of(tensor) for name, tensor in live.items()}
+    is_unsharded = not states[0].name.startswith("zero_pp_rank_") and all(
         name in live and live[name].shape == shape for group in trained for name, shape in group.items()
     )
-    if is_whole:
-        return Source(shards, "DeepSpeed's model state", pieces, trained=frozenset(chain(*trained)))
+    if is_unsharded:
+        return Source(shards, "DeepSpeed's model state", tensors, trained=frozenset(chain(*trained)))
 
     stage, ranks = _optimizer_states(shards)
     masters = dict(_slices_of_stage_3(ranks, trained) if stage == 3 else _stretches(ranks, trained))
@@ -94,15 +100,15 @@ def _read(shards: Path) -> Source:
             raise unusable(
                 f"{name} has the type {dtype}, which cannot be rebuilt from master weights.", shards
             )
-        pieces[name] = LazyTensor(dtype, shape, partial(_join, parts, dtype), tuple(parts))
+        tensors[name] = LazyTensor(dtype, shape, partial(_join, parts, dtype), tuple(parts))
     frozen = dict(_frozen_of_stage_3(model, len(ranks))) if stage == 3 else {}
-    pieces.update(frozen)
+    tensors.update(frozen)
     for alias, name in dict(model.root.get("shared_params") or {}).items():
         if isinstance(alias, str) and (name in masters or name in frozen):
-            pieces[alias] = pieces[name]
+            tensors[alias] = tensors[name]
     count = f"{len(ranks)} rank{'s' if len(ranks) > 1 else ''}"
     description = f"DeepSpeed's ZeRO-{stage} shards of {count} (rounded to the live model's types)"
-    return Source(shards, description, pieces, trained=frozenset(masters))
+    return Source(shards, description, tensors, trained=frozenset(masters))
 
 
 def _optimizer_states(shards: Path) -> tuple[int, list[TorchFile]]:
@@ -137,9 +143,6 @@ def _vectors(rank: TorchFile, key: str) -> list[StoredTensor]:
     if len(flat) < len(vectors):
         raise unusable("The master weights are not in the shard, as happens with NVMe offload.", rank.path)
     return flat
-
-
-Located = tuple[str, tuple[tuple[int, ...], list[StoredTensor]]]
 
 
 def _slices_of_stage_3(ranks: list[TorchFile], groups: list[Shapes]) -> Iterator[Located]:
@@ -217,3 +220,6 @@ def _configured_type(state: dict[str, Any]) -> str:
         if (config.get(section) or {}).get("enabled") is True:
             return dtype
     return "F32"
+
+
+ZERO_SHARDS = SourceKind(_find, _open, folder_prefixes=("global_step",))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_safe_save.cli import main, progress
+from hf_safe_save.cli import main, render
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from support import damage
@@ -124,7 +124,7 @@ def test_long_work_shows_progress_on_a_terminal(sound, monkeypatch):
     monkeypatch.setattr(sys, "stderr", Terminal())
     main(["verify", str(sound)])
     assert sys.stderr.getvalue() == ""
-    monkeypatch.setattr(progress, "SMALLEST_BYTES", 1)
+    monkeypatch.setattr(render, "SMALLEST_BYTES", 1)
     main(["verify", str(sound)])
     assert "Checking" in sys.stderr.getvalue()
 

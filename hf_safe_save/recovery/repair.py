@@ -17,7 +17,7 @@ from hf_safe_save.recovery.configs import given_config
 from hf_safe_save.recovery.conversion import converted, converted_record, described, read_initial
 from hf_safe_save.recovery.lazy_tensor import LazyTensor
 from hf_safe_save.recovery.output import check_output, write_output
-from hf_safe_save.recovery.search import Begin, Found, Search
+from hf_safe_save.recovery.search import SOURCES, Begin, Found, Search
 from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import examine
 from hf_safe_save.verification.advice import run_of
@@ -108,10 +108,10 @@ def _on_original_base(found: Found) -> Found:
 def _adapters_at(source: Path) -> dict[str, tuple[Path, Path | None]]:
     """By their folder in the output: each adapter's folder, and its file if that was named."""
     if not source.is_dir():
-        # These are sources of the folder's adapter, and not adapters themselves.
-        is_other = source.name.startswith((names.CONFIG, "pytorch_model_fsdp", *layout.FULL_MODELS))
-        return {".": (source.parent, None if is_other else source)}
-    if source.name.startswith(("global_step", "pytorch_model_fsdp")):
+        # These belong to the folder's adapter, and are not adapters themselves.
+        others = (names.CONFIG, *(prefix for kind in SOURCES for prefix in kind.file_prefixes))
+        return {".": (source.parent, None if source.name.startswith(others) else source)}
+    if any(source.name.startswith(kind.folder_prefixes) for kind in SOURCES):
         return _adapters_at(layout.folder_above(source))
     children = layout.subfolders(source)
     # Beside checkpoints, a subfolder is a save of its own.
