@@ -92,7 +92,7 @@ def _trial(folder):
     peak = peak_memory(lambda: check_base(Coordinator(), snapshot))
 
     def at_a_save(now):
-        live_base.look_at_base(now), base_record(now, "default")
+        live_base.base_changes_here(now), base_record(now, "default")
         # For the file, and for the warnings.
         caveats_of(now, "default", []), caveats_of(now, "default", [])
 

@@ -1,4 +1,6 @@
-"""The base model's tensors inside a PEFT model, under the names that they have without PEFT."""
+"""The base model inside a PEFT model: its tensors, under the names that they have without PEFT, and its
+vocabulary. Everything here is local to one rank, and nothing asks the network.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +15,6 @@ from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
 from hf_safe_save.adapter.peft_root import Slot, is_pefts, unwrap, wrapped_name
-from hf_safe_save.formats.tensors import StoredTensor
-from hf_safe_save.formats.weights import model_weights_in
 from hf_safe_save.storage import names
 
 # The attributes in which PEFT's modules keep what they wrap.
@@ -22,6 +22,8 @@ _WRAPPED = frozenset({"base_layer", "base_model", "model", "original_module", "t
 
 
 class BaseTensor(NamedTuple):
+    """A parameter or buffer that belongs to the base model, and not to an adapter."""
+
     # Its name in the live model, under which it is gathered and saved.
     live: str
     # Its names in the base model. A tied tensor has several.
@@ -39,7 +41,7 @@ def base_paths(modules: list[nn.Module]) -> list[str | None]:
     A module of PEFT's that wraps one of the base has that one's name.
     """
     paths: list[str | None] = [""]
-    from_peft = _pefts_kinds(modules)
+    from_peft = _peft_classes(modules)
     for module, path in zip(modules, paths, strict=False):
         inner, is_peft = wrapped_name(module), type(module) in from_peft
         for name in (name for name, child in module._modules.items() if child is not None):
@@ -48,6 +50,11 @@ def base_paths(modules: list[nn.Module]) -> list[str | None]:
             else:
                 paths.append(None if is_peft else f"{path}.{name}".lstrip("."))
     return paths
+
+
+def name_in_base(path: str | None, attribute: str) -> str:
+    """`path` is a module's, from `base_paths`."""
+    return f"{path}.{attribute}".lstrip(".")
 
 
 def base_model_of(model: Any) -> Any:
@@ -63,8 +70,8 @@ def find_base_tensors(
     kinds: Mapping[str, tuple[tuple[int, ...], torch.dtype]],
     adapter_of: Mapping[str, str],
 ) -> dict[str, BaseTensor]:
-    """By the first of each one's names."""
-    paths, from_peft = base_paths(modules), _pefts_kinds(modules)
+    """All of the base's tensors, each by the first of its names. `kinds` has their shapes and dtypes."""
+    paths, from_peft = base_paths(modules), _peft_classes(modules)
     output = embedding_layers(modules[0])[1]
     in_output = set(map(id, output.modules())) if isinstance(output, nn.Module) else set()
     places: dict[str, list[Slot]] = {}
@@ -82,7 +89,7 @@ def find_base_tensors(
         # Files keep a tied tensor under the name of the input embedding.
         own.sort(key=lambda slot: not isinstance(modules[slot.module], nn.Embedding))
         module, dtype = modules[own[0].module], kinds[live][1]
-        names = tuple(dict.fromkeys(f"{paths[slot.module]}.{slot.attribute}".lstrip(".") for slot in own))
+        names = tuple(dict.fromkeys(name_in_base(paths[slot.module], slot.attribute) for slot in own))
         tensors[names[0]] = BaseTensor(
             live,
             names,
@@ -93,7 +100,7 @@ def find_base_tensors(
     return tensors
 
 
-def _pefts_kinds(modules: list[nn.Module]) -> set[type]:
+def _peft_classes(modules: list[nn.Module]) -> set[type]:
     return set(filter(is_pefts, set(map(type, modules))))
 
 
@@ -105,8 +112,8 @@ def _is_quantized(module: nn.Module, attribute: str, dtype: torch.dtype) -> bool
     return not dtype.is_floating_point or dtype.itemsize == 1 or (is_disguised and attribute != "bias")
 
 
-# MERGED: The base model's vocabulary size, from the disk alone. PEFT asks the Hub at every save.
 def vocabulary_of(config: Any) -> int | None:
+    """The vocabulary size in a model's config, or in that of its text model."""
     size = getattr(config, "vocab_size", None)
     if size is None and hasattr(config, "get_text_config"):
         try:
@@ -118,19 +125,20 @@ def vocabulary_of(config: Any) -> int | None:
 
 
 def base_vocabulary(config: Any, locations: list[str]) -> int | None:
-    """As in the config.json of the first of `locations` that is a folder or in the Hub's cache."""
+    """The size before any resizing, from the first of `locations` that is a folder or in the Hub's cache.
+
+    PEFT would ask the Hub for it at every save.
+    """
     for location in locations:
         try:
             path = config_file(location, getattr(config, "_commit_hash", None))
             if path is not None:
                 fields = json.loads(path.read_text(encoding="utf-8"))
                 size = fields.get("vocab_size")
+                if isinstance(size, int):
+                    return size
                 # A config file leaves out what is at its class's default.
-                return (
-                    size
-                    if isinstance(size, int)
-                    else vocabulary_of(type(config).from_pretrained(path.parent))
-                )
+                return vocabulary_of(type(config).from_pretrained(path.parent))
         except Exception:  # A name that is no repository, or a config that its class refuses: unknown.
             continue
     return None
@@ -149,6 +157,7 @@ def config_file(location: str, revision: str | None) -> Path | None:
 
 
 def embedding_layers(model: Any) -> list[Any]:
+    """The input embedding and the output layer, with None for one that the model lacks."""
     layers = []
     for getter in ("get_input_embeddings", "get_output_embeddings"):
         try:
@@ -156,20 +165,3 @@ def embedding_layers(model: Any) -> list[Any]:
         except (AttributeError, NotImplementedError):
             layers.append(None)
     return layers
-
-
-class Location(NamedTuple):
-    name: str
-    folder: Path
-    tensors: dict[str, StoredTensor]
-
-
-def locate(base: Any, fields: Mapping[str, Any]) -> Location | None:
-    """In a folder or the Hub's cache. `base` is the live base model, and `fields` an adapter's config."""
-    named, loaded = fields.get("base_model_name_or_path"), getattr(base, "name_or_path", None)
-    commit = getattr(getattr(base, "config", None), "_commit_hash", None)
-    for name, revision in ((named, fields.get("revision")), (loaded, commit)):
-        config = config_file(str(name), revision) if name else None
-        if config is not None and (tensors := model_weights_in(config.parent)):
-            return Location(str(name), config.parent, tensors)
-    return None

@@ -23,6 +23,8 @@ from hf_safe_save.recovery.lazy_tensor import LazyTensor
 
 @dataclass
 class History:
+    """Each rank keeps one for each PEFT model. `history_of` finds it."""
+
     # None when the base model's config could not be found.
     base_vocabulary: int | None
     # The rows of the input embedding when the model was first seen.
@@ -53,6 +55,7 @@ _HISTORIES: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDicti
 
 
 def history_of(root: PeftRoot) -> History:
+    """The model's history, which begins with the first call. Any rank may call this."""
     model = root.model
     if model not in _HISTORIES:
         config = getattr(model, "config", None)
@@ -68,32 +71,41 @@ def history_of(root: PeftRoot) -> History:
     return history
 
 
-class Share(NamedTuple):
+class SamplePart(NamedTuple):
     """The elements of a tensor's sample that lie on this rank."""
 
     # Their places in the sample, and in the flattened local tensor.
     places: npt.NDArray[np.intp]
     offsets: npt.NDArray[np.int64]
+    # The size of that local tensor.
     local_count: int
 
 
-@dataclass
-class Watch:
-    """This rank's samples of the frozen base, by the names of the base's tensors."""
+# Frozen tensors that changed in training, by their names in the base. The first few have new values as text.
+BaseChanges = dict[str, str | None]
 
-    first: dict[str, tuple[Share, Floats]] = field(default_factory=dict)
+
+@dataclass
+class BaseWatch:
+    """This rank's samples of the frozen base, which each save reads again to see whether it has changed."""
+
+    # As they were when the base was checked, by the names of its tensors.
+    first: dict[str, tuple[SamplePart, Floats]] = field(default_factory=dict)
     # Where in `first` the next save begins to look.
     start: int = 0
-    # What this rank found at the last save.
-    report: dict[str, str | None] = field(default_factory=dict)
-    # What all ranks found: each changed tensor, some with their entry for the fingerprint.
-    changed: dict[str, str | None] = field(default_factory=dict)
+    # What the last save found on this rank, and on all ranks.
+    changed_here: BaseChanges = field(default_factory=dict)
+    changed: BaseChanges = field(default_factory=dict)
 
 
 @dataclass
 class KnownBase:
-    """The same on every rank, but for the last three fields. Tensors go by their names in the base."""
+    """What `check_base` found out about the base model. Tensors go by their names in the base.
 
+    It is the same on every rank, but for the last three fields.
+    """
+
+    # What each adapter's file says about the base.
     record: BaseRecord
     # Tensors that loading the base does not give, and that go into the adapter's file.
     carried: list[str]
@@ -104,7 +116,7 @@ class KnownBase:
     rewritten_by: str | None
     # Its factors as they were then, by their keys in the file. Empty if loading repeats the rewriting.
     initial: dict[str, LazyTensor] = field(default_factory=dict)
-    watch: Watch = field(default_factory=Watch)
+    watch: BaseWatch = field(default_factory=BaseWatch)
     # What a new process builds from each config that was saved, which takes too long for every save.
     rebuilt: dict[str, Any] = field(default_factory=dict)
     config_caveats: dict[tuple[str, str], list[Finding]] = field(default_factory=dict)

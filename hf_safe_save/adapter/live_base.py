@@ -1,4 +1,8 @@
-"""Samples of live tensors, of which each rank reads the elements that it holds. Nothing is gathered."""
+"""Reads the live base model without gathering it: samples of its weights, and which of its buffers changed.
+
+Each rank reads the sampled elements that it holds, and they travel through the store as text. The base is
+sampled once to compare it with the stored one, and again at each save to see whether training changed it.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +13,16 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import torch
 
-from hf_safe_save.adapter.history import Share, Watch
+from hf_safe_save.adapter.history import BaseChanges, BaseWatch, SamplePart
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.distributed import host_memory
+from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.formats.fingerprint import (
     Floats,
     Sample,
     agree,
+    in_fixed_shuffle,
     positions,
     roundings_apart,
     thinned,
@@ -24,9 +30,18 @@ from hf_safe_save.formats.fingerprint import (
 )
 
 _ENTRY = np.dtype([("place", "<u2"), ("value", "<f4")])
+# Of a base with more tensors, the others are compared by name and shape alone.
+_SAMPLED = 4096
+# A save looks at this many tensors, and the next at the next, so its cost does not grow with the base.
+_WINDOW = 320
+# Of the tensors that changed: how many are named, and how many of those enter the fingerprint.
+_NAMED, _FINGERPRINTED = 256, 16
+# A change of fewer rounding steps is told, and does not stop a resume onto the first base.
+_SURELY_OTHER = 8
 
 
-def share_of(held: LocalShard, rank: int) -> Share | None:
+def sample_part(held: LocalShard, rank: int) -> SamplePart | None:
+    """The elements of a tensor's sample that `rank` holds, or None if it can read none."""
     if held.strides is not None or held.local.is_meta or held.local.layout is not torch.strided:
         return None
     region = held.region(held.peers.index(rank))
@@ -44,37 +59,36 @@ def share_of(held: LocalShard, rank: int) -> Share | None:
             local = matches.argmax(axis=1)
             is_here &= matches.any(axis=1)
         offsets = offsets * length + local
-    return Share(np.flatnonzero(is_here), offsets[is_here], region.count) if is_here.any() else None
+    return SamplePart(np.flatnonzero(is_here), offsets[is_here], region.count) if is_here.any() else None
 
 
-def read_shares(shares: Mapping[str, tuple[LocalShard, Share]]) -> dict[str, Floats]:
-    """With one copy to and one from each device."""
+def read_parts(parts: Mapping[str, tuple[LocalShard, SamplePart]]) -> dict[str, Floats]:
+    """The values of each, with one copy to and one from each device."""
     by_device: dict[torch.device, list[str]] = {}
-    for name, (held, _) in shares.items():
+    for name, (held, _) in parts.items():
         by_device.setdefault(held.local.device, []).append(name)
     values: dict[str, Floats] = {}
     for device, names in by_device.items():
-        counts = [len(shares[name][1].offsets) for name in names]
-        offsets = torch.from_numpy(np.concatenate([shares[name][1].offsets for name in names])).to(device)
+        counts = [len(parts[name][1].offsets) for name in names]
+        offsets = torch.from_numpy(np.concatenate([parts[name][1].offsets for name in names])).to(device)
         with torch.no_grad():
-            parts = zip(names, torch.split(offsets, counts), strict=True)
-            picked = torch.cat(
-                [shares[name][0].local.reshape(-1).index_select(0, own) for name, own in parts]
-            )
+            split = zip(names, torch.split(offsets, counts), strict=True)
+            picked = torch.cat([parts[name][0].local.reshape(-1).index_select(0, own) for name, own in split])
         data, start = host_memory.host_bytes(picked.float()).view(np.float32), 0
         for name, count in zip(names, counts, strict=True):
             values[name], start = data[start : start + count], start + count
     return values
 
 
-def encode(share: Share, values: Floats) -> str:
+def encode_part(part: SamplePart, values: Floats) -> str:
+    """As text for the store, which `join_parts` reads."""
     entries = np.empty(len(values), _ENTRY)
-    entries["place"], entries["value"] = share.places, values
+    entries["place"], entries["value"] = part.places, values
     return base64.b64encode(entries.tobytes()).decode()
 
 
-def joined(shape: tuple[int, ...], parts: Iterable[str]) -> Sample:
-    """The sample that several ranks' encoded shares make up."""
+def join_parts(shape: tuple[int, ...], parts: Iterable[str]) -> Sample:
+    """The sample that several ranks' encoded parts make up."""
     values = np.full(len(positions(math.prod(shape))), np.nan, np.float32)
     for part in parts:
         entries = np.frombuffer(base64.b64decode(part), _ENTRY)
@@ -83,23 +97,43 @@ def joined(shape: tuple[int, ...], parts: Iterable[str]) -> Sample:
 
 
 def sample_of(tensor: torch.Tensor) -> Sample:
-    """Of a whole tensor."""
+    """The sample of an unsharded tensor."""
     values = tensor.detach().reshape(-1)[torch.from_numpy(positions(tensor.numel()))]
     return Sample(tuple(tensor.shape), values.float().cpu().numpy())
 
 
-Report = dict[str, str | None]
+def sample_base(view: ModelView, coordinator: Coordinator) -> tuple[dict[str, str], BaseWatch]:
+    """This rank's encoded parts of the base's samples, and a watch over those of the frozen parameters.
 
-# A save looks at this many tensors, and the next at the next, so its cost does not grow with the base.
-_WINDOW = 320
-# Of the tensors that changed: how many are named, and how many of those enter the fingerprint.
-_NAMED, _FINGERPRINTED = 256, 16
-# A change of fewer rounding steps is told, and does not stop a resume onto the first base.
-_SURELY_OTHER = 8
+    Every rank calls this. Of replicas, only the leader's is read.
+    """
+    encoded, in_memory, watch = {}, {}, BaseWatch()
+    buffers = set(view.plan.watched_buffers)
+    for name in in_fixed_shuffle(view.plan.base)[:_SAMPLED]:
+        tensor = view.plan.base[name]
+        slot = view.plan.slots[tensor.live]
+        if tensor.is_quantized or not (slot.is_parameter or slot.name in buffers):
+            continue
+        module, held = view.modules[slot.module], view.hold(slot.name)
+        part = sample_part(held, coordinator.rank) if coordinator.leader in held.peers else None
+        if part is None or held.dtype.is_complex:
+            continue
+        is_offloaded = getattr(module._parameters.get(slot.attribute), "is_meta", False)
+        if slot.is_parameter and not is_offloaded:
+            in_memory[name] = held, part
+        else:
+            # At once, so that only one offloaded tensor is in memory at a time.
+            encoded[name] = encode_part(part, read_parts({name: (held, part)})[name])
+    for name, values in read_parts(in_memory).items():
+        part = in_memory[name][1]
+        encoded[name] = encode_part(part, values)
+        if not view.plan.base[name].is_replaced:
+            watch.first[name] = part, values
+    return encoded, watch
 
 
-def look_at_base(view: ModelView) -> Report:
-    """The tensors whose sample on this rank has changed, some with their new values."""
+def base_changes_here(view: ModelView) -> BaseChanges:
+    """The tensors whose sample on this rank has changed. Every rank of a save calls this."""
     if view.history.base is None:
         return {}
     watch = view.history.base.watch
@@ -108,52 +142,53 @@ def look_at_base(view: ModelView) -> Report:
         names = list(watch.first)
         window = (names[watch.start :] + names[: watch.start])[:_WINDOW]
         watch.start = (watch.start + len(window)) % len(names)
-        is_suspect = watch.report or _changed(view, watch, window)
-        watch.report = _changed(view, watch, names) if is_suspect else {}
-    return watch.report
+        is_suspect = watch.changed_here or _changed(view, watch, window)
+        watch.changed_here = _changed(view, watch, names) if is_suspect else {}
+    return watch.changed_here
 
 
-def join_reports(view: ModelView, reports: list[Report]) -> Report:
-    """Each changed tensor, some with their entry for the fingerprint."""
+def join_base_changes(view: ModelView, reports: list[BaseChanges]) -> BaseChanges:
+    """The leader joins all ranks' changes. The new values become entries for the fingerprint."""
     names = list(dict.fromkeys(name for report in reports for name in report if name in view.plan.base))
-    changed: Report = dict.fromkeys(names[:_NAMED])
+    changed: BaseChanges = dict.fromkeys(names[:_NAMED])
     sampled = [name for name in names if any(report.get(name) for report in reports)]
     for name in sampled[:_FINGERPRINTED]:
         shape = view.plan.kinds[view.plan.base[name].live][0]
         parts = [part for report in reports if (part := report.get(name))]
-        changed[name] = to_text(thinned(joined(shape, parts)))
+        changed[name] = to_text(thinned(join_parts(shape, parts)))
     return changed
 
 
-def note_changes(view: ModelView, changed: Mapping[str, str | None]) -> None:
+def remember_base_changes(view: ModelView, changed: BaseChanges) -> None:
+    """Every rank keeps the joined changes, which each file from now on records."""
     if view.history.base is not None:
         view.history.base.watch.changed = dict(changed)
 
 
-def _changed(view: ModelView, watch: Watch, names: Iterable[str]) -> Report:
-    shares = {}
+def _changed(view: ModelView, watch: BaseWatch, names: Iterable[str]) -> BaseChanges:
+    parts = {}
     for name in names:
-        tensor, share = view.plan.base.get(name), watch.first[name][0]
+        tensor, part = view.plan.base.get(name), watch.first[name][0]
         if tensor is not None and not tensor.is_quantized and tensor.live not in view.history.trained:
             held = view.held(tensor.live)
             # Otherwise it was resized or sharded anew, and the same offsets are other elements.
-            if held.local.numel() == share.local_count and not held.local.is_meta:
-                shares[name] = held, share
-    report: Report = {}
-    for name, values in read_shares(shares).items():
-        share, first = watch.first[name]
+            if held.local.numel() == part.local_count and not held.local.is_meta:
+                parts[name] = held, part
+    report: BaseChanges = {}
+    for name, values in read_parts(parts).items():
+        part, first = watch.first[name]
         if values.tobytes() == first.tobytes() or agree(first, values) or len(report) == _NAMED:
             continue
         # Merging and unmerging at every step, as for vLLM, lets rounding errors add up.
         steps = roundings_apart(first, values)
         if steps > 1:
             is_fingerprinted = steps > _SURELY_OTHER and len(report) < _FINGERPRINTED
-            report[name] = encode(share, values) if is_fingerprinted else None
+            report[name] = encode_part(part, values) if is_fingerprinted else None
     return report
 
 
 def remember_buffers(view: ModelView) -> None:
-    """Call it when training begins: by then the backend has cast them and synchronized the ranks."""
+    """Every rank calls this when training begins, once the backend has cast and synchronized the buffers."""
     first = view.history.first_buffers or {}
     for name in view.plan.watched_buffers:
         buffer = view.held(name).local
@@ -170,6 +205,7 @@ def running_statistics(view: ModelView) -> list[str]:
 
 
 def changed_buffers(view: ModelView) -> list[str]:
+    """The live names of the base's buffers that go into the adapter's file. A writer calls this."""
     history = view.history
     if not view.contents.save_trained_base_weights:
         return []
@@ -190,7 +226,7 @@ def changed_buffers(view: ModelView) -> list[str]:
 
 
 def differs_beyond_casts(first: torch.Tensor, now: torch.Tensor) -> bool:
-    """`first` is on the host."""
+    """Whether no cast of `first`, which is on the host, gives `now`."""
     if first.shape != now.shape:
         # A cache that grew, which PEFT could not load into a new model.
         return False

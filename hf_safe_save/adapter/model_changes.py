@@ -1,4 +1,7 @@
-"""Whether the model that resumes a run is the one that the checkpoint was saved from."""
+"""Whether the model that resumes a run is the one that the checkpoint was saved from.
+
+The checkpoint's digests record its base and its adapters' configs. Nothing here involves other ranks.
+"""
 
 from __future__ import annotations
 
@@ -25,8 +28,11 @@ _SELECTING = frozenset(
     {"exclude_modules", "layers_pattern", "layers_to_transform", "modules_to_save", "target_modules"}
     | {"target_parameters"}
 )
-# These say how an adapter starts or trains, and not what given weights compute.
-_NOT_COMPUTING = ("init_lora", "init_weights", "init_ia3", "prompt_tuning_init", "tokenizer_", "megatron_")
+# Fields that begin so say how an adapter starts or trains, and not what given weights compute.
+_NOT_COMPUTING = (
+    *("init_lora", "init_weights", "init_ia3", "prompt_tuning_init", "tokenizer_", "megatron_"),
+    *("loftq_config", "eva_config", "corda_config", "lora_ga_config"),
+)
 _ADALORA_SCHEDULE = frozenset(
     {"beta1", "beta2", "deltaT", "orth_reg_weight", "rank_pattern", "tfinal", "tinit", "total_step"}
 )
@@ -47,7 +53,7 @@ class Resumed(NamedTuple):
     changed: tuple[str, ...] = ()
 
 
-def record_in(folder: Path) -> DigestRecord | None:
+def _record_in(folder: Path) -> DigestRecord | None:
     """None for an adapter that was saved without us, or before the base and the config's order were kept."""
     path = folder / names.WEIGHTS
     record = read_record(open_tensors(path).metadata, path) if path.is_file() else None
@@ -55,8 +61,8 @@ def record_in(folder: Path) -> DigestRecord | None:
 
 
 def resumed_in(folders: list[Path]) -> Resumed:
-    """`folders` are those of one model's adapters in a checkpoint."""
-    found = [(folder, record) for folder in folders if (record := record_in(folder))]
+    """Reads what `check_base` needs for a resume. `folders` are those of one model's saved adapters."""
+    found = [(folder, record) for folder in folders if (record := _record_in(folder))]
     if not found:
         return Resumed()
     folder, record = max(found, key=lambda entry: entry[1].base.initial_adapter is not None)
@@ -66,8 +72,8 @@ def resumed_in(folders: list[Path]) -> Resumed:
 
 
 def config_changes(view: ModelView, adapter: str, folder: Path) -> Iterator[Finding]:
-    """`folder` has the adapter's files in the checkpoint."""
-    record, plan = record_in(folder), view.plan.adapters[adapter]
+    """An error if the live adapter computes something else, or has other layers, than the one in `folder`."""
+    record, plan = _record_in(folder), view.plan.adapters[adapter]
     if record is None:
         return
     old, new = record.config, arithmetic_fields(plan.config)
@@ -104,7 +110,10 @@ def config_changes(view: ModelView, adapter: str, folder: Path) -> Iterator[Find
 def base_changes(
     resumed: Resumed, name: object, now: BaseRecord, samples: Mapping[str, Sample], drawn: list[str]
 ) -> Iterator[Finding]:
-    """`name` is the live base's, and `drawn` are its random tensors that the checkpoint lacks."""
+    """How the live base, with its `name`, record and `samples`, differs from the checkpoint's.
+
+    `drawn` are the tensors that loading drew at random and the checkpoint lacks.
+    """
     if drawn:
         message = (
             f"Loading the base drew {len(drawn)} frozen tensors at random, and the checkpoint lacks them. "
@@ -154,11 +163,5 @@ def _spelled(dtype: str | None) -> str | None:
 
 
 def _computes(key: str, config: Mapping[str, Any]) -> bool:
-    # `loftq_config` and its like belong to an initialization.
-    starts = key.startswith(_NOT_COMPUTING) or key in (
-        "loftq_config",
-        "eva_config",
-        "corda_config",
-        "lora_ga_config",
-    )
-    return not starts and not (config.get("peft_type") == "ADALORA" and key in _ADALORA_SCHEDULE)
+    is_schedule = config.get("peft_type") == "ADALORA" and key in _ADALORA_SCHEDULE
+    return not (is_schedule or key.startswith(_NOT_COMPUTING))

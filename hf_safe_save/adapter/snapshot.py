@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from hf_safe_save.adapter import live_base
+from hf_safe_save.adapter.history import BaseChanges
 from hf_safe_save.adapter.live_base import changed_buffers
 from hf_safe_save.adapter.state import AdapterState, Value, make_image, may_be_infinite, value_from, value_of
 from hf_safe_save.adapter.view import ModelView
@@ -87,14 +88,14 @@ def take_snapshot(
     def allocate() -> list[Any]:
         held.update({name: _to_read(coordinator, view, name) for name in needs})
         gathers.append(Gather(held, coordinator.rank, writes))
-        return [[[view.plan.digest, adapters], writes], live_base.look_at_base(view)]
+        return [[[view.plan.digest, adapters], writes], live_base.base_changes_here(view)]
 
-    def agree_on(answers: list[Any]) -> tuple[list[int], live_base.Report]:
+    def agree_on(answers: list[Any]) -> tuple[list[int], BaseChanges]:
         plans, reports = zip(*answers, strict=True)
-        return _writers(coordinator, list(plans)), live_base.join_reports(view, list(reports))
+        return _writers(coordinator, list(plans)), live_base.join_base_changes(view, list(reports))
 
     writers, changed = coordinator.decide(allocate, agree_on)
-    live_base.note_changes(view, changed)
+    live_base.remember_base_changes(view, changed)
     gathers[0].run(writers)
     # Buffers may rightly differ between ranks.
     parameters = {name: tensor for name, tensor in held.items() if view.plan.slots[name].is_parameter}

@@ -1,43 +1,236 @@
-"""The weights on this machine of the base that an adapter names, under the names that loading gives them."""
+"""What a new process gets from loading the base that an adapter names: its files, structure and weights.
+
+Everything comes from this machine, and no model is given memory. One rank calls this alone, so it must start
+no collective and leave the random state as it was.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import math
+import json
+import random
 import re
-from collections import Counter
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import peft
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.integrations import deepspeed
 
-from hf_safe_save.adapter.base_model import base_model_of, locate
+from hf_safe_save.adapter.base_model import base_model_of, base_paths, config_file, name_in_base
 from hf_safe_save.adapter.live_base import sample_of
-from hf_safe_save.adapter.rebuilt_model import Rebuilt, rebuild
+from hf_safe_save.adapter.peft_root import find_owners, is_pefts, modules_of, slots_of
+from hf_safe_save.adapter.shadow_model import PEFT_PREFIX, key_prefix
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.distributed import host_memory
-from hf_safe_save.formats.fingerprint import FLOATS, Sample, agree, in_fixed_shuffle, stored_sample
+from hf_safe_save.backends import Holdings
+from hf_safe_save.formats.fingerprint import FLOATS, Sample, in_fixed_shuffle, stored_sample
 from hf_safe_save.formats.tensors import FROM_TORCH, StoredTensor, mapped
+from hf_safe_save.formats.weights import model_weights_in
+
+Shapes = dict[str, tuple[int, ...]]
 
 TORCH_TYPES = {name: getattr(torch, kind) for kind, name in FROM_TORCH.items() if hasattr(torch, kind)}
 # Tensors that transformers joins or splits on load must be read whole. This much is, and no more.
 _CONVERTED_BYTES = 64 << 20
+# These methods load other files when they are built.
+_NOT_REBUILT = ("SHADOW", "XLORA")
 
 
-def as_tensor(stored: StoredTensor, index: Any = ..., frame: tuple[int, ...] | None = None) -> torch.Tensor:
+class BaseFiles(NamedTuple):
+    """A base model on this machine. `name` is the path or Hub id by which it was found."""
+
+    name: str
+    folder: Path
+    tensors: dict[str, StoredTensor]
+
+
+def find_base_files(view: ModelView, adapter: str) -> BaseFiles | None:
+    """The base that the adapter names, or else the one that was loaded, in a folder or the Hub's cache."""
+    base, fields = base_model_of(view.model), view.plan.adapters[adapter].config
+    named, loaded = fields.get("base_model_name_or_path"), getattr(base, "name_or_path", None)
+    commit = getattr(getattr(base, "config", None), "_commit_hash", None)
+    for name, revision in ((named, fields.get("revision")), (loaded, commit)):
+        config = config_file(str(name), revision) if name else None
+        if config is not None and (tensors := model_weights_in(config.parent)):
+            return BaseFiles(str(name), config.parent, tensors)
+    return None
+
+
+@dataclass
+class RebuiltModel:
+    """The model that a new process builds from the base's config and an adapter's, here without weights."""
+
+    # The base model before PEFT came: its tensors, its config, and the paths of its largest parts.
+    fresh: dict[str, torch.Tensor]
+    config: dict[str, Any]
+    parts: set[str]
+    # For each tensor of the base afterwards, its names in `fresh`. PEFT can repeat and reorder layers.
+    origins: dict[str, list[str]] = field(default_factory=dict)
+    # The adapter's parameters, and each layer's scaling by its path. Empty if building needs real weights.
+    parameters: Shapes = field(default_factory=dict)
+    scaling: dict[str, float] = field(default_factory=dict)
+    # What PEFT raised, if it cannot build the adapter.
+    refusal: str | None = None
+    # The PEFT model, if it could.
+    model: Any = None
+
+    def loaded_by(self, file: Mapping[str, tuple[int, ...]], adapter: str) -> set[str] | None:
+        """The base's tensors that PEFT fills from a file with these shapes. None if that cannot be tried."""
+        tensors = {key: torch.empty(shape, device="meta") for key, shape in file.items()}
+        try:
+            with undisturbed():
+                missing = set(peft.set_peft_model_state_dict(self.model, tensors, adapter).missing_keys)
+        except Exception:  # It may need values, and a wrong shape has a finding of its own.
+            return None
+        modules = modules_of(self.model)
+        paths = base_paths(modules)
+        filled = (slot for slot in slots_of(modules, Holdings(modules)) if slot.name not in missing)
+        return {name_in_base(paths[slot.module], slot.attribute) for slot in filled}
+
+
+@contextlib.contextmanager
+def undisturbed(seed: int = 0) -> Iterator[None]:
+    """For building a model as a new process would, on one rank alone, without a trace in this one.
+
+    Training depends on the host's random state. Under ZeRO-3, building a layer may start a collective.
+    """
+    states = random.getstate(), np.random.get_state(), deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        deepspeed._hf_deepspeed_config_weak_ref = states[2]
+
+
+def rebuild(view: ModelView, adapter: str, files: BaseFiles | None) -> RebuiltModel | None:
+    """Builds the model from the config in `files`, or without them from the live base's.
+
+    None unless the base is a transformers model that its config alone can build.
+    """
+    base, live_config = base_model_of(view.model), view.model.peft_config[adapter]
+    if not isinstance(base, PreTrainedModel):
+        return None
+    with undisturbed(), torch.device("meta"):
+        try:
+            model = type(base)(_stored_config(base, files.folder) if files else copy.deepcopy(base.config))
+        except Exception:  # Its class may need more than a config.
+            return None
+        fresh = model.state_dict(keep_vars=True)
+        models = [(path, m) for path, m in model.named_modules() if isinstance(m, PreTrainedModel)]
+        parts = {name_in_base(path, name) for path, inner in models for name in inner._modules}
+        rebuilt = RebuiltModel(fresh, model.config.to_dict(), parts)
+        if live_config.peft_type.value not in _NOT_REBUILT and not live_config.is_prompt_learning:
+            model = _add_adapter(model, view, adapter, rebuilt)
+    names: dict[int, list[str]] = {}
+    for name, tensor in fresh.items():
+        names.setdefault(id(tensor), []).append(name)
+    modules = modules_of(model)
+    for module, path in zip(modules, base_paths(modules), strict=True):
+        if path is None or is_pefts(type(module)):
+            continue
+        for attribute, tensor in {**module._parameters, **module._buffers}.items():
+            name = name_in_base(path, attribute)
+            if origins := names.get(id(tensor)) or ([name] if name in fresh else None):
+                rebuilt.origins[name] = origins
+    return rebuilt
+
+
+def config_from(fields: Mapping[str, Any]) -> Any:
+    """An adapter's config object, as PEFT makes it from the fields of adapter_config.json."""
+    return peft.PeftConfig.from_peft_type(**copy.deepcopy(dict(fields)))
+
+
+def _stored_config(base: Any, folder: Path) -> Any:
+    """Whoever loads the adapter must give the live vocabulary and labels, so these are no difference."""
+    config = type(base.config).from_pretrained(folder)
+    config.id2label, config.label2id = base.config.id2label, base.config.label2id
+    for new, live in ((config, base.config), *_sub_configs(config, base.config)):
+        if "vocab_size" in vars(new) and "vocab_size" in vars(live):
+            new.vocab_size = live.vocab_size
+    return config
+
+
+def _sub_configs(new: Any, live: Any) -> Iterator[tuple[Any, Any]]:
+    for name, value in vars(new).items():
+        if hasattr(value, "model_type") and (other := vars(live).get(name)) is not None:
+            yield value, other
+
+
+def _add_adapter(model: nn.Module, view: ModelView, adapter: str, rebuilt: RebuiltModel) -> nn.Module:
+    fields = view.plan.adapters[adapter].config
+    # These initializations need values, and change no shape.
+    plain = {"init_lora_weights": True} if isinstance(fields.get("init_lora_weights"), str) else {}
+    try:
+        config = config_from({**fields, **plain, "base_model_name_or_path": None})
+        if custom := getattr(view.model.peft_config[adapter], "_custom_modules", None):
+            config._custom_modules = custom
+        adapted: nn.Module = peft.get_peft_model(model, config, adapter, autocast_adapter_dtype=False)
+    except Exception as error:  # PEFT's methods raise all kinds.
+        if not isinstance(error, (NotImplementedError, ImportError)) and "meta" not in str(error).lower():
+            rebuilt.refusal = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        return model
+    rebuilt.model, modules = adapted, modules_of(adapted)
+    slots = slots_of(modules, Holdings(modules))
+    owned = find_owners(adapted, slots, [adapter]).adapter_of
+    for slot in (slot for slot in slots if slot.is_parameter and slot.name in owned):
+        rebuilt.parameters[slot.name] = tuple(getattr(modules[slot.module], slot.attribute).shape)
+    for module, path in zip(modules, base_paths(modules), strict=True):
+        scaling = vars(module).get("scaling") if isinstance(module, BaseTunerLayer) else None
+        if path is not None and isinstance(scaling, dict) and isinstance(scaling.get(adapter), (int, float)):
+            rebuilt.scaling[path] = scaling[adapter]
+    return adapted
+
+
+def rebuild_key(view: ModelView, adapter: str) -> str:
+    """A key for keeping what `rebuild` gave. It differs between configs that may build other layers."""
+    plan = view.plan.adapters[adapter]
+    # AdaLoRA writes its pruning into `rank_pattern` as it goes.
+    ignored = {"inference_mode", "init_lora_weights", *(["rank_pattern"] if plan.is_computed else [])}
+    return json.dumps([adapter, {key: value for key, value in plan.config.items() if key not in ignored}])
+
+
+def heads_that_loading_needs(view: ModelView, adapter: str, rebuilt: RebuiltModel | None) -> set[str]:
+    """Tensors of the base that PEFT will look for in the file, as it does for a classifier's head."""
+    lacking = rebuilt.parameters.keys() - live_parameters(view, adapter).keys() if rebuilt else set()
+    keys = {key_in_file(name, adapter).removeprefix(PEFT_PREFIX) for name in lacking}
+    return {name for name, tensor in view.plan.base.items() if not keys.isdisjoint(tensor.names)}
+
+
+def live_parameters(view: ModelView, adapter: str) -> Shapes:
+    """The shapes of the live adapter's parameters, under the names that a PeftModel gives them."""
+    slots = (view.plan.slots[name] for name, owner in view.plan.adapter_of.items() if owner == adapter)
+    return {key_prefix(view.model) + s.name: view.plan.kinds[s.source][0] for s in slots if s.is_parameter}
+
+
+def key_in_file(name: str, adapter: str) -> str:
+    """The key under which PEFT saves a parameter of `modules_to_save`."""
+    return name.replace(f".modules_to_save.{adapter}.", ".")
+
+
+def read_stored(stored: StoredTensor, index: Any = ..., frame: tuple[int, ...] | None = None) -> torch.Tensor:
     """The part that `index` selects from the tensor viewed as `frame`. It may be a view of the file."""
-    return torch.from_numpy(mapped(stored).reshape(frame or stored.shape)[index].view(_signed(stored))).view(
-        TORCH_TYPES[stored.dtype]
-    )
+    dtype, selected = TORCH_TYPES[stored.dtype], mapped(stored).reshape(frame or stored.shape)[index]
+    return torch.from_numpy(selected.view(f"<i{dtype.itemsize}")).view(dtype)
 
 
-def _signed(stored: StoredTensor) -> str:
-    return f"<i{TORCH_TYPES[stored.dtype].itemsize}"
+class StoredWeights:
+    """The tensors in the base's files, under the names that transformers gives them as it loads.
 
-
-class Source:
-    """`fresh` is the state dict of a new base model without weights, and `base` the live one."""
+    `fresh` is the state dict of a new base model without weights, and `base` is the live one.
+    """
 
     def __init__(self, stored: Mapping[str, StoredTensor], base: Any, fresh: Mapping[str, Any]) -> None:
         # Tensors that are loaded as they are stored.
@@ -48,7 +241,7 @@ class Source:
         self.unclaimed: dict[str, StoredTensor] = {}
         groups: dict[str, list[tuple[str, str, Any]]] = {}
         rename = _renamer(base, fresh)
-        for key in sorted(stored, key=_natural):
+        for key in sorted(stored, key=_natural_order):
             name, pattern, converter = rename(key)
             if name not in fresh:
                 self.unclaimed[name] = stored[key]
@@ -76,17 +269,15 @@ class Source:
         return stored_sample(stored) if stored.dtype in FLOATS else None
 
 
-def _natural(key: str) -> list[tuple[int, int, str]]:
+def _natural_order(key: str) -> list[tuple[int, int, str]]:
     """Experts are joined in this order."""
     return [(0, int(part), "") if part.isdigit() else (1, 0, part) for part in key.split(".")]
 
 
 def _renamer(base: Any, fresh: Mapping[str, Any]) -> Callable[[str], tuple[str, Any, Any]]:
     """Gives a stored key's name in the model, and the pattern and converter that transformers applies."""
-    prefix, steps = (
-        f"{base.base_model_prefix}.",
-        copy.deepcopy(getattr(base, "_weight_conversions", None) or []),
-    )
+    prefix = f"{base.base_model_prefix}."
+    steps = copy.deepcopy(getattr(base, "_weight_conversions", None) or [])
     converters = {p: step for step in steps if hasattr(step, "operations") for p in step.source_patterns}
     older = getattr(base, "_checkpoint_conversion_mapping", None) or {}
 
@@ -116,157 +307,10 @@ def _converted(
 ) -> Iterator[tuple[str, Sample]]:
     converter = copy.deepcopy(group[0][2])
     for key, pattern, _ in group:
-        converter.add_tensor(name, key, pattern, as_tensor(stored[key]))
+        converter.add_tensor(name, key, pattern, read_stored(stored[key]))
     try:
         tensors = converter.convert(name, model=base, config=base.config)
     except Exception:  # Some conversions need more than loading leaves behind. They go unchecked.
         return
     for target, tensor in tensors.items():
         yield target, sample_of(tensor[0] if isinstance(tensor, list) else tensor)
-
-
-# The fields of a model's config that change what it computes and none of its tensors.
-_ARITHMETIC = re.compile(
-    r"(?!.*(dropout|loss|checkpoint|init))"
-    r"(.*(rope|rotary|_eps|softcap|scal(e|ing|ar)|multiplier|sliding_window|per_tok|activation).*"
-    r"|hidden_act)"
-)
-
-
-class Comparison:
-    """`samples` has those of the live base that could be read, by their names in the base."""
-
-    def __init__(self, view: ModelView, adapter: str, samples: dict[str, Sample]) -> None:
-        self._view, self._tensors, self.live = view, view.plan.base, samples
-        base, fields = base_model_of(view.model), view.plan.adapters[adapter].config
-        self.location = locate(base, fields)
-        folder = self.location.folder if self.location else None
-        self.rebuilt = rebuild(view, adapter, folder)
-        has_quantizer = getattr(getattr(base, "config", None), "quantization_config", None) is not None
-        self.is_quantized = has_quantizer or any(tensor.is_quantized for tensor in self._tensors.values())
-        self.live_settings = dict(_settings_in(base.config.to_dict())) if self.rebuilt else {}
-        # What loading gives, where that is known, and the tensors that it takes from the file as they are.
-        self.stored: dict[str, Sample] = {}
-        self.files: dict[str, StoredTensor] = {}
-        # Tensors that loading draws at random, or gives other values.
-        self.drawn: set[str] = set()
-        self.differing: set[str] = set()
-        # Tensors that only one of the two models has, or that have other shapes; and fields of the config.
-        self.misfits: set[str] = set()
-        self.settings: list[str] = []
-        # Tensors that are their own here, and that loading ties to another.
-        self.untied: set[str] = set()
-        # Why nothing was compared, if that is so.
-        self.obstacle: str | None = None
-        if self.location is None:
-            self.obstacle = "its weights are neither in a folder nor in the Hub's cache"
-        elif self.rebuilt is None:
-            self.obstacle = "it cannot be built from its config"
-        else:
-            try:
-                self._compare(Source(self.location.tensors, base, self.rebuilt.fresh), self.rebuilt, base)
-            except Exception as error:  # It runs transformers' own renaming. No run must end over this.
-                self.obstacle = f"its files cannot be read as transformers reads them ({error!r:.200})"
-        if len(self.drawn) > len(self._tensors) / 2:
-            self.obstacle = "most of its tensors have other names in its files"
-        if self.obstacle:
-            self.drawn, self.differing, self.misfits, self.stored, self.files = set(), set(), set(), {}, {}
-
-    def dtype(self) -> str | None:
-        """Of most of the base's weights."""
-        sizes: Counter[torch.dtype] = Counter()
-        for tensor in self._tensors.values():
-            shape, dtype = self._view.plan.kinds[tensor.live]
-            sizes[dtype] += math.prod(shape)
-        if self.is_quantized:
-            return "quantized"
-        return host_memory.dtype_name(sizes.most_common()[0][0]) if sizes else None
-
-    def is_frozen(self, name: str) -> bool:
-        tensor = self._tensors[name]
-        return not tensor.is_replaced and tensor.live not in self._view.history.trained
-
-    def _compare(self, source: Source, rebuilt: Rebuilt, base: Any) -> None:
-        plan, absent = self._view.plan, []
-        for name, tensor in self._tensors.items():
-            origins = [origin for alias in tensor.names for origin in rebuilt.origins.get(alias, ())]
-            # Loading does not tie what the file has twice.
-            origins.sort(key=lambda origin: origin not in tensor.names)
-            found = next((origin for origin in origins if origin in source), None)
-            shape, is_parameter = plan.kinds[tensor.live][0], plan.slots[tensor.live].is_parameter
-            sample = source.sample(found) if found else None
-            if sample is not None and (sample.shape == shape or tensor.is_quantized):
-                self.stored[name] = sample
-                self.files.update({name: source.plain[found]} if found in source.plain else {})
-            if tensor.is_replaced or tensor.is_quantized:
-                continue
-            if found not in (None, *tensor.names) and origins[0] in tensor.names:
-                self.untied.add(name)
-            is_vocabulary = tensor.is_embedding and shape[:1] == (plan.embedding_rows,)
-            if not origins or (rebuilt.fresh[origins[0]].shape != shape and not is_vocabulary):
-                self.misfits.update([name] if is_parameter else [])
-            elif not self.is_frozen(name):
-                continue
-            elif found is None:
-                absent += [name] if is_parameter else []
-            elif sample and sample.shape != shape:
-                self.drawn.add(name)
-            elif sample and name in self.live and not agree(self.live[name].values, sample.values):
-                self.differing.add(name)
-        self.drawn.update(name for name in absent if self._is_drawn(name, source, base))
-        self.misfits.update(self._lacking(rebuilt, base))
-        if self.is_quantized:
-            # Quantizers add, fuse and drop tensors as they like.
-            self.misfits.clear()
-        stored, live = dict(_settings_in(rebuilt.config)), self.live_settings
-        # A field that the script added counts only inside one that the stored config has, such as rope's.
-        keys = [key for key in live if key in stored or key.rpartition(".")[0] in stored]
-        self.settings = [
-            f"{k} is {live[k]} and not {stored.get(k)}" for k in keys if live[k] != stored.get(k)
-        ]
-
-    def _is_drawn(self, name: str, source: Source, base: Any) -> bool:
-        """For a tensor whose name the file lacks. Loading may compute it, or know it by an older name."""
-        computed = [*(base._keys_to_ignore_on_load_missing or ()), *(base._keys_to_ignore_on_save or ())]
-        if any(re.search(pattern, name) for pattern in computed):
-            return False
-        # It may be quantized in the file, or stored as LayerNorm.gamma and weight_g once were.
-        module, prefix = re.sub(r"\.(parametrizations\..*|\w+)$", "", name), f"{base.base_model_prefix}."
-        if any(
-            key.removeprefix(prefix).startswith(f"{module.removeprefix(prefix)}.") for key in source.unclaimed
-        ):
-            return False
-        live = self.live.get(name)
-        if live is None or not np.nanstd(live.values) > 0:
-            return True
-        alike = (t for t in source.unclaimed.values() if t.shape == live.shape and t.dtype in FLOATS)
-        return not any(agree(live.values, stored_sample(tensor).values) for tensor in alike)
-
-    def _lacking(self, rebuilt: Rebuilt, base: Any) -> Iterator[str]:
-        names = {alias for tensor in self._tensors.values() for alias in tensor.names}
-        paths = {name[: match.start()] for name in names for match in re.finditer(r"\.", name)}
-        # A pooler or a vision tower that was left out on purpose changes nothing that the rest computes.
-        dropped = tuple(f"{part}." for part in rebuilt.parts - paths if not _holds(base, part))
-        for name, origins in rebuilt.origins.items():
-            is_parameter = isinstance(rebuilt.fresh[origins[0]], torch.nn.Parameter)
-            if is_parameter and name not in names and not name.startswith(dropped):
-                yield name
-
-
-def _holds(base: Any, path: str) -> bool:
-    try:
-        return base.get_submodule(path) is not None
-    except AttributeError:
-        return False
-
-
-def _settings_in(
-    config: Mapping[str, Any], prefix: str = "", counts: bool = False
-) -> Iterator[tuple[str, str]]:
-    """The fields of a model's config that change its arithmetic, as text, by their paths."""
-    for key, value in config.items():
-        is_arithmetic = counts or bool(_ARITHMETIC.fullmatch(str(key)))
-        if isinstance(value, dict) and key != "quantization_config":
-            yield from _settings_in(value, f"{prefix}{key}.", is_arithmetic)
-        elif is_arithmetic and isinstance(value, (str, int, float, list, type(None))):
-            yield f"{prefix}{key}", repr(float(value) if type(value) is int else value)[:100]

@@ -1,15 +1,32 @@
-"""What an adapter's file records about its base, and why the two may not give back the live model."""
+"""What the user is told about a save that succeeded, and what its file records about the base model.
+
+A caveat says why the file and the stored base do not give back the live model. Caveats are stored in the
+file, so that `verify` repeats them. The other warnings are about a file that is right, but may surprise.
+Nothing here involves other ranks.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from hf_safe_save.adapter.rebuilt_model import config_caveats, scaling_caveats
-from hf_safe_save.adapter.shadow_model import key_prefix
+import peft
+
+from hf_safe_save.adapter.history import KnownBase
+from hf_safe_save.adapter.shadow_model import PEFT_PREFIX, key_prefix
+from hf_safe_save.adapter.stored_base import (
+    RebuiltModel,
+    find_base_files,
+    key_in_file,
+    live_parameters,
+    rebuild,
+    rebuild_key,
+)
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.findings import Code, Finding, size_text, warning
+from hf_safe_save.checks.keys import check_wrapped_twice
+from hf_safe_save.findings import Code, Finding, error, size_text, warning
 from hf_safe_save.formats.digests import BaseRecord
 from hf_safe_save.storage import names
 
@@ -20,6 +37,7 @@ CHANGED_IN_TRAINING = (
 
 
 def base_record(view: ModelView, adapter: str) -> BaseRecord:
+    """What the adapter's file says about the base as it is now. It is empty if the base was not checked."""
     known = view.history.base
     if known is None:
         return BaseRecord()
@@ -27,28 +45,34 @@ def base_record(view: ModelView, adapter: str) -> BaseRecord:
     if adapter != known.rewritten_by:
         record = replace(record, initial_adapter=None)
     # A tensor that has been unfrozen since no longer tells one base from another.
-    stale = (
-        {name for name, t in view.plan.base.items() if t.live in view.history.trained}
-        if view.history.trained
-        else ()
-    )
+    trained = view.history.trained
+    stale = {name for name, tensor in view.plan.base.items() if tensor.live in trained} if trained else ()
     entries = {**record.fingerprint, **changed}
     return replace(record, fingerprint={n: text for n, text in entries.items() if text and n not in stale})
 
 
 def caveats_of(view: ModelView, adapter: str, buffers: Iterable[str]) -> list[Finding]:
-    """`buffers` are those of the base model that are saved with the adapter."""
+    """The caveats for the adapter's file. `buffers` are those of the base model that are saved with it."""
+    known = view.history.base
+    if known is None:
+        return [*_other_layers(view, adapter, None), *_other_scaling(view, adapter, None)]
+    key = rebuild_key(view, adapter)
+    if key not in known.rebuilt:
+        known.rebuilt[key] = rebuild(view, adapter, find_base_files(view, adapter))
+    rebuilt, version = known.rebuilt[key], (key, view.plan.digest)
+    if version not in known.config_caveats:
+        known.config_caveats[version] = [
+            *_other_layers(view, adapter, rebuilt),
+            *_tensors_not_loaded(view, adapter, rebuilt),
+        ]
     return [
-        *_of_the_base(view, adapter, buffers),
-        *config_caveats(view, adapter),
-        *scaling_caveats(view, adapter),
+        *_other_base(view, adapter, known, buffers),
+        *known.config_caveats[version],
+        *_other_scaling(view, adapter, rebuilt),
     ]
 
 
-def _of_the_base(view: ModelView, adapter: str, buffers: Iterable[str]) -> Iterator[Finding]:
-    known = view.history.base
-    if known is None:
-        return
+def _other_base(view: ModelView, adapter: str, known: KnownBase, buffers: Iterable[str]) -> Iterator[Finding]:
     yield from known.differences
     saved = {*view.plan.adapters[adapter].sources.values(), *buffers} if known.carried else ()
     if lost := [
@@ -78,15 +102,107 @@ def _of_the_base(view: ModelView, adapter: str, buffers: Iterable[str]) -> Itera
         )
 
 
-# MERGED: Warnings about a file that is right, but will not mean what the user may think.
+def _other_layers(view: ModelView, adapter: str, rebuilt: RebuiltModel | None) -> Iterator[Finding]:
+    """Whether the adapter's config, applied to a new base, fails to build the live adapter's layers."""
+    advice = "Build the adapter once, on a new base model, and do not edit its config afterwards."
+    if rebuilt and rebuilt.refusal:
+        message = f"PEFT cannot build the adapter {adapter!r} from its config ({rebuilt.refusal}). {advice}"
+        yield error(Code.CONFIG_DIFFERS, message)
+    plan = view.plan.adapters[adapter]
+    yield from (twice := list(check_wrapped_twice(plan.expected, None)))
+    if twice or not (rebuilt and rebuilt.parameters and (live := live_parameters(view, adapter))):
+        return
+    built = rebuilt.parameters
+    dropped = [name for name in live if name not in built]
+    unfilled = [
+        name for name in built if name not in live and key_in_file(name, adapter) not in plan.expected
+    ]
+    # What PEFT computes for the file, such as AdaLoRA's slices, has other shapes than the live tensors.
+    misshapen = [name for name in live if built.get(name, live[name]) != live[name] and not plan.is_computed]
+    counts = {
+        "has no place for {} live tensors": dropped,
+        "builds {} tensors that the live adapter lacks": unfilled,
+        "gives {} tensors other shapes": misshapen,
+    }
+    if causes := [text.format(len(names)) for text, names in counts.items() if names]:
+        # Whoever loads a head of another size may build the base with one, as with `num_labels`.
+        is_refused = any(".modules_to_save." not in name for name in misshapen)
+        outcome = "PEFT cannot load it" if is_refused else "on the stored base it is another model"
+        message = f"The config of the adapter {adapter!r} {' and '.join(causes)}, so {outcome}. {advice}"
+        tensors = (dropped + unfilled + misshapen)[:256]
+        yield (error if is_refused else warning)(Code.CONFIG_DIFFERS, message, tensors=tensors)
+
+
+def _tensors_not_loaded(view: ModelView, adapter: str, rebuilt: RebuiltModel | None) -> Iterator[Finding]:
+    """Of the base's tensors in the file. PEFT renames keys as it loads, and another adapter's wrappers may
+    be in the live names.
+    """
+    plan, carried = view.plan.adapters[adapter], view.history.base.carried if view.history.base else ()
+    saved = set(plan.sources.values())
+    needed = {
+        name: tensor.names
+        for name, tensor in view.plan.base.items()
+        if tensor.live in saved and not tensor.is_replaced
+        if tensor.live in view.history.trained or name in carried
+    }
+    if not (needed and rebuilt and rebuilt.model):
+        return
+    loaded = rebuilt.loaded_by({key: tensor.shape for key, tensor in plan.expected.items()}, adapter)
+    if loaded is None:
+        return
+    copies = {key_in_file(name, adapter).removeprefix(PEFT_PREFIX) for name in rebuilt.parameters}
+    known = rebuilt.origins.keys() - copies
+    if lost := [name for name, names in needed.items() if name in known and loaded.isdisjoint(names)]:
+        message = (
+            f"The file of the adapter {adapter!r} has {len(lost)} tensors of the base that PEFT "
+            f"{peft.__version__} would not load from it, so it loads as another model. List their modules "
+            "in modules_to_save."
+        )
+        yield warning(Code.CONFIG_DIFFERS, message, tensors=lost[:256])
+
+
+def _other_scaling(view: ModelView, adapter: str, rebuilt: RebuiltModel | None) -> Iterator[Finding]:
+    config, differing = view.model.peft_config[adapter], {}
+    for index, path in view.plan.tuner_layers.items():
+        layer = vars(view.modules[index])
+        live = scalings.get(adapter) if isinstance(scalings := layer.get("scaling"), dict) else None
+        if isinstance(live, (int, float)):
+            expected = (
+                rebuilt.scaling.get(path)
+                if rebuilt and rebuilt.parameters
+                else _scaling_by_formula(config, layer, adapter)
+            )
+            if expected is not None and not math.isclose(live, expected, rel_tol=1e-6):
+                differing[path] = live, expected
+    if differing:
+        live, expected = next(iter(differing.values()))
+        yield warning(
+            Code.SCALING_DIFFERS,
+            f"The live scaling of the adapter {adapter!r} is {live:g} where its config gives {expected:g}, "
+            "so the reloaded adapter will compute something else. Set the config's alpha to match.",
+            tensors=list(differing)[:256],
+        )
+
+
+def _scaling_by_formula(config: Any, layer: dict[str, Any], adapter: str) -> float | None:
+    """For a base that cannot be built again. It trusts that the patterns are those that built the layer."""
+    field = {"LORA": "lora_alpha", "LOHA": "alpha", "LOKR": "alpha"}.get(config.peft_type.value)
+    if field is None:
+        return None
+    alpha = layer[field][adapter] if config.alpha_pattern else getattr(config, field)
+    rank = layer["r"][adapter] if config.rank_pattern else config.r
+    return float(alpha / (math.sqrt(rank) if getattr(config, "use_rslora", False) else rank))
+
+
 def adapter_warnings(view: ModelView, adapters: Iterable[str], buffers: list[str]) -> list[Finding]:
-    """`buffers` are those of the base model that are saved, or are expected to be."""
-    findings = [*_in_doubt(view), *_base_tensors(view, buffers)]
+    """All warnings and caveats of a save. `buffers` are the base's that are saved, or are expected to be."""
+    findings = [*_unknown_vocabulary(view), *_base_tensors_saved(view, buffers)]
     caveats = (caveat for adapter in adapters for caveat in caveats_of(view, adapter, buffers))
     return [*findings, *_merged(view), *dict.fromkeys(caveats)]
 
 
 def tokenizer_warnings(view: ModelView, processing_class: Any) -> list[Finding]:
+    """Warns if the tokenizer, or a processor's, has more tokens than the embedding has rows."""
     tokenizer, rows = getattr(processing_class, "tokenizer", processing_class), view.plan.embedding_rows
     if rows is None or not hasattr(tokenizer, "__len__") or len(tokenizer) <= rows:
         return []
@@ -97,7 +213,7 @@ def tokenizer_warnings(view: ModelView, processing_class: Any) -> list[Finding]:
     return [warning(Code.TOKENIZER_TOO_LARGE, message)]
 
 
-def _in_doubt(view: ModelView) -> Iterator[Finding]:
+def _unknown_vocabulary(view: ModelView) -> Iterator[Finding]:
     if names := view.plan.saved_in_doubt:
         yield warning(
             Code.VOCABULARY_UNKNOWN,
@@ -107,7 +223,7 @@ def _in_doubt(view: ModelView) -> Iterator[Finding]:
         )
 
 
-def _base_tensors(view: ModelView, buffers: Iterable[str]) -> Iterator[Finding]:
+def _base_tensors_saved(view: ModelView, buffers: Iterable[str]) -> Iterator[Finding]:
     plan = view.plan
     names = sorted({*(a.sources[key] for a in plan.adapters.values() for key in a.base_keys), *buffers})
     if not names:

@@ -87,9 +87,9 @@ def test_the_ranks_shares_make_up_the_sample(shape, world, layout):
     for rank in range(world):
         local = torch.from_numpy(weight.numpy().reshape(region(rank).frame)[region(rank).index])
         held = LocalShard(shape, weight.dtype, False, local, tuple(range(world)), region)
-        if share := live_base.share_of(held, rank):
-            parts.append(live_base.encode(share, live_base.read_shares({"w": (held, share)})["w"]))
-    assert np.array_equal(live_base.joined(shape, parts).values, live_base.sample_of(weight).values)
+        if share := live_base.sample_part(held, rank):
+            parts.append(live_base.encode_part(share, live_base.read_parts({"w": (held, share)})["w"]))
+    assert np.array_equal(live_base.join_parts(shape, parts).values, live_base.sample_of(weight).values)
 
 
 @quick
