@@ -300,8 +300,9 @@ def test_the_checkpoint_on_sigterm_is_sealed_when_the_signal_comes_at_different_
 ):
     def job(signalled, folder, **options):
         def signal_self(*_):
+            from transformers import trainer_jit_checkpoint
 
-            (manager,) = [o for o in gc.get_objects() if type(o).__name__ == "CheckpointManager"]
+            (manager,) = [o for o in gc.get_objects() if type(o) is trainer_jit_checkpoint.CheckpointManager]
             manager.kill_wait = 0
             os.kill(os.getpid(), signal.SIGTERM)
             while not manager.is_checkpoint_requested:
