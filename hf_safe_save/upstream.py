@@ -69,6 +69,7 @@ RELIED_ON = (
     Names("transformers.Trainer", "_trial _train_batch_size callback_handler"),
     Names("transformers.Trainer", "is_deepspeed_enabled is_fsdp_enabled"),
     Names("transformers.Trainer", "_load_scaler", ">=4.56"),
+    Names("transformers.Trainer", "_prepare_for_training", ">5.6"),
     Names("transformers.Trainer", "_rotate_checkpoints", "<5"),
     Names("transformers.Trainer.save_model", "_internal_call"),
     Names("transformers.trainer", "deepspeed_load_checkpoint shutil"),

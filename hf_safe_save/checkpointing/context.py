@@ -7,7 +7,7 @@ import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, get_args
 
 from torch import nn
 
@@ -21,6 +21,9 @@ from hf_safe_save.findings import Code, Finding
 from hf_safe_save.log import SeenWarnings, logger
 from hf_safe_save.storage import names
 from hf_safe_save.verification.resume_files import is_for_resuming
+
+if TYPE_CHECKING:
+    from hf_safe_save.optimizer.live import Optimization
 
 OnFailure = Literal["raise", "continue"]
 OnChangedModel = Literal["raise", "warn"]
@@ -80,6 +83,7 @@ class TrainingState(Protocol):
 
     global_step: int
     max_steps: int
+    train_batch_size: int | None
     best_model_checkpoint: str | None
 
 
@@ -123,6 +127,10 @@ class RunContext(abc.ABC):
     @abc.abstractmethod
     def drift_cause(self) -> str | None:
         """Why the loop itself will let the ranks' copies of the adapter differ, if it is known to."""
+
+    @abc.abstractmethod
+    def optimization(self) -> Optimization:
+        """The loop's optimizer as it is now, for portable files. Raises if the loop cannot use them."""
 
     @abc.abstractmethod
     def save_companions(self, folder: Path) -> None:

@@ -17,13 +17,13 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from hf_safe_save.checkpointing import portability
+from hf_safe_save.checkpointing import portable
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.final import FinalSave
 from hf_safe_save.checkpointing.output_dir import OutputDir
 from hf_safe_save.checkpointing.progress import Progress
-from hf_safe_save.checkpointing.restore import confirm_restored, drop_stray_adapters
-from hf_safe_save.checkpointing.same_model import notice_learning_rate, require_same_configs
+from hf_safe_save.checkpointing.restore import complete_resume, confirm_restored, drop_stray_adapters
+from hf_safe_save.checkpointing.resume import ResumePlan, require_same_configs
 from hf_safe_save.checkpointing.start import rehearse_save
 from hf_safe_save.checkpointing.transaction import CheckpointTransaction, State
 from hf_safe_save.distributed.coordinator import Coordinator, is_distributed
@@ -58,7 +58,9 @@ class CheckpointManager:
         self._best: dict[str, Any] = {}
 
     @contextlib.contextmanager
-    def beginning(self, run: RunContext, resumed_from: Path | None, optimizer: Any) -> Iterator[None]:
+    def beginning(
+        self, run: RunContext, resumed_from: Path | None, plan: ResumePlan | None, optimizer: Any
+    ) -> Iterator[None]:
         """Proves what a resume has loaded, and tries now what a save will need later."""
         with run.coordinate("begin") as coordinator:
             # Before other callbacks, which may change the weights on purpose.
@@ -71,13 +73,13 @@ class CheckpointManager:
             self.progress.before_step(optimizer)
             if run.state.global_step > 0:
                 require_same_configs(run, coordinator, resumed_from)
-                notice_learning_rate(run, optimizer)
             for target in run.targets:
                 self.progress.watch(rehearse_save(run, coordinator, target, resumed_from))
             output_dir = self._output_dir_of(run, coordinator, resumed_from)
             coordinator.in_turn(run.writes, output_dir.enter)
             coordinator.agree(lambda: output_dir.require_writable() if run.writes else None)
-            portability.check_at_start(run, coordinator, resumed_from)
+            complete_resume(run, coordinator, resumed_from, plan)
+            portable.rehearse(run, coordinator)
         # After other callbacks, which may have installed a handler.
         state = run.state
         self.until_end.enter_context(_on_sigterm(lambda: setattr(self, "sigterm_step", state.global_step)))

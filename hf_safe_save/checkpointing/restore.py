@@ -1,4 +1,7 @@
-"""Loading a checkpoint's adapters, and proving afterwards that the live ones are those."""
+"""Loads a checkpoint's adapters, and proves afterwards that the live ones are those, whoever loaded them.
+
+This serves a resume, which `resume` has planned, and the loading of the best checkpoint when training ends.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +16,16 @@ from hf_safe_save.adapter.restore import Differences, SavedAdapter, find_differe
 from hf_safe_save.adapter.shadow_model import key_prefix
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.write import load_tensors
+from hf_safe_save.checkpointing import resume
 from hf_safe_save.checkpointing.confirm import adapter_home
 from hf_safe_save.checkpointing.context import RunContext, Target
+from hf_safe_save.checkpointing.portable import load_beyond_adapters
 from hf_safe_save.checks.completeness import may_be_a_wrong_task
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, errors_in, warning
 from hf_safe_save.log import logger
 from hf_safe_save.storage import layout
-from hf_safe_save.storage.layout import weights_in
 from hf_safe_save.verification.adapter import examine
 from hf_safe_save.verification.status import CheckpointStatus
 
@@ -29,7 +33,7 @@ from hf_safe_save.verification.status import CheckpointStatus
 def load_adapters(run: RunContext, checkpoint: Path) -> bool:
     """In place of the Trainer's loading, which takes every subfolder for an adapter and casts to fp32.
 
-    False if the checkpoint holds none of the live adapters.
+    Each rank calls this by itself. False if the checkpoint holds none of the live adapters.
     """
     (target,) = run.targets
     model, view = target.root.model, run.view(target)
@@ -64,17 +68,57 @@ def load_added_adapters(run: RunContext, checkpoint: Path) -> None:
                 parameter.requires_grad_(True)
 
 
-def confirm_restored(
-    run: RunContext, coordinator: Coordinator, checkpoint: Path | None, *, trains_on: bool
+def complete_resume(
+    run: RunContext, coordinator: Coordinator, checkpoint: Path | None, plan: resume.ResumePlan | None
 ) -> None:
-    """Every rank calls this. Only the leader's `checkpoint` counts."""
+    """All ranks call this when training begins. A `checkpoint` without a `plan` was resumed unguarded."""
+    portable = plan.portable if plan else None
+    if plan is None and checkpoint:
+        # Finding no optimizer state that it knows, the Trainer has gone on without a word.
+        portable = resume.choose_files(run, coordinator, resume.read_together(coordinator, checkpoint).files)
+    if portable:
+        portable.complete(run, coordinator)
+
+
+def load_foreign_best(run: RunContext, coordinator: Coordinator, best: Path) -> bool:
+    """Loads a best checkpoint of another backend or world size. All ranks call this.
+
+    False, with nothing loaded, where the loop can load it as well.
+    """
+    status = CheckpointStatus(best)
+    is_saved_elsewhere, lacks_files = coordinator.from_leader(
+        lambda: resume.examine_best(run.backend, status)
+    )
+    if not (is_saved_elsewhere or lacks_files):
+        return False
+    is_portable = coordinator.decide(lambda: not run.leads_node or status.files.has_undamaged_portable, all)
+    if not (is_portable or lacks_files):
+        return False
+    load_beyond_adapters(run, coordinator, best, is_portable=is_portable)
+    # Putting the adapters right is what loads them here.
+    confirm_restored(run, coordinator, best, trains_on=False, were_loaded=False)
+    return True
+
+
+def confirm_restored(
+    run: RunContext,
+    coordinator: Coordinator,
+    checkpoint: Path | None,
+    *,
+    trains_on: bool,
+    were_loaded: bool = True,
+) -> None:
+    """Compares the live adapters with the checkpoint's, and puts right what differs or raises.
+
+    All ranks call this, and only the leader's `checkpoint` counts.
+    """
     for target in run.targets:
         saved: dict[str, SavedAdapter] = {}
         if not coordinator.from_leader(functools.partial(_find_saved, run, target, checkpoint, saved)):
             continue
         differences = find_differences(coordinator, target.root, run.options.contents, saved)
         if differences.wrong:
-            _mend(run, coordinator, differences, checkpoint, trains_on)
+            _mend(run, coordinator, differences, checkpoint, trains_on, were_loaded)
             if still_wrong := find_differences(coordinator, target.root, run.options.contents, saved).wrong:
                 message = "The live adapter is not the checkpoint's, and could not be put right."
                 raise fail(Code.RESTORED_WRONGLY, message, tensors=still_wrong)
@@ -90,17 +134,17 @@ def drop_stray_adapters(run: RunContext, checkpoint: Path | None) -> None:
     real = {adapter.name for adapter in seal.adapters}
     for model in (target.root.model for target in run.targets):
         for name in [
-            name for name in model.peft_config if name not in real and weights_in(checkpoint / name)
+            name for name in model.peft_config if name not in real and layout.weights_in(checkpoint / name)
         ]:
             model.delete_adapter(name)
 
 
 def _weights_files(view: ModelView, home: Path) -> dict[str, Path]:
     folders = {name: home / relative for name, relative in view.folders().items()}
-    if len(folders) == 1 and not any(map(weights_in, folders.values())):
+    if len(folders) == 1 and not any(map(layout.weights_in, folders.values())):
         # The Trainer loads the top adapter into the active one, whatever that is called.
         folders = dict.fromkeys(folders, home)
-    return {name: weights for name, folder in folders.items() if (weights := weights_in(folder))}
+    return {name: weights for name, folder in folders.items() if (weights := layout.weights_in(folder))}
 
 
 def _made_active(model: Any, adapter: str) -> contextlib.AbstractContextManager[object]:
@@ -120,7 +164,7 @@ def _find_saved(
     sealed = {checkpoint / adapter.folder: adapter for adapter in (seal.adapters if seal else ())}
     from_backend = layout.holds_backend_files(checkpoint)
     # Saved without us, DeepSpeed's own files are better witnesses than the adapter beside them.
-    if not sealed and from_backend and run.backend.name.startswith("zero"):
+    if not sealed and from_backend and run.backend.has_master_weights:
         return False
     for name, weights in _weights_files(run.view(target), adapter_home(checkpoint) / target.folder).items():
         entry, examined = sealed.get(weights.parent), examine(weights.parent)
@@ -131,7 +175,7 @@ def _find_saved(
             raise fail(Code.DIGEST_MISMATCH, "This is not the adapter that was sealed.", file=weights)
         else:
             saved[name] = SavedAdapter(weights, entry.live_digest if entry else None)
-    if not saved and run.backend.name == "fsdp1":
+    if not saved and run.backend.may_restore_wrongly:
         message = "The checkpoint has no sound adapter file, so what FSDP restored from it cannot be checked."
         run.warn_once(warning(Code.RESUME_INEXACT, message, file=checkpoint))
     return bool(saved)
@@ -143,20 +187,21 @@ def _mend(
     differences: Differences,
     checkpoint: Path | None,
     trains_on: bool,
+    were_loaded: bool,
 ) -> None:
     view = differences.view
     trainable = [name for name in differences.wrong if view.held(name).trainable]
-    if trainable and trains_on and run.backend.name.startswith("zero"):
+    if trainable and trains_on and run.backend.has_master_weights:
         # The next step would overwrite them from DeepSpeed's fp32 copies, which are just as wrong.
         message = (
             "DeepSpeed restored other weights than the checkpoint's adapter has. Resume from an earlier one."
         )
         raise fail(Code.RESTORED_WRONGLY, message, tensors=trainable)
     put_right(coordinator, view, differences.wrong, differences.values)
-    if trainable:
+    if trainable and were_loaded:
         message = f"{len(differences.wrong)} tensors were restored wrongly, and have been put right."
         run.warn_once(warning(Code.RESTORED_WRONGLY, message, file=checkpoint, tensors=differences.wrong))
-    elif coordinator.leads:
+    elif not trainable and coordinator.leads:
         # Backends leave frozen tensors out of their own files.
         logger.info(
             "Restored %d frozen tensors from the adapter file in %s", len(differences.wrong), checkpoint
@@ -171,7 +216,7 @@ def _handle_inexact(run: RunContext, view: ModelView, adapter: str, trains_on: b
             f"The adapter {adapter!r} cannot resume exactly: the file of a {method} adapter holds what PEFT "
             "computes from the trained weights, and not those weights. Training goes on from another point."
         )
-    elif config.peft_type.value == "P_TUNING" and not run.backend.name.startswith(("zero", "fsdp")):
+    elif config.peft_type.value == "P_TUNING" and not run.backend.loads_own_files:
         # PEFT has loaded the encoder's output in place of its input. In inference mode that is what it uses.
         config.inference_mode = True
         message = f"The best P-tuning prompt has no encoder, so {adapter!r} is now in inference mode."

@@ -13,7 +13,7 @@ from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import adapter_warnings, tokenizer_warnings
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checkpointing.progress import Records
-from hf_safe_save.checkpointing.same_model import adapter_folders, announce
+from hf_safe_save.checkpointing.resume import adapter_folders, announce
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, warning

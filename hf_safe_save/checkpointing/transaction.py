@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from hf_safe_save.adapter.snapshot import require_sound, take_snapshot
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.checkpointing import portability, retention
+from hf_safe_save.checkpointing import portable, retention
 from hf_safe_save.checkpointing.confirm import Confirmation, Proofs, adapter_home
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checkpointing.output_dir import OutputDir
@@ -213,7 +213,7 @@ class CheckpointTransaction:
         if self.state < State.RELEASED and (run.options.portable or not self.guarded):
             if coordinator.from_leader(self._was_taken_away):
                 return
-            portability.add_to_checkpoint(
+            portable.add_to_checkpoint(
                 run, coordinator, self.folder, self._output_dir.run_id, guarded=self.guarded
             )
 

@@ -54,9 +54,13 @@ class Optimization:
     engine: Any | None
     # The Trainer's `optim`, for messages.
     optimizer_option: str
+    # The samples in one rank's batch, and in one step of all ranks.
+    batch_size: int
     global_batch: int
     # None for data of unknown length.
     steps_per_epoch: int | None
+    # True if samples are batched by length, in an order that depends on the number of ranks.
+    groups_by_length: bool
 
 
 class Parameters:

@@ -1,6 +1,7 @@
 """What cannot be resumed is refused by name, and what the stack can resume by itself is not."""
 
 import importlib
+import inspect
 import json
 import shutil
 
@@ -196,9 +197,12 @@ def test_a_full_disk_fails_the_checkpoint_on_every_rank_and_keeps_the_last(base,
 
 @pytest.mark.core
 def test_the_private_names_that_it_relies_on_are_there():
-    from hf_safe_save.integrations.transformers.takeover import loading_methods
+    from hf_safe_save.integrations.transformers.resuming import DEEPSPEED_LOADER, Resuming
 
-    assert len(loading_methods()) == 1
+    methods = {name: m for name, m in vars(transformers.Trainer).items() if inspect.isfunction(m)}
+    callers = {name for name, m in methods.items() if f"{DEEPSPEED_LOADER}(" in inspect.getsource(m)}
+    (resumes,) = callers - {"_load_best_model"}
+    assert resumes in {"_inner_training_loop", "_prepare_for_training"} & vars(Resuming).keys()
     for name in ("_inner_training_loop", "_load_optimizer_and_scheduler", "_load_rng_state"):
         assert callable(getattr(transformers.Trainer, name))
     loaders = {name for name in vars(transformers.Trainer) if name.startswith("_load_")}

@@ -36,6 +36,9 @@ class LlamaFactory(Framework):
         """A value head is trained outside the PeftModel, and is saved."""
         return has_value_head(run.targets[0].root)
 
+    def is_ppo(self, trainer: Any) -> bool:
+        return patching.derives_from(trainer, "trl", "PPOTrainer")
+
     def guard(self, run: TrainerRun) -> None:
         has_head = has_value_head(run.targets[0].root)
         patching.wrap(run.trainer, front=_ValueHeadFront if has_head else _PlainFront, back=Back)

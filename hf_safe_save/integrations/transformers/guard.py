@@ -19,14 +19,9 @@ from typing import Any, SupportsIndex
 
 from transformers import Trainer
 
-from hf_safe_save.checkpointing import portability
-from hf_safe_save.checkpointing.restore import confirm_restored, load_adapters
-from hf_safe_save.checkpointing.resume import checkpoint_to_resume, loading_known_state
 from hf_safe_save.checkpointing.transaction import CheckpointTransaction
-from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.integrations.transformers import patching
-from hf_safe_save.integrations.transformers.fsdp1_optimizer import load_optimizer
 from hf_safe_save.integrations.transformers.hooks import (
     GuardedHandler,
     guarded_memory,
@@ -36,6 +31,7 @@ from hf_safe_save.integrations.transformers.hooks import (
 from hf_safe_save.integrations.transformers.hub import safe_push
 from hf_safe_save.integrations.transformers.model import guard_models, release_models
 from hf_safe_save.integrations.transformers.patching import Wrapper, overrides, unwrap_replaced, wrap_replaced
+from hf_safe_save.integrations.transformers.resuming import Resuming
 from hf_safe_save.integrations.transformers.run import TrainerRun, TrainerSave
 from hf_safe_save.integrations.transformers.save_model import save_model
 from hf_safe_save.integrations.transformers.sigterm import guard_sigterm
@@ -142,6 +138,8 @@ _WRAPPERS: dict[str, Wrapper] = {
 class Front(Trainer):  # type: ignore[misc]
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if run := protected_run(self):
+            # The script may have sharded the model since the backend was last asked for.
+            run.memory.backend = None
             run.backend.require_supported()
             guard_models(run)
         try:
@@ -185,14 +183,7 @@ class Front(Trainer):  # type: ignore[misc]
         return popped
 
 
-class Back(Trainer):  # type: ignore[misc]
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        run = protected_run(self) if resume_from_checkpoint else None
-        if run and (chosen := checkpoint_to_resume(run, resume_from_checkpoint)):
-            with portability.resuming(run, chosen), loading_known_state(run, chosen):
-                return super().train(str(chosen), *args, **kwargs)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
-
+class Back(Resuming):
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         memory = guarded_memory(self) if overrides(self, "_save_checkpoint") else None
         checkpoint = memory.manager.checkpoint if memory else None
@@ -222,36 +213,6 @@ class Back(Trainer):  # type: ignore[misc]
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         return safe_push(super().push_to_hub)(*args, **kwargs)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        if not _load_adapters(self, resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        stock_load = functools.partial(super()._load_optimizer_and_scheduler, checkpoint)
-        run = protected_run(self)
-        load_optimizer(run, checkpoint, stock_load) if run else stock_load()
-
-    def _load_best_model(self) -> None:
-        if not _load_adapters(self, self.state.best_model_checkpoint):
-            super()._load_best_model()
-        # What the subclass does to the weights after this is meant, so they are compared now.
-        if (run := protected_run(self)) and run.has_own_best_loading:
-            with run.coordinate("best") as coordinator:
-                confirm_restored(run, coordinator, Path(self.state.best_model_checkpoint), trains_on=False)
-
-
-def run_that_loads_adapters(trainer: Any) -> TrainerRun | None:
-    """None where the Trainer must load: a backend's own files, or a wrapper's whole state."""
-    run = protected_run(trainer)
-    if run is None or run.targets[0].root.path or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-        return None
-    return run
-
-
-def _load_adapters(trainer: Any, checkpoint: str) -> bool:
-    run = run_that_loads_adapters(trainer)
-    return run is not None and Coordinator().agree(lambda: load_adapters(run, Path(checkpoint)))
 
 
 def _release_if_removed(trainer: Any, run: TrainerRun | None) -> None:

@@ -89,8 +89,9 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             yield
         elif event == "on_train_begin":
             self._guard(run)
-            with run.manager.beginning(run, resumed_from(run), optimizer):
+            with run.manager.beginning(run, resumed_from(run), run.memory.resume_plan, optimizer):
                 yield
+            run.warn_of_ignored_learning_rate(optimizer)
             run.warn_of_unsaved_parameters(optimizer)
         elif event == "on_save":
             with run.manager.sealing(run):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 from torch import nn
@@ -19,13 +20,17 @@ from hf_safe_save.adapter.peft_root import PeftRoot, find_roots, unwrap
 from hf_safe_save.backends import Backend, Setup, find_backend
 from hf_safe_save.checkpointing.context import Options, RunContext, Target
 from hf_safe_save.checkpointing.manager import CheckpointManager
+from hf_safe_save.checkpointing.resume import ResumePlan
 from hf_safe_save.checkpointing.transaction import CheckpointTransaction
 from hf_safe_save.distributed.coordinator import Coordinator
-from hf_safe_save.errors import SafeSaveError
+from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.integrations.transformers import companions
 from hf_safe_save.integrations.transformers.patching import overrides
 from hf_safe_save.log import SeenWarnings
+
+if TYPE_CHECKING:
+    from hf_safe_save.optimizer.live import Optimization
 
 
 class Framework:
@@ -44,6 +49,10 @@ class Framework:
 
     def accounts_for_wrapper(self, run: TrainerRun) -> bool:
         """Whether what trains outside the PEFT model is saved, or left out on purpose."""
+        return False
+
+    def is_ppo(self, trainer: Any) -> bool:
+        """PPO has a training loop of its own, which cannot resume."""
         return False
 
     def guard(self, run: TrainerRun) -> None:
@@ -68,6 +77,8 @@ class RunMemory:
     warned: SeenWarnings = field(default_factory=SeenWarnings)
     backend: Backend | None = None
     saving: TrainerSave | None = None
+    # Set for the length of a guarded `train()` that resumes.
+    resume_plan: ResumePlan | None = None
 
     def restart(self) -> None:
         """For each `train()`. What the user was warned of is not said again."""
@@ -177,6 +188,37 @@ class TrainerRun(RunContext):
             "transformers."
         )
 
+    def optimization(self) -> Optimization:
+        from hf_safe_save.optimizer.live import Optimization
+
+        trainer, args = self.trainer, self.args
+        if trainer is None:
+            message = "portable=True needs the Trainer's optimizer and scheduler, and no Trainer is calling."
+            raise fail(Code.UNSUPPORTED_SETUP, message)
+        if self.framework.is_ppo(trainer):
+            message = "portable=True is of no use to a PPOTrainer, which cannot resume. Drop the option."
+            raise fail(Code.UNSUPPORTED_SETUP, message)
+        batches, accumulated = self.batches_per_epoch, args.gradient_accumulation_steps
+        if hasattr(trainer, "get_total_train_batch_size"):
+            global_batch = trainer.get_total_train_batch_size(args)
+        else:
+            global_batch = trainer._train_batch_size * accumulated * self.world_size
+        is_grouped = getattr(args, "train_sampling_strategy", None) in ("group_by_length", "batch_rebalance")
+        return Optimization(
+            model=self.model,
+            # While it resumes, the known one dates from before the Trainer wrapped the model.
+            backend=find_backend(self.model, self.backend.setup),
+            optimizer=trainer.optimizer,
+            scheduler=trainer.lr_scheduler,
+            grad_scaler=getattr(trainer.accelerator, "scaler", None),
+            engine=trainer.model_wrapped if trainer.is_deepspeed_enabled else None,
+            optimizer_option=getattr(args.optim, "value", args.optim),
+            batch_size=trainer._train_batch_size,
+            global_batch=int(global_batch),
+            steps_per_epoch=None if batches is None else math.ceil(batches / accumulated),
+            groups_by_length=is_grouped or bool(getattr(args, "group_by_length", False)),
+        )
+
     def save_companions(self, folder: Path) -> None:
         companions.save_companions(self, self.trainer, self.args, folder)
 
@@ -185,6 +227,24 @@ class TrainerRun(RunContext):
 
     def save_extras(self, coordinator: Coordinator, folder: Path) -> bool:
         return companions.save_extras(self, self.trainer, coordinator, folder)
+
+    def warn_of_ignored_learning_rate(self, optimizer: Any) -> None:
+        """When training begins. After a resume, the scheduler's state has the rate of the first run."""
+        scheduler = getattr(self.trainer, "lr_scheduler", None) if self.state.global_step > 0 else None
+        rates = getattr(getattr(scheduler, "scheduler", scheduler), "base_lrs", None)
+        while (inner := getattr(optimizer, "optimizer", None)) is not None and inner is not optimizer:
+            optimizer = inner
+        wanted = getattr(self.args, "learning_rate", None)
+        # A script's own optimizer never took its rate from the arguments.
+        if not rates or wanted is None or getattr(optimizer, "defaults", {}).get("lr") != wanted:
+            return
+        if not any(math.isclose(rate, wanted) for rate in rates):
+            message = (
+                f"learning_rate={wanted:g} has no effect: the run goes on with the checkpoint's, "
+                f"{rates[0]:g}. To change it, load the checkpoint's adapter with is_trainable=True and start "
+                "a new run."
+            )
+            self.warn_once(warning(Code.RESUME_INEXACT, message))
 
     def warn_of_unsaved_parameters(self, optimizer: Any) -> None:
         """When training begins. A head beside the PEFT model may train and be in no file."""

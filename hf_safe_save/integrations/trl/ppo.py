@@ -28,6 +28,9 @@ class TrlPPO(Framework):
         """TRL leaves the value model out on purpose: nothing loads it, as its PPO cannot resume."""
         return True
 
+    def is_ppo(self, trainer: Any) -> bool:
+        return True
+
     def guard(self, run: TrainerRun) -> None:
         trainer = run.trainer
         if isinstance(trainer.model, DistributedDataParallel):
