@@ -10,7 +10,7 @@ from hf_safe_save.checks.subject import Subject
 from hf_safe_save.errors import failure
 from hf_safe_save.findings import Code, Finding, errors_in, note, sample, warning
 from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
-from hf_safe_save.formats.tensors import BITS, Scanned, TensorInfo, failing_checksums, scan
+from hf_safe_save.formats.tensors import BITS, Advance, Scanned, TensorInfo, failing_checksums, scan
 from hf_safe_save.recovery.lazy_tensor import LazyTensor, can_cast, cast
 from hf_safe_save.recovery.salvage import Goal, Salvage, changes_with_every_step
 from hf_safe_save.recovery.sources import Source, unusable
