@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -39,6 +40,29 @@ def test_our_modules_never_import_deepspeed_at_the_top():
             if isinstance(node, (ast.Import, ast.ImportFrom))
         ]
         assert not [node for node in imports if ast.unparse(node).split()[1].startswith("deepspeed")], path
+
+
+def trainer_names_in(source):
+    """What the code takes from transformers' Trainer and the classes and modules around it."""
+    paths = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            paths |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            paths |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Attribute):
+            paths.add(ast.unparse(node))
+    return {path for path in paths if re.fullmatch(r"transformers\.[\w.]*[Tt]rain(er|ing)[\w.]*", path)}
+
+
+def test_only_the_integrations_import_the_trainer():
+    ways = (
+        "import transformers.trainer\nfrom transformers import TrainerState\ntransformers.TrainingArguments"
+    )
+    assert len(trainer_names_in(ways)) == 3
+    package = ROOT / "hf_safe_save"
+    below = set(package.rglob("*.py")) - set(package.glob("integrations/**/*.py"))
+    assert {str(path): found for path in below if (found := trainer_names_in(path.read_text()))} == {}
 
 
 @needs_newest

@@ -7,6 +7,8 @@ import io
 import json
 import pickle
 import shutil
+import sys
+import types
 import weakref
 from pathlib import Path
 
@@ -345,18 +347,33 @@ def test_a_trainer_that_lacks_a_method_gets_the_hooks(base, tmp_path):
     oracle.assert_holds(base, tmp_path / "final_adapter", only.value)
 
 
+def shared_attributes():
+    """Every attribute of the libraries' loaded modules, and of the classes in those."""
+    libraries = ("accelerate", "peft", "shutil", "torch.nn", "torch.optim", "transformers")
+    modules = {name: module for name, module in sys.modules.items() if name.startswith(libraries)}
+    found = {(name, key): value for name, module in modules.items() for key, value in vars(module).items()}
+    classes = {kind for kind in found.values() if issubclass(type(kind), type)}
+    return found | {(kind, key): value for kind in classes for key, value in vars(kind).items()}
+
+
 def test_no_shared_class_is_changed(base, tmp_path):
+    def run(folder, callbacks):
+        train("single", base, folder, callbacks, max_steps=2)
+        train("single", base, folder, callbacks, resume=True).save_model()
+
     def job():
-        classes = (
-            Trainer,
-            peft.PeftModel,
-            transformers.PreTrainedModel,
-            transformers.trainer_callback.CallbackHandler,
-        )
-        before = [dict(vars(kind)) for kind in classes]
-        train("single", base, tmp_path, [SafeAdapterSave()])
-        for kind, attributes in zip(classes, before, strict=True):
-            assert {name: vars(kind)[name] for name in attributes} == attributes
+        # What the libraries change by themselves on first use, they change here.
+        run(tmp_path / "stock", [])
+        before = shared_attributes()
+        run(tmp_path / "protected", [SafeAdapterSave()])
+        after, owners = shared_attributes(), {owner for owner, _ in before}
+        gone = object()
+        changed = [key for key in before | after if before.get(key, gone) is not after.get(key, gone)]
+        # Copying an object makes Python cache `__slotnames__` on its class.
+        assert not [(owner, name) for owner, name in changed if owner in owners and name != "__slotnames__"]
+        # Nor was anything put there earlier, when the package was imported.
+        functions = {key: value for key, value in after.items() if type(value) is types.FunctionType}
+        assert not [key for key, f in functions.items() if "hf_safe_save" in f.__globals__["__name__"]]
 
     ranks.run(1, job)
 
