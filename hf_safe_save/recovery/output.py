@@ -6,17 +6,17 @@ Under its final name it is complete and verified, or not there.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from hf_safe_save.errors import SafeSaveError, fail, failure
+from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, errors_in, note, sample
+from hf_safe_save.formats.adapter_config import config_text
 from hf_safe_save.formats.safetensors import stage_weights
-from hf_safe_save.formats.weights import are_of_a_head, open_tensors
+from hf_safe_save.formats.weights import holds_only_a_head, open_tensors
 from hf_safe_save.recovery.search import Found
 from hf_safe_save.storage import atomic, layout, names
 from hf_safe_save.verification.adapter import examine_plain_file, verify_adapter
@@ -77,10 +77,8 @@ def write_output(output: Path, adapters: Mapping[str, Found]) -> list[Finding]:
 
 
 def _write(folder: Path, found: Found) -> Iterator[Finding]:
-    # Only the top level is sorted: in rank_pattern and its like, the first match wins.
-    config = json.dumps(dict(sorted(found.config.fields.items())), indent=2).encode()
     with atomic.Transaction() as transaction:
-        transaction.stage_bytes(folder / names.CONFIG, config)
+        transaction.stage_bytes(folder / names.CONFIG, config_text(found.config.fields))
         stage_weights(transaction, folder / names.WEIGHTS, found.rebuilt.record, found.rebuilt.data)
         transaction.commit()
     yield from _copy_companions(found.folders, folder)
@@ -104,13 +102,7 @@ def _copy_companions(folders: Sequence[Path], output: Path) -> Iterator[Finding]
 
 
 def _is_sound_head(path: Path) -> bool:
-    return (path.name in _TRAINED_BESIDE or _is_trls_head(path)) and not examine_plain_file(path)
-
-
-def _is_trls_head(path: Path) -> bool:
-    """TRL keeps the value head under the name of a full model's weights."""
-    try:
-        tensors = open_tensors(path).tensors if path.name in layout.FULL_MODELS else {}
-    except SafeSaveError:
-        return False
-    return bool(tensors) and are_of_a_head(tensors)
+    if path.name in layout.FULL_MODELS:
+        # TRL keeps the value head under such a name. A file without tensors is not worth copying.
+        return holds_only_a_head(path) and not examine_plain_file(path) and bool(open_tensors(path).tensors)
+    return path.name in _TRAINED_BESIDE and not examine_plain_file(path)

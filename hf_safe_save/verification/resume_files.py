@@ -47,7 +47,7 @@ class Origin(NamedTuple):
 
 
 class SavedFiles:
-    """The files of one checkpoint, of which it reads none twice. Get it from `CheckpointStatus.files`."""
+    """The files of one checkpoint. It hashes none twice. Get it from `CheckpointStatus.files`."""
 
     def __init__(self, folder: Path, seal: Seal | None) -> None:
         self.folder, self.seal = folder, seal

@@ -49,7 +49,7 @@ class CheckpointStatus:
     2. `files` and `adapter` read what they are asked about.
     3. `verdict` reads all that resuming would load.
 
-    Nothing is read twice, so make a new one after changing the folder.
+    It keeps what it has read, so make a new one after changing the folder.
     """
 
     def __init__(self, path: Path) -> None:

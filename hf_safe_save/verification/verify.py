@@ -1,26 +1,31 @@
-"""`verify`: a file, an adapter, a checkpoint or all of a run."""
+"""`verify`: a report on a file, an adapter, a checkpoint or all of a run.
+
+Each checkpoint, and each adapter outside one, is a row. A row has the findings on its adapters, and those
+on the seal, the other files and how far training had come. `CheckpointStatus` says whether it resumes.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from hf_safe_save.checks.against_base import check_against_base
 from hf_safe_save.checks.keys import with_right_keys
 from hf_safe_save.checks.vllm import check_for_vllm
 from hf_safe_save.errors import fail, failure
-from hf_safe_save.findings import Code, Finding, Report, Severity, note
+from hf_safe_save.findings import Code, Finding, Report, Severity, error, errors_in, note, sample, warning
 from hf_safe_save.formats.tensors import Advance
-from hf_safe_save.formats.trainer_state import read_history
+from hf_safe_save.formats.trainer_state import History, read_history
 from hf_safe_save.storage import layout, names
 from hf_safe_save.storage.layout import weights_in
-from hf_safe_save.verification.adapter import Examined, examine, reported
+from hf_safe_save.verification.adapter import Examined, examine, examine_plain_file, reported
 from hf_safe_save.verification.advice import advise
-from hf_safe_save.verification.checkpoint import Judged, check_successive, judge_unit
-from hf_safe_save.verification.discovery import find_units, not_an_adapter
+from hf_safe_save.verification.discovery import Unit, find_units, not_an_adapter
+from hf_safe_save.verification.resume_files import SavedFiles, is_for_resuming
+from hf_safe_save.verification.status import CheckpointStatus
 from hf_safe_save.verification.surroundings import (
     check_recorded_base,
     check_surroundings,
@@ -34,6 +39,27 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 SERVERS = {"vllm": check_for_vllm}
 _NEVER_WEIGHTS = (".json", ".md", ".txt", ".yaml", ".yml", ".jinja", ".py")
+_OF_AN_ADAPTER = (names.WEIGHTS, names.PICKLED_WEIGHTS, names.CONFIG)
+
+
+@dataclass
+class _Row:
+    folder: Path
+    history: History
+    adapters: list[Examined]
+    # Those about no one adapter.
+    findings: list[Finding] = field(default_factory=list)
+    # None unless it is a checkpoint.
+    status: CheckpointStatus | None = None
+
+    def report(self) -> Report:
+        findings = (*self.findings, *(f for adapter in self.adapters for f in adapter.findings))
+        return Report(
+            str(self.folder),
+            findings,
+            proven=bool(self.adapters) and all(adapter.proven for adapter in self.adapters),
+            resumable=self.status.verdict.resumable if self.status else None,
+        )
 
 
 def verify(path: PathLike, *, base: PathLike | None = None, server: str | None = None) -> Report:
@@ -57,22 +83,22 @@ def verify_with_progress(
     root = as_path(path, "path")
     base_name = None if base is None else str(as_path(base, "base"))
     findings: list[Finding] = []
-    judged: list[Judged] = []
+    rows: list[_Row] = []
     model = None
     with reported(findings, root):
-        judged = _judge(root, findings, begin)
+        rows = _rows_under(root, findings, begin)
         if base_name is not None:
             from hf_safe_save.verification.base_model import Base
 
             model = Base(base_name)
-    adapters = [adapter for unit in judged for adapter in unit.adapters]
+    adapters = [adapter for row in rows for adapter in row.adapters]
     known = {adapter.folder: adapter for adapter in adapters if adapter.weights != root}
     for adapter in adapters:
         advise(adapter, known)
     for adapter in adapters:
         with reported(adapter.findings, adapter.folder):
             adapter.findings += _further_checks(adapter, model, server)
-    parts = tuple(unit.report() for unit in judged)
+    parts = tuple(row.report() for row in rows)
     findings += [finding for part in parts for finding in part.findings]
     if unproven := [adapter for adapter in adapters if adapter.ok and not adapter.proven]:
         findings.append(_unproven(unproven, root, has_base=model is not None))
@@ -81,7 +107,7 @@ def verify_with_progress(
         tuple(findings),
         parts,
         proven=bool(parts) and all(part.proven for part in parts),
-        resumable=parts[0].resumable if judged and judged[0].folder == root else None,
+        resumable=parts[0].resumable if rows and rows[0].folder == root else None,
     )
 
 
@@ -92,7 +118,7 @@ def as_path(value: PathLike, name: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def _judge(root: Path, findings: list[Finding], begin: Callable[[int], Advance | None]) -> list[Judged]:
+def _rows_under(root: Path, findings: list[Finding], begin: Callable[[int], Advance | None]) -> list[_Row]:
     if not os.path.lexists(root):
         raise fail(
             Code.CANNOT_CHECK, "There is no such file or folder. Download an adapter from the Hub first."
@@ -109,12 +135,12 @@ def _judge(root: Path, findings: list[Finding], begin: Callable[[int], Advance |
             examined.findings.append(
                 note(Code.WRONG_FORMAT, f"From this folder PEFT loads {instead}.", file=root)
             )
-        return [Judged(root, read_history(root.parent), [examined])]
+        return [_Row(root, read_history(root.parent), [examined])]
     units = find_units(root, findings)
     advance = begin(sum(_size(weights_in(folder)) for unit in units for folder in unit.adapters))
-    judged = [judge_unit(unit, advance) for unit in units]
-    check_successive([unit for unit in judged if unit.status])
-    return judged
+    rows = [_row_of(unit, advance) for unit in units]
+    _check_successive([row for row in rows if row.status])
+    return rows
 
 
 def _size(file: Path | None) -> int:
@@ -154,3 +180,194 @@ def _unproven(adapters: list[Examined], root: Path, *, has_base: bool) -> Findin
         "SafeAdapterSave writes digests with each save."
     )
     return note(Code.UNPROVEN, message, file=root)
+
+
+def _row_of(unit: Unit, advance: Advance | None) -> _Row:
+    folder = unit.folder
+    above = layout.folder_above(folder)
+    in_checkpoint = not unit.is_checkpoint and layout.is_checkpoint(above)
+    history = read_history(above if in_checkpoint else folder)
+    status = CheckpointStatus(folder) if unit.is_checkpoint else None
+    row = _Row(folder, history, [], status=status)
+    if status:
+        _examine_adapters(row, status, unit.adapters, advance)
+    else:
+        row.adapters += [examine(path, advance=advance) for path in unit.adapters or [folder]]
+    row.findings += _check_training(row)
+    if status:
+        with reported(row.findings, folder):
+            row.findings += _check_checkpoint(row, status, advance)
+    return row
+
+
+def _examine_adapters(
+    row: _Row, status: CheckpointStatus, found: list[Path], advance: Advance | None
+) -> None:
+    """Those that were found in a checkpoint, and those that its seal lists."""
+    folder = status.path
+    row.findings += status.seal_error.findings if status.seal_error else ()
+    sealed = {folder / adapter.folder: adapter for adapter in status.seal.adapters} if status.seal else {}
+    if outside := status.linked_outside():
+        message = f"The seal names {outside[0]}, which is a link that leads outside the checkpoint."
+        row.findings.append(error(Code.SEAL_UNREADABLE, message, file=folder / names.SEAL))
+    for path in [path for path in dict.fromkeys([*found, *sealed]) if path not in outside] or [folder]:
+        examined = status.adapter(path, advance)
+        row.adapters.append(examined)
+        if path in sealed and examined.ok:
+            examined.proven = examined.digest == sealed[path].digest
+            examined.findings += [] if examined.proven else [_replaced(examined.weights)]
+
+
+def _check_successive(checkpoints: Sequence[_Row]) -> None:
+    """Warns in each checkpoint whose adapters are those of the one before it."""
+    previous: dict[Path, _Row] = {}
+    for row in checkpoints:
+        before, previous[row.folder.parent] = previous.get(row.folder.parent), row
+        if not before or before.history.step in (None, row.history.step):
+            continue
+        if not all(a.ok and a.subject for a in row.adapters) or _all_untrained(row):
+            continue
+        is_same = [a.digest for a in before.adapters] == [a.digest for a in row.adapters]
+        if is_same and not row.history.is_idle_after(before.history.step or 0):
+            message = (
+                f"The adapter is bit for bit that of {before.folder.name}. Likely cause: a stale copy of the "
+                "weights was saved, or the optimizer does not hold the adapter's parameters."
+            )
+            row.findings.append(warning(Code.ADAPTER_UNCHANGED, message, file=row.folder))
+
+
+def _replaced(weights: Path | None) -> Finding:
+    message = (
+        "The file is not the one that the checkpoint was sealed with. Likely cause: it was overwritten with "
+        f"another step's or another run's weights, or converted. If that was meant, delete {names.SEAL}."
+    )
+    return error(Code.DIGEST_MISMATCH, message, file=weights)
+
+
+def _check_checkpoint(row: _Row, status: CheckpointStatus, advance: Advance | None) -> Iterator[Finding]:
+    folder, files, obstacle = status.path, status.files, status.verdict.obstacle
+    if status.writing:
+        message = "The checkpoint was never finished: its save was killed or failed, or is still running."
+        yield error(Code.CHECKPOINT_INCOMPLETE, message, file=folder)
+        return
+    if status.awaits_callbacks:
+        message = (
+            "The seal is from before the other callbacks had finished, as in a copy that one of them made."
+        )
+        yield note(Code.CHECKPOINT_INCOMPLETE, message, file=folder)
+    # An error that is in the report already is not quoted again.
+    if obstacle and not any(f.code.value in obstacle for f in errors_in(row.report().findings)):
+        yield note(Code.NOT_RESUMABLE, f"Training cannot resume from here: {obstacle}.", file=folder)
+    if not files.is_of_a_run:
+        yield from _check_other_files(files)
+    yield from status.state_warnings()
+    yield from _check_value_head(files, advance)
+    if files.was_portable:
+        yield from _check_portable(files)
+
+
+def _check_other_files(files: SavedFiles) -> Iterator[Finding]:
+    """Those that are no longer what was saved, and that no other check is about."""
+    homes = [adapter.folder for adapter in files.seal.adapters] if files.seal else []
+    apart = {str(PurePosixPath(home, name)) for home in homes for name in _OF_AN_ADAPTER}
+    apart |= {names.TRAINER_STATE, names.VALUE_HEAD, "latest"}
+    others = [name for name in files.names if name not in apart and not name.startswith(f"{names.PORTABLE}/")]
+    if files.seal is None:
+        others = [name for name in others if is_for_resuming(name)]
+    # People delete optimizer state to save room.
+    if gone := [name for name in others if not files.is_present(name) and not is_for_resuming(name)]:
+        message = f"The checkpoint was sealed with {sample(gone)}, which it has lost."
+        yield warning(Code.FILE_CHANGED, message, file=files.folder)
+    changed = files.changed(others)
+    edited = [name for name in changed if _looks_edited(files, name)]
+    if damaged := [name for name in changed if name not in edited]:
+        message = (
+            f"{sample(damaged)} was cut short or changed after it was saved. Unless that was meant, likely "
+            "cause: faulty storage or a bad copy."
+        )
+        yield warning(Code.FILE_CHANGED, message, file=files.folder)
+    if edited:
+        yield note(Code.FILE_CHANGED, f"{sample(edited)} was edited after the seal.", file=files.folder)
+
+
+def _looks_edited(files: SavedFiles, name: str) -> bool:
+    """A model card is there to be edited, and damage does not make a file longer, as logging does."""
+    if files.seal is None or is_for_resuming(name):
+        return False
+    has_grown = (files.folder / name).stat().st_size > files.seal.files[name]
+    return has_grown or PurePosixPath(name).name == names.MODEL_CARD
+
+
+def _check_portable(files: SavedFiles) -> Iterator[Finding]:
+    if not (folder := files.folder / names.PORTABLE).exists():
+        message = "The portable files were deleted, so only the backend's own files can resume from here."
+        yield note(Code.PORTABLE_DAMAGED, message, file=folder)
+        return
+    for finding in files.portable_damage:
+        message = (
+            f"{finding.message} The adapter is not affected, but only the backend's own files can resume "
+            "from here. Copy the file again, or use an earlier checkpoint."
+        )
+        yield replace(finding, message=message) if finding.code is Code.PORTABLE_DAMAGED else finding
+
+
+def _check_value_head(files: SavedFiles, advance: Advance | None) -> list[Finding]:
+    path = files.folder / names.VALUE_HEAD
+    if not path.exists():
+        message = "The value head that the checkpoint was sealed with is gone. The adapter does not need it."
+        return [warning(Code.WEIGHTS_MISSING, message, file=path)] if path.name in files.names else []
+    findings = examine_plain_file(path, advance)
+    is_replaced = not errors_in(findings) and files.changed([path.name])
+    return [*findings, _replaced(path)] if is_replaced else findings
+
+
+def _all_untrained(row: _Row) -> bool:
+    return all(adapter.subject and adapter.subject.is_untrained for adapter in row.adapters)
+
+
+def _values(adapter: Examined) -> list[str]:
+    """Whatever the keys are."""
+    return sorted(str(t.info.digest) for t in adapter.subject.tensors.values()) if adapter.subject else []
+
+
+def _may_be_frozen(row: _Row) -> bool:
+    """Whether it is one more adapter of the model that was saved above it, such as TRL's `ref`."""
+    above = layout.folder_above(row.folder)
+    if row.status or layout.is_second_copy(row.folder):
+        return False
+    if layout.is_checkpoint(above):
+        return True
+    # PEFT writes a model card only into the folder that it was asked to save to.
+    if (row.folder / names.MODEL_CARD).exists() or not layout.holds_adapter(above):
+        return False
+    main = examine(above).subject
+    return main is not None and not main.is_untrained
+
+
+def _check_training(row: _Row) -> Iterator[Finding]:
+    step, first = row.history.step, row.adapters[0]
+    if _all_untrained(row):
+        is_early = step is not None and (step <= 1 or row.history.is_idle_after(0))
+        if not is_early and not _may_be_frozen(row):
+            when = "" if step is None else f" after {step} steps"
+            message = (
+                f"Every B matrix is zero{when}, so the adapter changes nothing. If it was trained, likely "
+                "causes: a stale copy was saved, or no gradient reached it, as with gradient checkpointing "
+                "without enable_input_require_grads()."
+            )
+            is_certain = row.history.is_surely_trained and not any(a.proven for a in row.adapters)
+            report = error if is_certain else warning
+            yield report(Code.UNTRAINED, message, file=first.weights)
+        return
+    if first.folder == row.folder and first.subject and first.ok and not first.subject.is_untrained:
+        for other in row.adapters[1:]:
+            if (
+                not other.proven
+                and _values(other) == _values(first)
+                and not layout.is_second_copy(other.folder)
+            ):
+                message = (
+                    "This adapter is bit for bit the one in the folder above. Unless it is meant as a copy: "
+                    "under ZeRO-3 the Trainer writes the trained adapter's weights for a frozen one too."
+                )
+                yield warning(Code.ADAPTERS_IDENTICAL, message, file=other.weights)

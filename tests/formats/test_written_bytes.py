@@ -14,6 +14,7 @@ import xxhash
 
 from hf_safe_save import Finding
 from hf_safe_save.findings import Code, Severity
+from hf_safe_save.formats.adapter_config import config_text
 from hf_safe_save.formats.digests import BaseRecord, DigestRecord, read_record
 from hf_safe_save.formats.optimizer_index import (
     File,
@@ -25,7 +26,7 @@ from hf_safe_save.formats.optimizer_index import (
     read_index,
     write_index,
 )
-from hf_safe_save.formats.safetensors import stage_weights
+from hf_safe_save.formats.safetensors import stage_weights, write_tensors
 from hf_safe_save.formats.seal import (
     FinalRecord,
     Seal,
@@ -114,6 +115,17 @@ def test_weights_with_their_digests(tmp_path, name, record):
         transaction.commit()
     assert_written(f"{name}.safetensors", path.read_bytes())
     assert read_record(open_tensors(path).metadata, path).to_metadata() == record.to_metadata()
+
+
+def test_tensors_without_digests(tmp_path):
+    path = tmp_path / "state.safetensors"
+    size, digest = write_tensors(path, [tensor._replace(digest=None) for tensor in TENSORS], DATA)
+    assert_written("optimizer_state.safetensors", path.read_bytes())
+    assert (size, digest) == (path.stat().st_size, xxhash.xxh3_64_hexdigest(path.read_bytes()))
+
+
+def test_an_adapters_config():
+    assert_written("config.json", config_text(CONFIG))
 
 
 def test_the_seal(tmp_path):
