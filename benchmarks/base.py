@@ -77,7 +77,8 @@ def _trial(folder):
     def view():
         return ModelView(only_root(model), Contents())
 
-    snapshot = take_snapshot(Coordinator(), view(), ["default"], True)
+    first = view()
+    snapshot = take_snapshot(Coordinator(), first, ["default"], True)
     # This process ends with the trial, so PEFT stays wrapped.
     in_peft, build = [], peft.get_peft_model
 
@@ -87,9 +88,9 @@ def _trial(folder):
         return built
 
     peft.get_peft_model = timed_build
-    start, notices = _timed(lambda: check_base(Coordinator(), snapshot))
-    assert not notices and not snapshot.view.history.base.differences
-    peak = peak_memory(lambda: check_base(Coordinator(), snapshot))
+    start, notices = _timed(lambda: check_base(Coordinator(), first, snapshot))
+    assert not notices and not first.history.base.differences
+    peak = peak_memory(lambda: check_base(Coordinator(), first, snapshot))
 
     def at_a_save(now):
         live_base.base_changes_here(now), base_record(now, "default")

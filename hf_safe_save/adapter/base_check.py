@@ -30,10 +30,10 @@ from hf_safe_save.adapter.live_base import join_parts, sample_base
 from hf_safe_save.adapter.model_changes import Resumed, base_changes
 from hf_safe_save.adapter.restore import put_right
 from hf_safe_save.adapter.snapshot import Snapshot, take_snapshot
-from hf_safe_save.adapter.state import piece_of, value_in
 from hf_safe_save.adapter.stored_base import heads_that_loading_needs, read_stored, rebuild_key
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed.host_memory import HostTensor
 from hf_safe_save.findings import Code, Finding, note, warning
 from hf_safe_save.formats.digests import BaseRecord
 from hf_safe_save.formats.fingerprint import Sample, fingerprint_of
@@ -57,6 +57,7 @@ def forget_unless_shared(coordinator: Coordinator, history: History) -> None:
 
 def check_base(
     coordinator: Coordinator,
+    view: ModelView,
     snapshot: Snapshot,
     resumed: Resumed | None = None,
     *,
@@ -68,7 +69,7 @@ def check_base(
     The leader's `snapshot` must hold the adapters. `first_factors` are a LoRA's initial ones, if the caller
     has them. Returns what no file records: that nothing was compared, or how a resumed run's base changed.
     """
-    view, earlier = snapshot.view, snapshot.view.history.base
+    earlier = view.history.base
     initial = dict(resumed.initial if resumed else earlier.initial if earlier else first_factors or {})
     age = AdapterAge.NEW if is_before_training and earlier is None else AdapterAge.UNKNOWN
     own_parts: dict[str, str]
@@ -122,10 +123,10 @@ def check_base(
 def _initial_factors(coordinator: Coordinator, view: ModelView, known: KnownBase) -> dict[str, LazyTensor]:
     """The live factors of the rewritten layers. Every rank keeps a copy, as any may be asked to write."""
     assert known.rewritten_by is not None
-    values = take_snapshot(coordinator, view, [known.rewritten_by], True).images[known.rewritten_by].values
+    values = take_snapshot(coordinator, view, [known.rewritten_by], True).states[known.rewritten_by].tensors
     layers = lora_layers(view, known.rewritten_by)
     keys = (key for name in known.rewritten for key in (layers[name].a, layers[name].b))
-    return {key: piece_of(values[key]._replace(data=values[key].data.copy())) for key in keys}
+    return {key: values[key].copy().lazy() for key in keys}
 
 
 class _Verdict(TypedDict):
@@ -159,7 +160,7 @@ class _Judge:
         self._view, self._snapshot, self._resumed = view, snapshot, resumed
         self._rewriting: Rewriting | None = None
         self._carried_before = view.history.base.carried if view.history.base else []
-        self._initial = {key: value_in(piece).tensor() for key, piece in initial.items()}
+        self._initial = {key: HostTensor.read(piece).tensor() for key, piece in initial.items()}
         samples = {
             name: join_parts(view.plan.kinds[tensor.live][0], found)
             for name, tensor in view.plan.base.items()
@@ -209,7 +210,7 @@ class _Judge:
         return weight - self._rewriting.layers[name].product(self._initial).reshape(weight.shape)
 
     def _rewriting_by(self, adapter: str, age: AdapterAge) -> Rewriting | None:
-        values = self._snapshot.images[adapter].values
+        values = self._snapshot.states[adapter].tensors
         return find_rewriting(self.comparison, adapter, age, self._initial, lambda key: values[key].tensor())
 
     def _carried(self) -> set[str]:
@@ -242,7 +243,7 @@ class _Judge:
         for name in plan.needs:
             if view.plan.adapter_of.get(name) == self.adapter and ".modules_to_save." not in name:
                 layer = name.rpartition(f".{self.adapter}")[0].rpartition(".")[0]
-                values = self._snapshot.live[name].tensor().reshape(-1)
+                values = self._snapshot.tensors[name].tensor().reshape(-1)
                 is_new[layer] = is_new.get(layer, False) or bool((values == values[:1]).all())
         return not all(is_new.values())
 

@@ -216,7 +216,7 @@ def is_embedding_edited(view: ModelView, coordinator: Coordinator, name: str, wh
 
     Every rank calls this for each of the leader's `Comparison.embeddings`. Samples would miss a few new rows.
     """
-    held = view.held(view.plan.base[name].live)
+    held = view.shard(view.plan.base[name].live)
     path, start, dtype, strides = where
     stored = StoredTensor(Path(path), start, dtype, held.shape, strides and tuple(strides))
     if (

@@ -114,7 +114,7 @@ def sample_base(view: ModelView, coordinator: Coordinator) -> tuple[dict[str, st
         slot = view.plan.slots[tensor.live]
         if tensor.is_quantized or not (slot.is_parameter or slot.name in buffers):
             continue
-        module, held = view.modules[slot.module], view.hold(slot.name)
+        module, held = view.modules[slot.module], view.read_shard(slot.name)
         part = sample_part(held, coordinator.rank) if coordinator.leader in held.peers else None
         if part is None or held.dtype.is_complex:
             continue
@@ -170,7 +170,7 @@ def _changed(view: ModelView, watch: BaseWatch, names: Iterable[str]) -> BaseCha
     for name in names:
         tensor, part = view.plan.base.get(name), watch.first[name][0]
         if tensor is not None and not tensor.is_quantized and tensor.live not in view.history.trained:
-            held = view.held(tensor.live)
+            held = view.shard(tensor.live)
             # Otherwise it was resized or sharded anew, and the same offsets are other elements.
             if held.local.numel() == part.local_count and not held.local.is_meta:
                 parts[name] = held, part
@@ -191,7 +191,7 @@ def remember_buffers(view: ModelView) -> None:
     """Every rank calls this when training begins, once the backend has cast and synchronized the buffers."""
     first = view.history.first_buffers or {}
     for name in view.plan.watched_buffers:
-        buffer = view.held(name).local
+        buffer = view.shard(name).local
         # safetensors cannot store a sparse one.
         if name not in first and not buffer.is_meta and buffer.layout is torch.strided:
             first[name] = buffer.detach().to("cpu", copy=True)
@@ -218,7 +218,7 @@ def changed_buffers(view: ModelView) -> list[str]:
         if (
             name not in kept
             and name in view.plan.kinds
-            and differs_beyond_casts(first, view.held(name).local)
+            and differs_beyond_casts(first, view.shard(name).local)
         ):
             history.trained.add(name)
             kept.add(name)

@@ -1,4 +1,8 @@
-"""Finding the models that carry adapters, and naming their tensors as if nothing wrapped them."""
+"""Finds the models that carry adapters, their tensors' names without wrappers, and each tensor's adapter.
+
+Ownership is read from the modules themselves. It is the witness against PEFT's filtering of keys, which can
+return nothing without a word.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,8 @@ from hf_safe_save.checks.keys import WRAPPERS
 
 # By class, because a user's own submodule may be called `module`.
 _WRAPS_AS_MODULE = frozenset({"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"})
+# Where PEFT's modules keep the base model.
+_BASE = frozenset({"base_layer", "base_model", "model", "original_module", "word_embeddings"})
 
 
 class PeftRoot(NamedTuple):
@@ -100,7 +106,7 @@ def slots_of(modules: list[nn.Module], holdings: Holdings) -> list[Slot]:
     sources: dict[object, str] = {}
     for name, *_, identity in sorted(found, key=lambda entry: _loads_worse(entry[0])):
         sources.setdefault(identity, name)
-    return [Slot(name, *place, sources[identity]) for name, *place, identity in sorted(found)]  # type: ignore[arg-type,call-arg]
+    return [Slot(*entry[:4], sources[entry[4]]) for entry in sorted(found)]
 
 
 def _loads_worse(name: str) -> tuple[bool, bool, str]:
@@ -110,12 +116,6 @@ def _loads_worse(name: str) -> tuple[bool, bool, str]:
 
 def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
-
-
-# MERGED: Which tensors belong to which adapter, read from the modules themselves.
-# MERGED: This is the witness against PEFT's key filtering, which can return nothing without a word.
-# Where PEFT's modules keep the base model.
-_BASE = frozenset({"base_layer", "base_model", "model", "original_module", "word_embeddings"})
 
 
 class Ownership(NamedTuple):
@@ -130,7 +130,7 @@ def is_pefts(kind: type) -> bool:
 
 
 def find_owners(model: nn.Module, slots: list[Slot], adapters: list[str]) -> Ownership:
-    """`model` is a skeleton. PEFT keeps an adapter's tensors in containers, under the adapter's name."""
+    """`model` is a shadow model. PEFT keeps an adapter's tensors in containers, under its name."""
     places: dict[str, tuple[str, bool]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         if not is_pefts(type(module)):

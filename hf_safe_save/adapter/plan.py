@@ -1,4 +1,4 @@
-"""Step 1 of a save: what each adapter's file must hold, and where each tensor comes from.
+"""What each adapter's file must hold, and where each tensor comes from.
 
 Making a plan walks the model by name and runs PEFT's filters, which is most of what a stock save
 spends its time on. So a plan is kept, and made again when the model changes.
@@ -59,6 +59,7 @@ def require_flag(name: str, value: object) -> None:
 @dataclass(frozen=True)
 class AdapterPlan:
     name: str
+    # The file's tensors, by key.
     expected: dict[str, TensorInfo]
     # For each key that is a live tensor as it is, that tensor's name. PEFT computes the others.
     sources: dict[str, str]
@@ -76,8 +77,11 @@ class AdapterPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """Tensors go by live name, which is the one in an unwrapped model's state dict. It holds none."""
+
     adapters: dict[str, AdapterPlan]
     slots: dict[str, Slot]
+    # The shape and type of each tensor that is a slot's source.
     kinds: dict[str, tuple[tuple[int, ...], torch.dtype]]
     adapter_of: dict[str, str]
     # Buffers of the base model that training may change.
@@ -116,14 +120,14 @@ class _Planner:
         self.kinds, self.trainable = {}, set()
         for name, slot in self.slots.items():
             if name == slot.source:
-                held = holdings.hold(modules[slot.module], slot.attribute)
-                self.kinds[name] = held.shape, held.dtype
-                if held.trainable and slot.is_parameter:
+                shard = holdings.hold(modules[slot.module], slot.attribute)
+                self.kinds[name] = shard.shape, shard.dtype
+                if shard.trainable and slot.is_parameter:
                     self.trainable.add(name)
         values = {name: shadow_model.placeholder(*kind) for name, kind in self.kinds.items()}
-        self.skeleton = shadow_model.build(modules, list(self.slots.values()), values)
-        self.source_of = {id(tensor): self.slots[name].source for name, tensor in self.skeleton.state.items()}
-        self.model = self.skeleton.model
+        self.shadow = shadow_model.build(modules, list(self.slots.values()), values)
+        self.source_of = {id(tensor): self.slots[name].source for name, tensor in self.shadow.state.items()}
+        self.model = self.shadow.model
         self.owners: Ownership = find_owners(
             self.model, list(self.slots.values()), list(self.model.peft_config)
         )
@@ -171,7 +175,7 @@ class _Planner:
         for name in sorted(self._of_the_base() - saved) if self.contents.save_trained_base_weights else ():
             key = shadow_model.key_prefix(self.model) + name
             if name in self.kinds and self.slots[name].is_parameter and key not in tensors:
-                tensors[key], sources[key] = self.skeleton.state[name], name
+                tensors[key], sources[key] = self.shadow.state[name], name
                 base_keys.append(key)
         needs = {*sources.values(), *(slot.source for slot in own if is_computed)}
         return AdapterPlan(
@@ -196,7 +200,7 @@ class _Planner:
 
     def _file_tensors(self, adapter: str) -> tuple[dict[str, torch.Tensor], bool | str]:
         def ask(embeddings: bool | str) -> dict[str, torch.Tensor]:
-            return shadow_model.file_tensors(self.skeleton, adapter, self.owners.adapter_of, embeddings)
+            return shadow_model.file_tensors(self.shadow, adapter, self.owners.adapter_of, embeddings)
 
         embeddings: bool | str = self.contents.save_embedding_layers
         tensors = ask(embeddings)
@@ -215,7 +219,7 @@ class _Planner:
         # With an adapter on the input embedding, PEFT leaves out a plain output layer that grew as well.
         saved = {self.source_of.get(id(tensor)) for tensor in tensors.values()}
         for name in weights.keys() - saved - replaced:
-            tensors[shadow_model.key_prefix(self.model) + name] = self.skeleton.state[name]
+            tensors[shadow_model.key_prefix(self.model) + name] = self.shadow.state[name]
         if self.in_doubt and self.contents.save_embedding_layers == "auto":
             self.saved_in_doubt |= weights.keys() - before
         return tensors, embeddings
@@ -277,7 +281,7 @@ class _Planner:
 
 
 def _refuse_undeclared_sharding(modules: list[nn.Module]) -> None:
-    """These leave each rank plain tensors, which look whole and are not the whole adapter."""
+    """These leave each rank plain tensors, which look unsharded and are only part of the adapter."""
     layout = getattr(getattr(modules[0], "config", None), "distributed_config", None)
     if (getattr(layout, "pp_size", None) or 1) > 1:
         raise fail(Code.UNSUPPORTED_SETUP, "Pipeline parallelism (pp_size) is not supported.")

@@ -12,8 +12,8 @@ from hf_safe_save.adapter.peft_root import PeftRoot
 from hf_safe_save.adapter.plan import Contents
 from hf_safe_save.adapter.shadow_model import key_prefix
 from hf_safe_save.adapter.snapshot import Snapshot, take_snapshot
+from hf_safe_save.adapter.state import load_tensors
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.adapter.write import load_tensors
 from hf_safe_save.distributed import gather
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import fail
@@ -60,20 +60,20 @@ def find_differences(
     view = coordinator.agree(look)
     snapshot = take_snapshot(coordinator, view, adapters, coordinator.leads)
     values: dict[str, torch.Tensor] = {}
-    wrong, inexact = coordinator.from_leader(lambda: _compare(snapshot, saved, values))
+    wrong, inexact = coordinator.from_leader(lambda: _compare(view, snapshot, saved, values))
     return Differences(view, wrong, inexact, values)
 
 
 def put_right(
     coordinator: Coordinator, view: ModelView, names: list[str], values: Mapping[str, torch.Tensor]
 ) -> None:
-    """Writes whole tensors into the live model. Every rank calls this, and only the leader has `values`.
+    """Writes unsharded tensors into the live model. Every rank calls this, and only the leader has `values`.
 
     The leader sends each, as other nodes may not see the checkpoint.
     """
-    held = {name: view.held(name) for name in names}
-    for name, value in gather.from_leader(coordinator, held, values):
-        held[name].assign(value, coordinator.rank)
+    shards = {name: view.shard(name) for name in names}
+    for name, value in gather.from_leader(coordinator, shards, values):
+        shards[name].assign(value, coordinator.rank)
 
 
 def _base_keys(saved: Mapping[str, SavedAdapter]) -> tuple[list[str], list[str]]:
@@ -89,23 +89,23 @@ def _base_keys(saved: Mapping[str, SavedAdapter]) -> tuple[list[str], list[str]]
 
 
 def _compare(
-    snapshot: Snapshot, saved: Mapping[str, SavedAdapter], values: dict[str, torch.Tensor]
+    view: ModelView, snapshot: Snapshot, saved: Mapping[str, SavedAdapter], values: dict[str, torch.Tensor]
 ) -> list[Any]:
-    view, inexact = snapshot.view, set()
+    drifted, inexact = snapshot.health.drift.ranks, set()
     for adapter, (weights, live_digest) in saved.items():
-        image = snapshot.images[adapter]
-        if image.digest == live_digest and not snapshot.drifted:
+        state = snapshot.states[adapter]
+        if state.digest == live_digest and not drifted:
             continue
         plan, tensors = view.plan.adapters[adapter], load_tensors(weights)
         buffers = {key_prefix(view.model) + name: name for name in snapshot.buffers}
         lacking = [k for k, n in plan.sources.items() if k not in tensors and n in view.plan.adapter_of]
-        misshapen = [k for k, v in image.values.items() if k in tensors and tensors[k].shape != v.shape]
+        misshapen = [k for k, v in state.tensors.items() if k in tensors and tensors[k].shape != v.shape]
         if unfit := lacking + [key for key in misshapen if key in plan.sources]:
             message = f"The file does not fit the adapter {adapter!r}: it lacks tensors or has other shapes."
             raise fail(Code.RESTORED_WRONGLY, message, file=weights, tensors=unfit)
-        for key, value in image.values.items():
+        for key, value in state.tensors.items():
             name = plan.sources.get(key) or buffers.get(key)
-            if key not in tensors or (name not in snapshot.drifted and _same(value.tensor(), tensors[key])):
+            if key not in tensors or (name not in drifted and _same(value.tensor(), tensors[key])):
                 continue
             if name is None:
                 inexact.add(adapter)

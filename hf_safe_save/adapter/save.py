@@ -1,30 +1,39 @@
-"""`save_pretrained`, made safe."""
+"""`save_adapter`, which is also what a guarded model's `save_pretrained` does.
+
+Every save, a checkpoint's too, is `take_sound_snapshot` on the ranks that take part, then `write_snapshot` on
+those that write. The rest of this file finds out which ranks those are, and follows PEFT's arguments.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, Literal
 
 import torch
+from peft import PeftModel
 from torch import nn
 
 from hf_safe_save.adapter.base_check import check_base, forget_unless_shared
-from hf_safe_save.adapter.conversion import convert, factors_in
+from hf_safe_save.adapter.history import history_of
 from hf_safe_save.adapter.peft_root import PeftRoot, find_roots
 from hf_safe_save.adapter.plan import Contents
-from hf_safe_save.adapter.shadow_model import PEFT_PREFIX
-from hf_safe_save.adapter.snapshot import Snapshot, require_sound, take_snapshot
-from hf_safe_save.adapter.state import AdapterState
-from hf_safe_save.adapter.state_dict_override import given_tensors
+from hf_safe_save.adapter.snapshot import (
+    Snapshot,
+    overridden,
+    take_snapshot,
+    take_sound_snapshot,
+    warnings_of,
+)
+from hf_safe_save.adapter.state import convert, factors_in
 from hf_safe_save.adapter.value_head import ValueHead, trl_head_file, writing_head
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.adapter.write import write_adapters
 from hf_safe_save.distributed.coordinator import (
     Coordinator,
     announce_solo_save,
@@ -36,7 +45,7 @@ from hf_safe_save.distributed.coordinator import (
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, Report, size_text, warning
 from hf_safe_save.log import logger
-from hf_safe_save.storage import names
+from hf_safe_save.storage import atomic, names
 
 _PURPOSE = "save"
 
@@ -54,8 +63,6 @@ class Request:
     safe_serialization: bool = True
     initial_adapter: Path | None = None
     peft_prefix: bool = True
-    # Where weights that are refused for their values go.
-    aside: Path | None = None
     # Whether to compare the base with the stored one first, if no Trainer has done so.
     checks_base: bool = False
 
@@ -75,7 +82,7 @@ def save_adapter(
 ) -> Report:
     """Saves the adapters of `model`, which may be wrapped or sharded, or raises SafeSaveError.
 
-    Call it on every rank if the adapter is sharded. If it is whole, no other rank is needed. The
+    Call it on every rank if the adapter is sharded. If it is not, no other rank is needed. The
     arguments that `PeftModel.save_pretrained` has mean the same here. The report holds the warnings.
     Given TRL's value-head wrapper, it saves the head too, where that wrapper's `from_pretrained` looks.
     """
@@ -110,20 +117,17 @@ def only_root(model: object) -> PeftRoot:
 def save(
     root: PeftRoot, request: Request, contents: Contents, timeout: float, *, each_node: bool = False
 ) -> Report:
-    started = time.perf_counter()
-    alone = Coordinator()
-    with _noting(request):
-        view = alone.agree(lambda: ModelView(root, contents))
-        adapters = list(view.folders(request.selected_adapters))
-        given = alone.agree(lambda: given_tensors(view, adapters, request.state_dict))
-        head = alone.agree(lambda: ValueHead(root, request.state_dict))
-        absent = {name for name in view.needs(adapters) if name not in given and not view.is_whole(name)}
-        # What stock PEFT would not have saved either is not worth failing for.
-        can_do_without = head.is_whole and absent <= view.plan.additions()
-        if can_do_without and (given or not absent):
-            report = _save_alone(root, view, head, request, absent, timeout, started)
-            _note(request)
+    """Serves one request, alone if this rank has all that it needs, and otherwise with all ranks."""
+    announce = announce_solo_save if request.passes_state_dict else lambda exception=None: None
+    try:
+        saving = Coordinator().agree(lambda: _Save(ModelView(root, contents), request))
+        if saving.can_go_alone and (saving.overrides or not saving.out_of_reach):
+            report = saving.run_alone(timeout)
+            announce()
             return report
+    except Exception as exception:
+        announce(exception)
+        raise
 
     advice = every_rank_advice("save_pretrained() or save_adapter()")
     got_nothing = request.passes_state_dict and not (request.state_dict and request.is_main_process)
@@ -133,75 +137,19 @@ def save(
         try:
             coordinator = stack.enter_context(coordinate(_PURPOSE, timeout, advice))
         except SafeSaveError:
-            if not can_do_without:
+            if not saving.can_go_alone:
                 raise
-            return _save_alone(root, view, head, request, absent, timeout, started)
+            return saving.run_alone(timeout)
         node = int(os.environ.get("LOCAL_RANK", 0)) - coordinator.rank if each_node else 0
-        wish = [os.path.abspath(request.directory), node] if request.is_main_process else None
-        is_unchecked = request.checks_base and view.history.base is None
-        writers, checks_base = coordinator.decide(lambda: [wish, is_unchecked], _first_wishes)
-        if checks_base:
-            view = _with_known_base(coordinator, root, view, adapters, given, request)
-        snapshot = take_snapshot(coordinator, view, adapters, coordinator.rank in writers, given)
-        return _finish(coordinator, snapshot, head, request, coordinator.rank in writers, started)
+        return saving.run(coordinator, node)
 
 
-def _first_wishes(answers: list[Any]) -> tuple[list[int], bool]:
-    """The first of the ranks that name the same folder writes it."""
-    wishes = [wish for wish, _ in answers]
-    return [wishes.index(wish) for wish in wishes if wish], any(is_unchecked for _, is_unchecked in answers)
-
-
-def _with_known_base(
-    coordinator: Coordinator,
-    root: PeftRoot,
-    view: ModelView,
-    adapters: list[str],
-    given: Mapping[str, torch.Tensor],
-    request: Request,
-) -> ModelView:
-    forget_unless_shared(coordinator, view.history)
-    view, factors = coordinator.agree(
-        lambda: (ModelView(root, view.contents), factors_in(request.initial_adapter))
-    )
-    snapshot = take_snapshot(coordinator, view, adapters, coordinator.leads, given)
-    for notice in check_base(coordinator, snapshot, first_factors=factors):
-        if global_rank() == 0:
-            logger.info("%s", notice)
-    return coordinator.agree(lambda: ModelView(root, view.contents))
-
-
-def _save_alone(
-    root: PeftRoot,
-    view: ModelView,
-    head: ValueHead,
-    request: Request,
-    absent: set[str],
-    timeout: float,
-    started: float,
-) -> Report:
-    """`absent` are sharded tensors that are no part of the adapter, and are left out."""
-    alone, left_out = Coordinator(), []
-    if absent:
-        embeddings = False if absent & set(view.plan.saved_in_doubt) else view.contents.save_embedding_layers
-        view = ModelView(root, Contents(embeddings, save_trained_base_weights=False))
-        message = (
-            "Tensors of the base model that were trained, or may have been resized, are sharded and were not "
-            "gathered, so the file holds the adapter without them. To include them, call the save on every "
-            "rank and pass no state_dict."
-        )
-        left_out = [warning(Code.TRAINED_NOT_SAVED, message, file=request.directory, tensors=sorted(absent))]
-        logger.warning("%s", *left_out)
-    adapters = list(view.folders(request.selected_adapters))
-    with coordinate(_PURPOSE, timeout, "", together=False):
-        given = given_tensors(view, adapters, request.state_dict)
-        is_unchecked = request.checks_base and request.is_main_process and view.history.base is None
-        # Of a sharded base, a rank alone could not save what it finds.
-        if is_unchecked and all(len(view.hold(t.live).peers) == 1 for t in view.plan.base.values()):
-            view = _with_known_base(alone, root, view, adapters, given, request)
-        snapshot = take_snapshot(alone, view, adapters, request.is_main_process, given)
-        report = _finish(alone, snapshot, head, request, request.is_main_process, started)
-    return Report(report.path, (*left_out, *report.findings))
+def serve(view: ModelView, snapshot: Snapshot, request: Request) -> None:
+    """Serves a request on one rank, from a sound snapshot that all ranks have taken just before."""
+    if snapshot.states and request.is_main_process:
+        if overrides := view.overrides_in(request.state_dict, snapshot.adapters):
+            snapshot = overridden(view, snapshot, overrides)
+        _write_as_requested(view, snapshot, request)
 
 
 def every_rank_advice(call: str) -> str:
@@ -211,78 +159,145 @@ def every_rank_advice(call: str) -> str:
     )
 
 
-def write_snapshot(snapshot: Snapshot, request: Request) -> dict[str, AdapterState]:
-    """On a writer. Gives what was written, by folder."""
-    view = snapshot.view
-    images = {
-        folder: snapshot.images[name] for name, folder in view.folders(request.selected_adapters).items()
-    }
-    for folder, image in images.items():
+class _Save:
+    """One rank's part in a request. Making one needs no other rank."""
+
+    def __init__(self, view: ModelView, request: Request) -> None:
+        self._view, self._request = view, request
+        self._adapters = list(view.folders(request.selected_adapters))
+        self.overrides = view.overrides_in(request.state_dict, self._adapters)
+        self._head = ValueHead(view.root, request.state_dict)
+        self.out_of_reach = view.out_of_reach(self._adapters) - self.overrides.keys()
+        # What stock PEFT would not have saved either is not worth failing for.
+        self.can_go_alone = not self._head.is_out_of_reach and self.out_of_reach <= view.plan.additions()
+
+    def run(self, coordinator: Coordinator, node: int = 0) -> Report:
+        """All ranks of `coordinator` call this. The first of each `node` that names a folder writes it."""
+        request = self._request
+        folder = [os.path.abspath(request.directory), node] if request.is_main_process else None
+
+        def assign(answers: list[Any]) -> tuple[list[int], bool]:
+            folders, unchecked = zip(*answers, strict=True)
+            return [coordinator.ranks[folders.index(f)] for f in folders if f], any(unchecked)
+
+        writers, checks_base = coordinator.decide(
+            lambda: [folder, self._must_check_base(coordinator)], assign
+        )
+        if checks_base:
+            self._check_base(coordinator)
+        view, writes, aside = self._view, coordinator.rank in writers, request.directory / names.FAILED
+        snapshot = take_sound_snapshot(coordinator, view, self._adapters, writes, aside, self.overrides)
+        head = self._head.gather(coordinator, writes)
+
+        def write() -> None:
+            with writing_head(trl_head_file(request.directory), head) if head else contextlib.nullcontext():
+                _write_as_requested(view, snapshot, request)
+
+        coordinator.agree(write if writes else lambda: None)
+        findings = warnings_of(view, snapshot)
         if request.initial_adapter is not None:
-            image = convert(image, request.initial_adapter)
-        if not request.peft_prefix:
-            image = image.changed(
-                {k.removeprefix(PEFT_PREFIX): v for k, v in image.values.items()}, image.config
+            findings = [finding for finding in findings if finding.code is not Code.NEEDS_CONVERSION]
+        for finding in findings:
+            view.history.warn_once(finding)
+        return Report(str(request.directory), tuple(findings))
+
+    def run_alone(self, timeout: float) -> Report:
+        """Leaves out what is out of this rank's reach, none of which is part of the adapter."""
+        view, directory = self._view, self._request.directory
+        with coordinate(_PURPOSE, timeout, "", together=False) as alone:
+            if not self.out_of_reach:
+                return self.run(alone)
+            message = (
+                "Tensors of the base model that were trained, or may have been resized, are sharded and were "
+                "not gathered, so the file holds the adapter without them. To include them, call the save on "
+                "every rank and pass no state_dict."
             )
-        images[folder] = image
-    write_adapters(view, request.directory, images, pickled=not request.safe_serialization)
-    view.history.saved_on_request.update(image.digest for image in images.values())
-    return images
+            left_out = warning(
+                Code.TRAINED_NOT_SAVED, message, file=directory, tensors=sorted(self.out_of_reach)
+            )
+            logger.warning("%s", left_out)
+            embeddings = (
+                self.out_of_reach.isdisjoint(view.plan.saved_in_doubt) and view.contents.save_embedding_layers
+            )
+            lesser = ModelView(view.root, Contents(embeddings, save_trained_base_weights=False))
+            report = _Save(lesser, self._request).run(alone)
+        return Report(report.path, (left_out, *report.findings))
+
+    def _must_check_base(self, coordinator: Coordinator) -> bool:
+        view, request = self._view, self._request
+        if not request.checks_base or view.history.base is not None:
+            return False
+        # Of a sharded base, a rank alone could not save what it finds.
+        shards = (view.read_shard(tensor.live) for tensor in view.plan.base.values())
+        return coordinator.size > 1 or (request.is_main_process and all(len(s.peers) == 1 for s in shards))
+
+    def _check_base(self, coordinator: Coordinator) -> None:
+        """What it finds may add tensors to the file, so the view is made again."""
+        root, contents, initial = self._view.root, self._view.contents, self._request.initial_adapter
+        forget_unless_shared(coordinator, self._view.history)
+        view, factors = coordinator.agree(lambda: (ModelView(root, contents), factors_in(initial)))
+        snapshot = take_snapshot(coordinator, view, self._adapters, coordinator.leads, self.overrides)
+        for notice in check_base(coordinator, view, snapshot, first_factors=factors):
+            if global_rank() == 0:
+                logger.info("%s", notice)
+        self._view = coordinator.agree(lambda: ModelView(root, contents))
 
 
-def log_saved(directory: Path, images: Iterable[AdapterState], ranks: int, started: float) -> None:
-    images = list(images)
-    caveats = sorted({str(caveat.code) for image in images for caveat in image.record.caveats})
+def _write_as_requested(view: ModelView, snapshot: Snapshot, request: Request) -> None:
+    states = {name: snapshot.states[name] for name in view.folders(request.selected_adapters)}
+    if request.initial_adapter is not None:
+        states = {name: convert(state, request.initial_adapter) for name, state in states.items()}
+    if not request.peft_prefix:
+        states = {name: state.without_prefix() for name, state in states.items()}
+    snapshot = replace(snapshot, states=states)
+    write_snapshot(view.root, snapshot, request.directory, pickled=not request.safe_serialization)
+    view.history.saved_on_request.update(state.digest for state in states.values())
+
+
+def write_snapshot(root: PeftRoot, snapshot: Snapshot, directory: Path, *, pickled: bool) -> None:
+    """The second half of every save, on a writer: the adapters, proven, and what stock puts beside them."""
+    if directory.is_file():
+        raise fail(Code.BAD_ARGUMENT, "An adapter is saved to a folder, and this is a file.", file=directory)
+    directory.mkdir(parents=True, exist_ok=True)
+    is_pefts = isinstance(root.model, PeftModel)
+    snapshot.write(directory, pickled=pickled, model_card=_model_card(root, directory) if is_pefts else None)
+    if not is_pefts and root.model.can_generate():
+        root.model.generation_config.save_pretrained(directory)
+    log_saved(directory, snapshot)
+
+
+def log_saved(directory: Path, snapshot: Snapshot) -> None:
+    tensors = [tensor for state in snapshot.states.values() for tensor in state.tensors.values()]
+    caveats = sorted({str(c.code) for state in snapshot.states.values() for c in state.record.caveats})
     logger.info(
         "%s %d tensors (%s) from %d rank%s in %.2f s%s: %s",
         "Saved" if caveats else "Saved and verified",
-        sum(len(image.values) for image in images),
-        size_text(sum(image.size for image in images)),
-        ranks,
-        "s" if ranks > 1 else "",
-        time.perf_counter() - started,
+        len(tensors),
+        size_text(sum(tensor.data.size for tensor in tensors)),
+        snapshot.ranks,
+        "s" if snapshot.ranks > 1 else "",
+        time.perf_counter() - snapshot.started,
         f", which as they are do not give back the live model ({', '.join(caveats)})" if caveats else "",
         directory,
     )
 
 
-def _finish(
-    coordinator: Coordinator,
-    snapshot: Snapshot,
-    head: ValueHead,
-    request: Request,
-    writes: bool,
-    started: float,
-) -> Report:
-    require_sound(coordinator, snapshot, request.aside or request.directory / names.FAILED)
-    head_values = head.gather(coordinator, writes)
-
-    def write() -> dict[str, AdapterState]:
-        if not head_values:
-            return write_snapshot(snapshot, request)
-        with writing_head(trl_head_file(request.directory), head_values):
-            return write_snapshot(snapshot, request)
-
-    written = coordinator.agree(lambda: write() if writes else {})
-    is_converted = request.initial_adapter is not None
-    findings = [f for f in snapshot.warnings() if not (is_converted and f.code is Code.NEEDS_CONVERSION)]
-    for finding in findings:
-        snapshot.view.history.warn_once(finding)
-    if written:
-        log_saved(request.directory, written.values(), coordinator.size, started)
-    return Report(str(request.directory), tuple(findings))
-
-
-@contextlib.contextmanager
-def _noting(request: Request) -> Iterator[None]:
-    """Lets ranks that wait for this one raise its error too."""
-    try:
-        yield
-    except Exception as error:
-        _note(request, error)
-        raise
-
-
-def _note(request: Request, error: Exception | None = None) -> None:
-    if request.passes_state_dict:
-        announce_solo_save(error)
+def _model_card(root: PeftRoot, directory: Path) -> bytes:
+    """PEFT's update of the folder's card, rendered once: that takes longer than writing a small adapter."""
+    model, cards, path = root.model, history_of(root).model_cards, directory / names.MODEL_CARD
+    present = path.read_bytes() if path.is_file() else None
+    subject = repr((getattr(model, "model_tags", None), list(map(vars, model.peft_config.values()))))
+    if (present, subject) not in cards:
+        scratch = atomic.temporary_name(directory)
+        scratch.mkdir()
+        try:
+            if present is not None:
+                (scratch / names.MODEL_CARD).write_bytes(present)
+            model.create_or_update_model_card(str(scratch))
+            card = (scratch / names.MODEL_CARD).read_bytes()
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        if len(cards) > 8:
+            cards.clear()
+        cards[present, subject] = cards[card, subject] = card
+    return cards[present, subject]

@@ -21,6 +21,8 @@ from torch import nn
 from hf_safe_save.adapter.peft_root import Slot, unwrap
 from hf_safe_save.backends import is_unit
 
+PEFT_PREFIX = "base_model.model."
+
 # Set on the instance by accelerate and torch.compile, and bound to the live module.
 _BOUND = ("forward", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl")
 _HOOKS = tuple(
@@ -61,8 +63,10 @@ def _copy(module: nn.Module, copies: dict[int, Any]) -> Any:
     kind: Any = next(
         parent for parent in type(module).__mro__ if issubclass(parent, nn.Module) and not is_unit(parent)
     )
-    twin = copies[id(module)] = object.__new__(_without_finalizer(kind) if hasattr(kind, "__del__") else kind)
-    fields = vars(twin)
+    copied = copies[id(module)] = object.__new__(
+        _without_finalizer(kind) if hasattr(kind, "__del__") else kind
+    )
+    fields = vars(copied)
     fields.update(vars(module))
     for name in _BOUND:
         fields.pop(name, None)
@@ -80,7 +84,7 @@ def _copy(module: nn.Module, copies: dict[int, Any]) -> Any:
     fields["_modules"] = {
         name: None if child is None else _copy(child, copies) for name, child in module._modules.items()
     }
-    return twin
+    return copied
 
 
 @functools.cache
@@ -89,23 +93,20 @@ def _without_finalizer(kind: Any) -> Any:
     return type(kind)(kind.__name__, (kind,), {"__del__": lambda self: None, "__module__": kind.__module__})
 
 
-# MERGED: Names and configs as stock PEFT writes them. Everything here runs on a skeleton.
-PEFT_PREFIX = "base_model.model."
-
-
 def key_prefix(model: Any) -> str:
     """transformers saves its own adapters under the names that a PeftModel would give them."""
     return "" if isinstance(model, peft.PeftModel) else PEFT_PREFIX
 
 
 def file_tensors(
-    skeleton: ShadowModel, adapter: str, adapter_of: Mapping[str, str], embeddings: bool | str
+    shadow: ShadowModel, adapter: str, adapter_of: Mapping[str, str], embeddings: bool | str
 ) -> dict[str, torch.Tensor]:
-    model = skeleton.model
+    """What stock PEFT would write into the adapter's file, by key."""
+    model = shadow.model
     config = model.peft_config[adapter]
     # Older PEFT tells adapters apart by substring, so it is shown one at a time.
     state = {
-        name: tensor for name, tensor in skeleton.state.items() if adapter_of.get(name, adapter) == adapter
+        name: tensor for name, tensor in shadow.state.items() if adapter_of.get(name, adapter) == adapter
     }
     base, inference_mode = config.base_model_name_or_path, config.inference_mode
     # With no base to look up, "auto" asks the Hub nothing.
@@ -125,7 +126,7 @@ def file_tensors(
 
 
 def config_fields(model: Any, adapter: str) -> dict[str, Any]:
-    """Call it after `file_tensors`, in which AdaLoRA rewrites its `rank_pattern`."""
+    """The config as stock PEFT writes it. Call `file_tensors` first: AdaLoRA sets `rank_pattern` there."""
     config = model.peft_config[adapter]
     fields = {
         key: sorted(value, key=str) if isinstance(value, set) else value

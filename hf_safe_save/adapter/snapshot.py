@@ -1,70 +1,102 @@
-"""Steps 2 and 3 of a save, on every rank that takes part: gather, compare replicas, check values."""
+"""The first half of every save, on all ranks that take part: gather the adapters, and check them.
+
+`take_sound_snapshot` does both. What it gives needs no model and no other rank to be written.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from hf_safe_save.adapter import live_base
 from hf_safe_save.adapter.history import BaseChanges
-from hf_safe_save.adapter.live_base import changed_buffers
-from hf_safe_save.adapter.state import AdapterState, Value, make_image, may_be_infinite, value_from, value_of
+from hf_safe_save.adapter.state import AdapterState, make_state, stage_tensors, write_states
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import adapter_warnings
 from hf_safe_save.distributed import host_memory, replicas
 from hf_safe_save.distributed.coordinator import Coordinator, is_distributed
 from hf_safe_save.distributed.gather import Gather
-from hf_safe_save.distributed.shards import LocalShard, unsharded
+from hf_safe_save.distributed.host_memory import HostTensor
+from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, Finding, Severity, warning
-from hf_safe_save.formats.safetensors import stage_weights
 from hf_safe_save.storage import names
 from hf_safe_save.storage.atomic import Transaction
 
+# Tensors that stand in for live ones, by their live names.
+Overrides = Mapping[str, torch.Tensor]
 
-@dataclass
+
+class Health(NamedTuple):
+    """What the ranks found in their tensors. The same on every rank."""
+
+    # Those that hold NaN, or infinity where that is damage.
+    unsound: list[str]
+    drift: replicas.Differences = replicas.ALIKE
+
+
+@dataclass(frozen=True)
 class Snapshot:
-    """Only writers have `live` and `images`. These may be the model's own memory: use them at once."""
+    """A model's adapters at one moment, as bytes on the host. It holds no reference to the model.
 
-    view: ModelView
-    adapters: list[str]
+    Every rank that takes part gets one, and a writer's has the bytes. Those of a tensor that lies unsharded
+    on the CPU are not copied, so call `copy` before the model changes, if the snapshot is to outlast that.
+    """
+
+    # By adapter, its folder relative to the one that is saved to.
+    folders: dict[str, str]
+    # How many ranks took part, and when the save began by `time.perf_counter`.
     ranks: int
-    live: dict[str, Value] = field(default_factory=dict)
-    images: dict[str, AdapterState] = field(default_factory=dict)
+    started: float
+    health: Health
+    # The rest is empty but on writers. By adapter, what goes into its folder.
+    states: dict[str, AdapterState] = field(default_factory=dict)
+    # By live name, the tensors that the states were made from, and the base's buffers among them.
+    tensors: dict[str, HostTensor] = field(default_factory=dict)
     buffers: list[str] = field(default_factory=list)
-    # The rest is the same on every rank. For each parameter, the ranks whose replica is not the first's.
-    drifted: dict[str, list[int]] = field(default_factory=dict)
-    # Those of `drifted` that differ by no more than rounding.
-    rounded: list[str] = field(default_factory=list)
-    unsound: list[str] = field(default_factory=list)
 
-    def assemble(self) -> None:
-        self.images = {name: make_image(self.view, name, self.live, self.buffers) for name in self.adapters}
+    @property
+    def adapters(self) -> list[str]:
+        return list(self.folders)
 
-    def unsound_names(self) -> list[str]:
-        found = [name for name, value in self.live.items() if not value.is_sound]
-        return found or [key for i in self.images.values() for key, v in i.values.items() if not v.is_sound]
+    def copy(self) -> Snapshot:
+        """The same, in memory of its own."""
+        copies: dict[int, HostTensor] = {}
 
-    def warnings(self) -> list[Finding]:
-        findings = adapter_warnings(self.view, self.adapters, self.buffers)
-        if self.drifted and self.drifted.keys() <= set(self.rounded):
-            findings.append(replicas.rounding_warning(len(self.rounded)))
-        elif self.drifted:
-            message = "These tensors differ between ranks, and nothing synchronizes them. Rank 0's are saved."
-            if cause := self.view.history.drift_cause:
-                message += f" {cause}"
-            elif any(self.view.held(name).trainable for name in self.drifted):
-                message += (
-                    " Each data-parallel group is training its own copy: transformers does not average the "
-                    "gradients of a tensor-parallel adapter. Use tp_size or fsdp_size alone."
-                )
-            findings.append(warning(Code.REPLICAS_DIFFER, message, tensors=self.drifted))
-        return findings
+        def copied(tensors: dict[str, HostTensor]) -> dict[str, HostTensor]:
+            copies.update({id(t): t.copy() for t in tensors.values() if id(t) not in copies})
+            return {name: copies[id(tensor)] for name, tensor in tensors.items()}
+
+        states = {name: replace(state, tensors=copied(state.tensors)) for name, state in self.states.items()}
+        return replace(self, states=states, tensors=copied(self.tensors))
+
+    def write(self, directory: Path, *, pickled: bool = False, model_card: bytes | None = None) -> None:
+        """Writes the states, and reads every file back before any takes its name. Any thread may call it."""
+        states = {directory / self.folders[name]: state for name, state in self.states.items()}
+        with Transaction() as transaction:
+            if model_card is not None:
+                transaction.stage_bytes(directory / names.MODEL_CARD, model_card)
+            write_states(transaction, states, pickled=pickled)
+
+
+def take_sound_snapshot(
+    coordinator: Coordinator,
+    view: ModelView,
+    adapters: list[str],
+    writes: bool,
+    aside: Path,
+    overrides: Overrides | None = None,
+) -> Snapshot:
+    """All ranks call this, and all raise for NaN, infinity or drifted replicas, which are kept `aside`."""
+    snapshot = take_snapshot(coordinator, view, adapters, writes, overrides)
+    _require_sound(coordinator, view, snapshot, aside)
+    return snapshot
 
 
 def take_snapshot(
@@ -72,148 +104,176 @@ def take_snapshot(
     view: ModelView,
     adapters: list[str],
     writes: bool,
-    given: Mapping[str, torch.Tensor] | None = None,
+    overrides: Overrides | None = None,
 ) -> Snapshot:
-    """`given` tensors, by live name, stand in for the live ones. A rank alone must hold the rest."""
-    given = given or {}
-    snapshot = Snapshot(view, adapters, coordinator.size)
-    needs = [name for name in view.needs(adapters) if coordinator.size > 1 or name not in given]
+    """All ranks call this. What is wrong with the values it only notes, in `health`."""
+    overrides = overrides or {}
+    needs = [name for name in view.needs(adapters) if coordinator.size > 1 or name not in overrides]
     if coordinator.size == 1 and not writes:
         # Nobody compares with this rank. It looks at its copy all the same, so that all raise for NaN.
-        snapshot.unsound = [name for name in needs if not _is_sound_here(coordinator, view, name)]
-        return snapshot
-    held: dict[str, LocalShard] = {}
-    gathers: list[Gather] = []
+        health = Health([name for name in needs if not _is_sound_here(coordinator, view, name)])
+        return Snapshot(view.folders(adapters), 1, view.created, health)
+    shards: dict[str, LocalShard] = {}
+    gather: Gather
+    snapshot: Snapshot
 
+    # Round 1: the ranks have the same adapters, and room to gather them.
     def allocate() -> list[Any]:
-        held.update({name: _to_read(coordinator, view, name) for name in needs})
-        gathers.append(Gather(held, coordinator.rank, writes))
-        return [[[view.plan.digest, adapters], writes], live_base.base_changes_here(view)]
+        nonlocal gather
+        shards.update({name: _readable(coordinator, view, name) for name in needs})
+        gather = Gather(shards, coordinator.rank, writes)
+        return [[view.plan.digest, adapters], writes, live_base.base_changes_here(view)]
 
-    def agree_on(answers: list[Any]) -> tuple[list[int], BaseChanges]:
-        plans, reports = zip(*answers, strict=True)
-        return _writers(coordinator, list(plans)), live_base.join_base_changes(view, list(reports))
+    def admit(answers: list[Any]) -> tuple[list[int], BaseChanges]:
+        plans, writing, reports = zip(*answers, strict=True)
+        _require_same_plans(plans)
+        writers = list(itertools.compress(coordinator.ranks, writing))
+        return writers, live_base.join_base_changes(view, list(reports))
 
-    writers, changed = coordinator.decide(allocate, agree_on)
-    live_base.remember_base_changes(view, changed)
-    gathers[0].run(writers)
+    writers, base_changes = coordinator.decide(allocate, admit)
+    live_base.remember_base_changes(view, base_changes)
+    gather.run(writers)
     # Buffers may rightly differ between ranks.
-    parameters = {name: tensor for name, tensor in held.items() if view.plan.slots[name].is_parameter}
+    parameters = {name: shard for name, shard in shards.items() if view.plan.slots[name].is_parameter}
 
-    def check() -> dict[str, Any]:
-        for name, data in gathers[0].finish().items():
-            tensor = held[name]
-            snapshot.live[name] = value_of(data, tensor.dtype, tensor.shape, may_be_infinite(view, name))
-        summary = replicas.summarize(coordinator, parameters, {n: v.digest for n, v in snapshot.live.items()})
+    # Round 2: writers hash and check what they got, and every rank hashes its replicas.
+    def check() -> list[Any]:
+        nonlocal snapshot
+        tensors = {
+            name: HostTensor.from_bytes(
+                data, shards[name].shape, shards[name].dtype, view.may_be_infinite(name)
+            )
+            for name, data in gather.finish().items()
+        }
+        summary = replicas.summarize(coordinator, parameters, {n: t.digest for n, t in tensors.items()})
+        snapshot = Snapshot(view.folders(adapters), coordinator.size, view.created, Health([]))
         if writes:
-            snapshot.buffers = changed_buffers(view)
-            local = {name: view.held(name).local for name in snapshot.buffers}
-            for name, other in {**local, **given}.items():
-                snapshot.live[name] = value_from(other, may_be_infinite(view, name))
-            snapshot.assemble()
-        return {"replicas": summary, "unsound": snapshot.unsound_names()}
+            buffers = live_base.changed_buffers(view)
+            further = {name: view.shard(name).local for name in buffers} | dict(overrides)
+            snapshot = _assembled(view, replace(snapshot, tensors=tensors, buffers=buffers), further)
+        return [summary, snapshot.health.unsound]
 
-    are_alike, snapshot.unsound = coordinator.decide(check, _verdict)
-    if not are_alike:
-        snapshot.drifted, snapshot.rounded = replicas.compare(coordinator, parameters)
+    def unite(answers: list[Any]) -> tuple[bool, list[str]]:
+        summaries, unsound = zip(*answers, strict=True)
+        return replicas.are_alike(summaries), sorted(set().union(*unsound))
+
+    are_alike, unsound = coordinator.decide(check, unite)
+    drift = replicas.ALIKE if are_alike else replicas.compare(coordinator, parameters)
+    return replace(snapshot, health=Health(unsound, drift))
+
+
+def overridden(view: ModelView, snapshot: Snapshot, overrides: Overrides) -> Snapshot:
+    """A writer's sound snapshot with `overrides` in place of live tensors. Raises unless these are sound."""
+    snapshot = _assembled(view, snapshot, overrides)
+    _require_sound(Coordinator(), view, snapshot, None)
     return snapshot
 
 
-def require_sound(coordinator: Coordinator, snapshot: Snapshot, aside: Path | None) -> None:
-    """Raises on every rank for NaN, infinity or drifted replicas. A writer leaves its weights in `aside`."""
-    view = snapshot.view
-    apart = snapshot.drifted.keys() - snapshot.rounded
-    drifted = [name for name in apart if view.is_synchronized(name)]
-    # Ranks agree on `unsound` and `apart`, so either all leave here or none.
-    if not snapshot.unsound and not apart:
+def warnings_of(view: ModelView, snapshot: Snapshot) -> list[Finding]:
+    """What the user should know about a sound snapshot. Any rank may ask, before the model is next used."""
+    findings, drift = adapter_warnings(view, snapshot.adapters, snapshot.buffers), snapshot.health.drift
+    if drift.beyond_rounding:
+        message = "These tensors differ between ranks, and nothing synchronizes them. Rank 0's are saved."
+        if cause := view.history.drift_cause:
+            message += f" {cause}"
+        elif any(view.shard(name).trainable for name in drift.ranks):
+            message += (
+                " Each data-parallel group is training its own copy: transformers does not average the "
+                "gradients of a tensor-parallel adapter. Use tp_size or fsdp_size alone."
+            )
+        findings.append(warning(Code.REPLICAS_DIFFER, message, tensors=drift.ranks))
+    elif drift.rounded:
+        findings.append(replicas.rounding_warning(len(drift.rounded)))
+    return findings
+
+
+def _assembled(view: ModelView, snapshot: Snapshot, further: Overrides) -> Snapshot:
+    """On a writer: adds `further` to the tensors, and makes the states from them."""
+    added = {name: HostTensor.of(tensor, view.may_be_infinite(name)) for name, tensor in further.items()}
+    tensors = snapshot.tensors | added
+    states = {name: make_state(view, name, tensors, snapshot.buffers) for name in snapshot.adapters}
+    # Sound live tensors may still give an unsound one that PEFT computes from them.
+    unsound = [name for name, tensor in tensors.items() if not tensor.is_sound] or [
+        key for state in states.values() for key, tensor in state.tensors.items() if not tensor.is_sound
+    ]
+    return replace(snapshot, health=Health(unsound), states=states, tensors=tensors)
+
+
+def _require_sound(coordinator: Coordinator, view: ModelView, snapshot: Snapshot, aside: Path | None) -> None:
+    unsound, drift = snapshot.health
+    # The ranks have the same health, so either all leave here or none.
+    if not unsound and not drift.beyond_rounding:
         return
 
     def look() -> dict[str, Any]:
-        suspects = {*snapshot.unsound, *apart} & view.plan.slots.keys() if coordinator.size > 1 else ()
+        suspects = {*unsound, *drift.beyond_rounding} & view.plan.slots.keys() if coordinator.size > 1 else ()
         bad = [name for name in suspects if not _is_sound_here(coordinator, view, name)]
-        is_refused = bool(snapshot.unsound or drifted)
-        return {"bad": bad, "drifted": drifted, "kept": _keep(snapshot, aside) if is_refused else False}
+        drifted = [name for name in drift.beyond_rounding if view.is_synchronized(name)]
+        return {"bad": bad, "drifted": drifted, "kept": bool(unsound or drifted) and _keep(snapshot, aside)}
 
     def judge(answers: list[dict[str, Any]]) -> None:
         # Ranks that each save alone give the same words, and so name no rank.
-        is_alone = coordinator.size == 1 and is_distributed()
-        is_kept = is_alone or any(answer["kept"] for answer in answers)
+        is_kept = (coordinator.size == 1 and is_distributed()) or any(answer["kept"] for answer in answers)
         kept = f" The refused weights are kept in {aside}." if is_kept and aside else ""
         findings = []
-        if bad := sorted({*snapshot.unsound, *(name for answer in answers for name in answer["bad"])}):
+        if bad := sorted({*unsound, *(name for answer in answers for name in answer["bad"])}):
             holders = tuple(rank for rank, answer in enumerate(answers) if answer["bad"])
             message = (
                 f"{len(bad)} tensors hold NaN or infinity, so nothing was saved. Likely cause: training "
                 f"diverged. Resume from the last checkpoint with a lower learning rate.{kept}"
             )
             findings.append(Finding(Code.NOT_FINITE, Severity.ERROR, message, None, tuple(bad), holders))
-        if differing := sorted({name for answer in answers for name in answer["drifted"]} - set(bad)):
-            others = tuple(sorted({rank for name in differing for rank in snapshot.drifted[name]}))
+        if drifted := tuple(sorted({name for answer in answers for name in answer["drifted"]} - set(bad))):
             message = (
-                f"{len(differing)} tensors differ from their replicas on rank 0 or its peers, so nothing was "
+                f"{len(drifted)} tensors differ from their replicas on rank 0 or its peers, so nothing was "
                 "saved. Likely cause: gradients are not synchronized, as when the forward pass goes round "
                 f"DDP, or code changes weights on some ranks only.{kept}"
             )
-            findings.append(
-                Finding(Code.REPLICAS_DIFFER, Severity.ERROR, message, None, tuple(differing), others)
-            )
+            others = drift.ranks_of(drifted)
+            findings.append(Finding(Code.REPLICAS_DIFFER, Severity.ERROR, message, None, drifted, others))
         if findings:
             raise failure(*findings)
 
     coordinator.decide(look, judge)
 
 
-def _writers(coordinator: Coordinator, answers: list[Any]) -> list[int]:
-    if coordinator.size == 1:
-        return [coordinator.rank] if answers[0][1] else []
-    if odd := tuple(rank for rank, (summary, _) in enumerate(answers) if summary != answers[0][0]):
+def _require_same_plans(plans: tuple[object, ...]) -> None:
+    if odd := tuple(rank for rank, plan in enumerate(plans) if plan != plans[0]):
         message = (
             "The adapters or their tensors are not those of rank 0. Add adapters, resize embeddings and "
             "unfreeze parameters alike on every rank, and pass the same arguments to the save."
         )
         raise failure(Finding(Code.RANKS_DISAGREE, Severity.ERROR, message, ranks=odd))
-    return [rank for rank, (_, writes) in enumerate(answers) if writes]
 
 
-def _to_read(coordinator: Coordinator, view: ModelView, name: str) -> LocalShard:
-    held = view.held(name)
-    if held.local.is_meta:
+def _readable(coordinator: Coordinator, view: ModelView, name: str) -> LocalShard:
+    """This rank's part of a tensor, such that the ranks that take part have all of it between them."""
+    shard = view.shard(name)
+    if shard.local.is_meta:
         message = "A tensor of the adapter is on the meta device, and has no value to save."
         raise fail(Code.TENSORS_EMPTY, message, tensors=[name])
-    if coordinator.size > 1:
-        return held
-    if held.gathered is not None:
-        return unsharded(held.gathered, held.trainable, coordinator.rank)
-    if len(held.peers) > 1:
+    readable = shard if coordinator.size > 1 else shard.on_its_own(coordinator.rank)
+    if readable is None:
         message = "The tensor is sharded over ranks that take no part in this save."
         raise fail(Code.RANKS_MISSING, message, tensors=[name])
-    return held
-
-
-def _verdict(answers: list[dict[str, Any]]) -> tuple[bool, list[str]]:
-    unsound = sorted({name for answer in answers for name in answer["unsound"]})
-    return replicas.are_alike(answer["replicas"] for answer in answers), unsound
+    return readable
 
 
 def _is_sound_here(coordinator: Coordinator, view: ModelView, name: str) -> bool:
-    local = _to_read(coordinator, view, name).local
-    return host_memory.is_sound(
-        host_memory.host_bytes(local), local.dtype, may_be_infinite=may_be_infinite(view, name)
-    )
+    local = _readable(coordinator, view, name).local
+    data = host_memory.host_bytes(local)
+    return host_memory.is_sound(data, local.dtype, may_be_infinite=view.may_be_infinite(name))
 
 
 def _keep(snapshot: Snapshot, aside: Path | None) -> bool:
-    if aside is None or not snapshot.images:
+    """Writes refused weights where nothing takes them for an adapter. False if this rank did not."""
+    if aside is None or not snapshot.states:
         return False
     # The refusal matters more than the copy, for which there may be no room.
     with contextlib.suppress(OSError, SafeSaveError), Transaction() as transaction:
-        for adapter, image in snapshot.images.items():
-            name = (
-                names.REFUSED_WEIGHTS if len(snapshot.images) == 1 else f"{adapter}.{names.REFUSED_WEIGHTS}"
-            )
-            stage_weights(
-                transaction, aside / name, image.record, {k: v.data.data for k, v in image.values.items()}
-            )
+        for adapter, state in snapshot.states.items():
+            prefix = f"{adapter}." if len(snapshot.states) > 1 else ""
+            stage_tensors(transaction, aside / (prefix + names.REFUSED_WEIGHTS), state.tensors, state.record)
         transaction.commit()
         return True
     return False

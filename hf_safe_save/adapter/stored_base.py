@@ -31,13 +31,13 @@ from hf_safe_save.adapter.peft_root import find_owners, is_pefts, modules_of, sl
 from hf_safe_save.adapter.shadow_model import PEFT_PREFIX, key_prefix
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.backends import Holdings
+from hf_safe_save.distributed.host_memory import TORCH_TYPES
 from hf_safe_save.formats.fingerprint import FLOATS, Sample, in_fixed_shuffle, stored_sample
-from hf_safe_save.formats.tensors import FROM_TORCH, StoredTensor, mapped
+from hf_safe_save.formats.tensors import StoredTensor, mapped
 from hf_safe_save.formats.weights import model_weights_in
 
 Shapes = dict[str, tuple[int, ...]]
 
-TORCH_TYPES = {name: getattr(torch, kind) for kind, name in FROM_TORCH.items() if hasattr(torch, kind)}
 # Tensors that transformers joins or splits on load must be read whole. This much is, and no more.
 _CONVERTED_BYTES = 64 << 20
 # These methods load other files when they are built.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,16 @@ from torch import nn
 
 from hf_safe_save.adapter.history import history_of
 from hf_safe_save.adapter.peft_root import PeftRoot, modules_of, slots_of
-from hf_safe_save.adapter.state import AdapterState, Value, value_from, value_of
-from hf_safe_save.adapter.write import stage_pickle
+from hf_safe_save.adapter.state import stage_tensors
 from hf_safe_save.backends import Holdings
-from hf_safe_save.distributed import host_memory, replicas
-from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed import replicas
+from hf_safe_save.distributed.coordinator import Coordinator, global_rank
 from hf_safe_save.distributed.gather import Gather
-from hf_safe_save.distributed.shards import LocalShard
+from hf_safe_save.distributed.host_memory import HostTensor, describe_all
+from hf_safe_save.distributed.shards import LocalShard, unsharded
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, Severity
 from hf_safe_save.formats.digests import DigestRecord
-from hf_safe_save.formats.safetensors import stage_weights
-from hf_safe_save.formats.tensors import TensorInfo
 from hf_safe_save.formats.weights import MODULE, holds_only_a_head
 from hf_safe_save.storage import layout
 from hf_safe_save.storage.atomic import Transaction
@@ -37,73 +36,65 @@ class ValueHead:
     """What this rank holds of it, good until the model is next used. Empty for a model without one."""
 
     def __init__(self, root: PeftRoot, state_dict: Mapping[str, Any] | None = None) -> None:
-        """Whole tensors in `state_dict` stand in for the live ones."""
-        self._host = root
-        self.held: dict[str, LocalShard] = {}
+        """Unsharded tensors in `state_dict` stand in for the live ones."""
+        self._root = root
+        self.shards: dict[str, LocalShard] = {}
         if (head := _head_module(root)) is not None:
             modules = modules_of(head)
             holdings = Holdings([*root.ancestors, *modules])
             for slot in slots_of(modules, holdings):
-                self.held[f"{MODULE}.{slot.name}"] = holdings.hold(modules[slot.module], slot.attribute)
-        self._given = {
+                self.shards[f"{MODULE}.{slot.name}"] = holdings.hold(modules[slot.module], slot.attribute)
+        self._overrides = {
             name: tensor
-            for name, held in self.held.items()
+            for name, shard in self.shards.items()
             for key, tensor in (state_dict or {}).items()
-            if f".{key}".endswith(f".{name}") and type(tensor) is torch.Tensor and tensor.shape == held.shape
+            if f".{key}".endswith(f".{name}") and type(tensor) is torch.Tensor and tensor.shape == shard.shape
         }
 
     @property
-    def is_whole(self) -> bool:
-        return all(self._whole(name) is not None for name in self.held)
+    def is_out_of_reach(self) -> bool:
+        """Whether this rank cannot read it alone at the moment."""
+        return len(self._within_reach()) < len(self.shards)
 
-    def gather(self, coordinator: Coordinator, writes: bool) -> dict[str, Value]:
-        """Every rank of the meeting calls this, and raises for NaN or drift. Writers get the values."""
-        if not self.held:
+    def gather(self, coordinator: Coordinator, writes: bool) -> dict[str, HostTensor]:
+        """All ranks call this, and all raise for NaN, infinity or drift. Writers get the tensors."""
+        if not self.shards:
             return {}
-        values: dict[str, Value] = {}
-        gather = None
-        if coordinator.size > 1:
-            writers = coordinator.decide(lambda: writes, lambda flags: [r for r, f in enumerate(flags) if f])
-            gather = coordinator.agree(lambda: Gather(self.held, coordinator.rank, writes))
-            gather.run(writers)
+        shards = self.shards if coordinator.size > 1 else self._within_reach()
+        if absent := self.shards.keys() - shards.keys():
+            message = "The value head is sharded over ranks that take no part in this save."
+            raise fail(Code.RANKS_MISSING, message, tensors=sorted(absent))
+        writers = coordinator.decide(lambda: writes, lambda flags: list(compress(coordinator.ranks, flags)))
+        gather = coordinator.agree(lambda: Gather(shards, coordinator.rank, writes))
+        gather.run(writers)
+        tensors: dict[str, HostTensor] = {}
 
         def look() -> dict[str, Any]:
-            if gather is None:
-                values.update({name: value_from(self._required(name)) for name in self.held})
-                return {"unsound": [n for n, value in values.items() if not value.is_sound], "replicas": {}}
             for name, data in gather.finish().items():
-                held, given = self.held[name], self._given.get(name)
-                values[name] = value_of(data, held.dtype, held.shape) if given is None else value_from(given)
-            unsound = [name for name, value in values.items() if name in self._given and not value.is_sound]
-            unsound += [name for name, held in self.held.items() if not value_from(held.local).is_sound]
-            return {"unsound": unsound, "replicas": replicas.summarize(coordinator, self.held, {})}
+                tensors[name] = HostTensor.from_bytes(data, shards[name].shape, shards[name].dtype)
+            overrides = {name: HostTensor.of(tensor) for name, tensor in self._overrides.items() if writes}
+            tensors.update(overrides)
+            unsound = [name for name, tensor in overrides.items() if not tensor.is_sound]
+            unsound += [name for name, shard in shards.items() if not HostTensor.of(shard.local).is_sound]
+            return {"unsound": unsound, "replicas": replicas.summarize(coordinator, shards, {})}
 
         if not coordinator.decide(look, _judge):
-            differences = replicas.compare(coordinator, self.held)
-            coordinator.from_leader(lambda: _require_rounding(differences))
-            history_of(self._host).warn_once(replicas.rounding_warning(len(differences.rounded)))
-        return values if writes else {}
+            drift = replicas.compare(coordinator, shards)
+            coordinator.from_leader(lambda: _require_rounding(drift))
+            history_of(self._root).warn_once(replicas.rounding_warning(len(drift.rounded)))
+        return tensors
 
-    def _whole(self, name: str) -> torch.Tensor | None:
-        held = self.held[name]
-        return self._given.get(name, held.local.view(held.shape) if len(held.peers) == 1 else held.gathered)
-
-    def _required(self, name: str) -> torch.Tensor:
-        if (tensor := self._whole(name)) is None:
-            message = "The value head is sharded over ranks that take no part in this save."
-            raise fail(Code.RANKS_MISSING, message, tensors=[name])
-        return tensor
+    def _within_reach(self) -> dict[str, LocalShard]:
+        rank = global_rank()
+        live = {name: own for name, shard in self.shards.items() if (own := shard.on_its_own(rank))}
+        return live | {name: unsharded(tensor, False, rank) for name, tensor in self._overrides.items()}
 
 
 @contextlib.contextmanager
-def writing_head(path: Path, values: Mapping[str, Value]) -> Iterator[None]:
+def writing_head(path: Path, tensors: Mapping[str, HostTensor]) -> Iterator[None]:
     """On a writer, around the adapter's writing: the head is proven before it, and put in place after."""
     with Transaction() as transaction:
-        record = DigestRecord(describe_head(values))
-        if path.suffix == ".safetensors":
-            stage_weights(transaction, path, record, {name: v.data.data for name, v in values.items()})
-        else:
-            stage_pickle(transaction, path, AdapterState(MODULE, dict(values), {}, record))
+        stage_tensors(transaction, path, tensors, DigestRecord(describe_all(tensors)))
         yield
         transaction.commit()
 
@@ -119,12 +110,6 @@ def trl_head_file(directory: Path) -> Path:
             raise fail(Code.BESIDE_FULL_MODEL, message, file=path)
     # It prefers an older model.safetensors, and itself writes the other.
     return present[0] if present else directory / layout.FULL_MODELS[1]
-
-
-def describe_head(values: Mapping[str, Value]) -> tuple[TensorInfo, ...]:
-    return tuple(
-        TensorInfo(name, host_memory.dtype_name(v.dtype), v.shape, v.digest) for name, v in values.items()
-    )
 
 
 def _head_module(root: PeftRoot) -> nn.Module | None:
@@ -143,9 +128,9 @@ def _judge(answers: list[dict[str, Any]]) -> bool:
     return replicas.are_alike(answer["replicas"] for answer in answers)
 
 
-def _require_rounding(differences: replicas.Differences) -> None:
-    if tensors := sorted(differences.ranks.keys() - differences.rounded):
-        ranks = tuple(sorted({rank for name in tensors for rank in differences.ranks[name]}))
+def _require_rounding(drift: replicas.Differences) -> None:
+    if tensors := drift.beyond_rounding:
+        ranks = drift.ranks_of(tensors)
         message = (
             "The value head differs from its replica on rank 0 or its peers, so nothing was saved. Likely "
             "cause: gradients are not synchronized."

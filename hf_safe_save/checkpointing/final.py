@@ -9,22 +9,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from hf_safe_save.adapter.conversion import on_original_base
 from hf_safe_save.adapter.save import log_saved
 from hf_safe_save.adapter.snapshot import Snapshot
-from hf_safe_save.adapter.write import describe_file
-from hf_safe_save.checkpointing.confirm import (
+from hf_safe_save.adapter.state import describe_file
+from hf_safe_save.adapter.view import ModelView
+from hf_safe_save.checkpointing.adapters import (
     Proofs,
     adapter_home,
     mend,
-    sound_snapshot,
+    snapshot_of,
     was_unloaded,
-    write_all,
+    write,
 )
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checkpointing.progress import Records
@@ -54,6 +53,7 @@ class FinalSave:
         self._run, self._coordinator, self._folder = run, coordinator, run.final_folder
         # Of the live model, for callbacks that save it on one rank.
         self.snapshots: Snapshots = {}
+        self.views: dict[Target, ModelView] = {}
         # The rest is known to writers only. Paths are relative to the final folder.
         self._live_digests: list[str] = []
         self._homes: dict[Target, Path] = {}
@@ -63,29 +63,30 @@ class FinalSave:
 
     def save(self, *, is_checkpointed: bool) -> Records:
         """Gives, on writers, the live adapters' records. `is_checkpointed` is whether this step is sealed."""
-        run, started = self._run, time.perf_counter()
+        run = self._run
         for target in run.targets:
             try:
-                self.snapshots[target] = sound_snapshot(run, self._coordinator, target)
+                view = self.views[target] = self._coordinator.agree(functools.partial(run.view, target))
+                self.snapshots[target] = snapshot_of(run, self._coordinator, target, view)
             except SafeSaveError as error:
                 if not was_unloaded(error) or not is_checkpointed:
                     raise
                 message = "The adapter was unloaded after the last checkpoint, which has its final weights."
                 run.warn_once(warning(Code.NO_ADAPTER, message, file=run.checkpoint_folder))
         if self.snapshots:
-            self._write(self.snapshots, started, is_modified=False)
+            self._write(self.snapshots, is_modified=False)
         return {
             (target.folder, name): state.record
             for target, snapshot in self.snapshots.items()
-            for name, state in snapshot.images.items()
+            for name, state in snapshot.states.items()
         }
 
     def confirm(self) -> None:
         """Other callbacks may have changed the files or the model."""
-        run, coordinator, started = self._run, self._coordinator, time.perf_counter()
+        run, coordinator = self._run, self._coordinator
         targets, self.snapshots = list(self.snapshots), {}
         try:
-            snapshots = {target: sound_snapshot(run, coordinator, target) for target in targets}
+            snapshots = {target: snapshot_of(run, coordinator, target) for target in targets}
         except SafeSaveError as error:
             codes = {finding.code for finding in error.findings}
             if coordinator.broken or not codes or not codes <= _TAKEN_APART:
@@ -96,11 +97,11 @@ class FinalSave:
                 run.warn_once(warning(Code.RANKS_DISAGREE, message, file=self._folder))
             return
         if coordinator.decide(lambda: _digests(snapshots) != self._live_digests, any):
-            self._write(snapshots, started, is_modified=True)
+            self._write(snapshots, is_modified=True)
         else:
-            coordinator.agree(lambda: self._mend(snapshots, started) if run.writes else None)
+            coordinator.agree(lambda: self._mend(snapshots) if run.writes else None)
 
-    def _write(self, snapshots: Snapshots, started: float, *, is_modified: bool) -> None:
+    def _write(self, snapshots: Snapshots, *, is_modified: bool) -> None:
         run, coordinator = self._run, self._coordinator
         self._live_digests = _digests(snapshots)
         calls_save_model, name = coordinator.decide(
@@ -122,8 +123,7 @@ class FinalSave:
             if run.leads_node:
                 atomic.remove_folder(staged)
         for target, snapshot in snapshots.items() if run.writes else ():
-            images = _for_export(snapshot).images.values()
-            log_saved(self._folder / self._homes[target], images, snapshot.ranks, started)
+            log_saved(self._folder / self._homes[target], _for_export(snapshot))
             self._notice_others(self._folder / target.folder)
 
     def _save_extras(self, snapshots: Snapshots, staged: Path, is_modified: bool) -> bool:
@@ -150,11 +150,11 @@ class FinalSave:
         run, self._proofs = self._run, {}
         for target, live in snapshots.items():
             home, snapshot = adapter_home(staged) / target.folder, _for_export(live)
-            folders = [home / relative for relative in snapshot.view.folders().values()]
+            folders = [home / relative for relative in snapshot.folders.values()]
             if snapshot is live and run.options.guard_trainer and all(map(weights_in, folders)):
-                proofs = mend(run, snapshot, home, 0.0, keep_sound=True)
+                proofs = mend(run, target, snapshot, home, keep_sound=True)
             else:
-                proofs = write_all(run, snapshot, home, 0.0)
+                proofs = write(run, target, snapshot, home)
             is_modified |= any(p.digest != adapter_digest(p.record.tensors) for p in proofs.values())
             self._homes[target] = home.relative_to(staged)
             self._proofs.update({path.relative_to(staged): proof for path, proof in proofs.items()})
@@ -174,9 +174,9 @@ class FinalSave:
             obsolete = [path for path in weights if not (staged / path).exists()]
             commit_folder(staged, self._folder, last=names.FINAL_RECORD, obsolete=obsolete)
 
-    def _mend(self, snapshots: Snapshots, started: float) -> None:
+    def _mend(self, snapshots: Snapshots) -> None:
         for target, live in snapshots.items():
-            mend(self._run, _for_export(live), self._folder / self._homes[target], started, keep_sound=True)
+            mend(self._run, target, _for_export(live), self._folder / self._homes[target], keep_sound=True)
 
     def _require_intact(self) -> None:
         for path in self._proofs:
@@ -194,13 +194,15 @@ class FinalSave:
 
 def _for_export(snapshot: Snapshot) -> Snapshot:
     """The one way in which the final adapter differs from a checkpoint's: it fits the original base."""
-    if not any(image.initial for image in snapshot.images.values()):
+    if not any(state.initial for state in snapshot.states.values()):
         return snapshot
-    return replace(snapshot, images={name: on_original_base(i) for name, i in snapshot.images.items()})
+    return replace(
+        snapshot, states={name: state.on_original_base() for name, state in snapshot.states.items()}
+    )
 
 
 def _digests(snapshots: Snapshots) -> list[str]:
-    return [f"{name} {image.digest}" for s in snapshots.values() for name, image in s.images.items()]
+    return [f"{name} {state.digest}" for s in snapshots.values() for name, state in s.states.items()]
 
 
 def _origin(run: RunContext, snapshots: Snapshots) -> tuple[int, Holds]:
@@ -218,10 +220,10 @@ def _origin(run: RunContext, snapshots: Snapshots) -> tuple[int, Holds]:
 
 def _holds(checkpoint: Path, snapshots: Snapshots) -> bool:
     for target, snapshot in snapshots.items():
-        for name, relative in snapshot.view.folders().items():
+        for name, relative in snapshot.folders.items():
             weights = weights_in(adapter_home(checkpoint) / target.folder / relative)
             try:
-                if weights is None or adapter_digest(describe_file(weights)) != snapshot.images[name].digest:
+                if weights is None or adapter_digest(describe_file(weights)) != snapshot.states[name].digest:
                     return False
             except Exception:  # A damaged pickle can raise anything.
                 return False

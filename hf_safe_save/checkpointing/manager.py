@@ -26,12 +26,10 @@ from hf_safe_save.checkpointing.restore import complete_resume, confirm_restored
 from hf_safe_save.checkpointing.resume import ResumePlan, require_same_configs
 from hf_safe_save.checkpointing.start import rehearse_save
 from hf_safe_save.checkpointing.transaction import CheckpointTransaction, State
-from hf_safe_save.distributed.coordinator import Coordinator, is_distributed
+from hf_safe_save.distributed.coordinator import PATIENCE_SECONDS, Coordinator, is_distributed
 from hf_safe_save.log import logger
 from hf_safe_save.verification.status import CheckpointStatus
 
-# How long a rank that failed in the loop's code waits to see whether its peers can still agree.
-_PATIENCE_SECONDS = 2.0
 _BEST_FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
 
 
@@ -212,7 +210,7 @@ class CheckpointManager:
             trains_on = run.options.on_checkpoint_failure == "continue"
             # Without a backend's collectives, the peers come as soon as their disks let them.
             will_come = trains_on and run.backend.saves_without_collectives
-            error = coordinator.report(cause, run.timeout if will_come else _PATIENCE_SECONDS)
+            error = coordinator.share_failure(cause, run.timeout if will_come else PATIENCE_SECONDS)
             try:
                 checkpoint.abandon(error)
             finally:

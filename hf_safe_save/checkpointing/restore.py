@@ -14,10 +14,10 @@ import peft
 
 from hf_safe_save.adapter.restore import Differences, SavedAdapter, find_differences, put_right
 from hf_safe_save.adapter.shadow_model import key_prefix
+from hf_safe_save.adapter.state import load_tensors
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.adapter.write import load_tensors
 from hf_safe_save.checkpointing import resume
-from hf_safe_save.checkpointing.confirm import adapter_home
+from hf_safe_save.checkpointing.adapters import adapter_home
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checkpointing.portable import load_beyond_adapters
 from hf_safe_save.checks.completeness import may_be_a_wrong_task
@@ -190,7 +190,7 @@ def _mend(
     were_loaded: bool,
 ) -> None:
     view = differences.view
-    trainable = [name for name in differences.wrong if view.held(name).trainable]
+    trainable = [name for name in differences.wrong if view.shard(name).trainable]
     if trainable and trains_on and run.backend.has_master_weights:
         # The next step would overwrite them from DeepSpeed's fp32 copies, which are just as wrong.
         message = (

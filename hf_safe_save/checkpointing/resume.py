@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from hf_safe_save.adapter.model_changes import config_changes
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.backends import Backend
-from hf_safe_save.checkpointing.confirm import adapter_home
+from hf_safe_save.checkpointing.adapters import adapter_home
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checkpointing.portable import PortableResume, describe_setup, read_fitting_index
 from hf_safe_save.checkpointing.retention import settle_replaced

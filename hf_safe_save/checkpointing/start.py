@@ -28,14 +28,14 @@ def rehearse_save(
     adapters, folders = list(view.plan.adapters), list(adapter_folders(view, target, resumed_from).values())
     resumed = coordinator.agree(lambda: resumed_in(folders) if resumed_from else None)
     snapshot = take_snapshot(coordinator, view, adapters, run.writes or coordinator.leads)
-    announce(run, check_base(coordinator, snapshot, resumed, is_before_training=True))
-    view = coordinator.agree(lambda: run.view(target))
-    if coordinator.decide(lambda: view.plan is not snapshot.view.plan, any):
+    announce(run, check_base(coordinator, view, snapshot, resumed, is_before_training=True))
+    first_plan, view = view.plan, coordinator.agree(lambda: run.view(target))
+    if coordinator.decide(lambda: view.plan is not first_plan, any):
         snapshot = take_snapshot(coordinator, view, adapters, run.writes)
     learning = [
         adapter
         for adapter in view.active_adapters() or view.plan.adapters
-        if any(view.held(name).trainable for name in _own_tensors(view, adapter))
+        if any(view.shard(name).trainable for name in _own_tensors(view, adapter))
     ]
     if not learning:
         message = (
@@ -48,7 +48,7 @@ def rehearse_save(
         findings = adapter_warnings(view, adapters, sorted({*buffers, *changed_buffers(view)}))
         for finding in findings + tokenizer_warnings(view, run.processing_class):
             view.history.warn_once(finding)
-    return {(target.folder, name): snapshot.images[name].record for name in learning if run.writes}
+    return {(target.folder, name): snapshot.states[name].record for name in learning if run.writes}
 
 
 def _own_tensors(view: ModelView, adapter: str) -> set[str]:

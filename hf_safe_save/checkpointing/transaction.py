@@ -15,11 +15,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hf_safe_save.adapter.snapshot import require_sound, take_snapshot
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.checkpointing import portable, retention
-from hf_safe_save.checkpointing.confirm import Confirmation, Proofs, adapter_home
-from hf_safe_save.checkpointing.context import RunContext, Target
+from hf_safe_save.checkpointing.adapters import (
+    Proofs,
+    adapter_home,
+    compare_replicas,
+    confirm,
+    confirm_or_mend,
+)
+from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.output_dir import OutputDir
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError
@@ -116,9 +121,9 @@ class CheckpointTransaction:
         self.state = State.MARKED if self._plan.marks_now else State.NUMBERED
         if self._plan.marks_now and self._plan.others_write:
             coordinator.agree(lambda: self._write_mark() if run.writes and not coordinator.leads else None)
-        for view, is_sharded in zip(views, sharded, strict=False):
+        for target, view, is_sharded in zip(run.targets, views, sharded, strict=False):
             if not is_sharded:
-                self._compare_replicas(view)
+                compare_replicas(run, coordinator, target, view)
 
     def mark(self) -> None:
         """Marks the folder as unfinished, if `begin` has not."""
@@ -198,15 +203,6 @@ class CheckpointTransaction:
             retention.make_room(self.folder)
             write_seal(self.folder, self._mark)
 
-    def _compare_replicas(self, view: ModelView) -> None:
-        """An unsharded adapter is saved by the writer alone, which cannot see that ranks have drifted."""
-        coordinator, adapters = self.coordinator, list(view.plan.adapters)
-        if take_snapshot(coordinator, view, adapters, writes=False).drifted:
-            snapshot = take_snapshot(coordinator, view, adapters, self.run.writes)
-            require_sound(coordinator, snapshot, self.run.failed_folder)
-            for finding in snapshot.warnings():
-                view.history.warn_once(finding)
-
     def _advance(self, goal: State) -> None:
         """Brings it to RELEASED or SEALED. It stays where it is if the folder was taken away."""
         run, coordinator = self.run, self.coordinator
@@ -236,10 +232,12 @@ class CheckpointTransaction:
         """The usual case, on rank 0. False unless it is the only writer and finds the adapters it wrote."""
         if self._plan.others_write or not self.run.writes:
             return False
-        confirmations = {target.folder: self._confirmation(target) for target in self.run.targets}
-        if any(confirmation.needs_live_model for confirmation in confirmations.values()):
-            return False
-        self.proofs.update({folder: confirmation.accept() for folder, confirmation in confirmations.items()})
+        for target in self.run.targets:
+            written = self.proofs.get(target.folder, {})
+            confirmed = confirm(self.run, target, written, keep_sound=self.guarded)
+            if not written or len(confirmed) < len(written):
+                return False
+            self.proofs[target.folder] = confirmed
         self._write_seal(goal, self._add_files())
         self.state = goal
         self._retire()
@@ -249,7 +247,14 @@ class CheckpointTransaction:
         """An adapter must be gathered again, or several nodes write."""
         run, coordinator = self.run, self.coordinator
         for target in run.targets:
-            self._confirm_together(target)
+            self.proofs[target.folder] = confirm_or_mend(
+                run,
+                coordinator,
+                target,
+                self.folder,
+                self.proofs.get(target.folder, {}),
+                keep_sound=self.guarded,
+            )
         # Writers may share a folder, so none hashes until all have added their files.
         adapters = coordinator.agree(lambda: self._add_files() if run.writes else ())
         coordinator.agree(lambda: self._write_seal(goal, adapters) if run.writes else None)
@@ -277,17 +282,6 @@ class CheckpointTransaction:
     def _learn_hashes(self, *shares: dict[str, Any]) -> None:
         if self.run.writes:
             self._hashed.update({name: Hashed(*file) for share in shares for name, file in share.items()})
-
-    def _confirmation(self, target: Target) -> Confirmation:
-        home, known = adapter_home(self.folder) / target.folder, self.proofs.get(target.folder, {})
-        return Confirmation(self.run, target, home, known, keep_sound=self.guarded)
-
-    def _confirm_together(self, target: Target) -> None:
-        confirmation = functools.cache(lambda: self._confirmation(target))
-        if self.coordinator.decide(lambda: confirmation().needs_live_model, any):
-            self.proofs[target.folder] = confirmation().against_live_model(self.coordinator)
-        else:
-            self.proofs[target.folder] = confirmation().accept()
 
     def _add_files(self) -> tuple[SealedAdapter, ...]:
         """Adds what the loop left out, and the copies that `subdir` asks for. Gives all the adapters."""

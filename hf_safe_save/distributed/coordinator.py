@@ -22,6 +22,8 @@ from hf_safe_save.findings import Code, Finding, Severity, error
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 300.0
+# How long a rank that failed in somebody else's code waits to see whether its peers can still agree.
+PATIENCE_SECONDS = 2.0
 _FAREWELL_SECONDS = 5.0
 
 
@@ -86,7 +88,7 @@ class Coordinator:
         if self.decide(lambda: takes_part, lead):
             self.agree(step if takes_part and not self.leads else lambda: None)
 
-    def report(self, exception: Exception, patience: float) -> SafeSaveError:
+    def share_failure(self, exception: Exception, patience: float = PATIENCE_SECONDS) -> SafeSaveError:
         """Only a rank that failed outside a step calls this, and gets the error to raise.
 
         Its peers raise it from their next call. They may be stuck in a collective of somebody else's: if
@@ -216,14 +218,14 @@ class _StoreCoordinator(Coordinator):
         answer: T = self._exchange(message, cause, verdict, None)
         return answer
 
-    def report(self, exception: Exception, patience: float) -> SafeSaveError:
+    def share_failure(self, exception: Exception, patience: float = PATIENCE_SECONDS) -> SafeSaveError:
         if isinstance(exception, SafeSaveError) and (exception is self._agreed_error or self.broken):
             return exception
         try:
             self._exchange(_failed(findings_of(exception)), exception, lambda _: None, patience)
         except SafeSaveError as agreed:
             return agreed
-        raise AssertionError("a reported failure always ends in an error")
+        raise AssertionError("a shared failure always ends in an error")
 
     def leave(self, kind: object, exception: BaseException | None, traceback: object) -> None:
         """Tells waiting ranks of an exception that they do not know. The last to leave clears the keys."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -12,9 +13,12 @@ import torch
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats.tensors import FROM_TORCH, TensorInfo
+from hf_safe_save.recovery.lazy_tensor import LazyTensor
+from hf_safe_save.storage.atomic import digest_of
 
 Bytes = npt.NDArray[np.uint8]
 
+TORCH_TYPES = {name: getattr(torch, kind) for kind, name in FROM_TORCH.items() if hasattr(torch, kind)}
 # As integers, NaN and infinity lie above every finite value of their sign. Each entry: the signed and
 # the unsigned type of that width, and the bits of infinity.
 _INFINITY = {
@@ -25,6 +29,47 @@ _INFINITY = {
 }
 
 
+class HostTensor(NamedTuple):
+    """An unsharded tensor as bytes on the host, hashed and checked."""
+
+    data: Bytes
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    digest: str
+    # False for NaN, and for infinity where that is damage.
+    is_sound: bool
+
+    @classmethod
+    def from_bytes(
+        cls, data: Bytes, shape: tuple[int, ...], dtype: torch.dtype, may_be_infinite: bool = False
+    ) -> HostTensor:
+        # One after the other, while the bytes are in the processor's cache.
+        sound = is_sound(data, dtype, may_be_infinite=may_be_infinite)
+        return cls(data, shape, dtype, digest_of(data.data), sound)
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, may_be_infinite: bool = False) -> HostTensor:
+        """It shares the memory of a tensor that is contiguous and on the host."""
+        return cls.from_bytes(host_bytes(tensor), tuple(tensor.shape), tensor.dtype, may_be_infinite)
+
+    @classmethod
+    def read(cls, lazy: LazyTensor) -> HostTensor:
+        return cls.from_bytes(np.frombuffer(lazy.read(), np.uint8), lazy.shape, TORCH_TYPES[lazy.dtype])
+
+    def copy(self) -> HostTensor:
+        return self._replace(data=self.data.copy())
+
+    def tensor(self) -> torch.Tensor:
+        return as_tensor(self.data, self.dtype, self.shape)
+
+    def lazy(self) -> LazyTensor:
+        return LazyTensor(dtype_name(self.dtype), self.shape, lambda: self.data.data)
+
+
+def describe_all(tensors: Mapping[str, HostTensor]) -> tuple[TensorInfo, ...]:
+    return tuple(TensorInfo(key, dtype_name(t.dtype), t.shape, t.digest) for key, t in tensors.items())
+
+
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
@@ -33,8 +78,8 @@ def dtype_name(dtype: torch.dtype) -> str:
     return FROM_TORCH[name]
 
 
-def describe(name: str, tensor: torch.Tensor, digest: str | None = None) -> TensorInfo:
-    return TensorInfo(name, dtype_name(tensor.dtype), tuple(tensor.shape), digest)
+def describe(name: str, tensor: torch.Tensor) -> TensorInfo:
+    return TensorInfo(name, dtype_name(tensor.dtype), tuple(tensor.shape))
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

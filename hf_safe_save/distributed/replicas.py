@@ -36,6 +36,9 @@ class Differences(NamedTuple):
         return tuple(sorted({rank for name in names for rank in self.ranks[name]}))
 
 
+ALIKE = Differences({}, [])
+
+
 def summarize(
     coordinator: Coordinator, shards: Mapping[str, LocalShard], digests: Mapping[str, str]
 ) -> dict[str, str]:

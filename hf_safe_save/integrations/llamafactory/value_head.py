@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import time
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,14 +19,15 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from hf_safe_save.adapter.save import Request
-from hf_safe_save.adapter.state import Value
-from hf_safe_save.adapter.value_head import ValueHead, describe_head, writing_head
-from hf_safe_save.adapter.write import describe_file, load_tensors
-from hf_safe_save.checkpointing.confirm import Proofs, sound_snapshot, write_all
+from hf_safe_save.adapter.state import describe_file, load_tensors
+from hf_safe_save.adapter.value_head import ValueHead, writing_head
+from hf_safe_save.checkpointing import adapters
+from hf_safe_save.checkpointing.adapters import Proofs
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.restore import load_adapters
 from hf_safe_save.checkpointing.transaction import CheckpointTransaction
 from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed.host_memory import HostTensor, describe_all
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, errors_in, warning
 from hf_safe_save.integrations.llamafactory.workflow import (
@@ -43,7 +43,7 @@ from hf_safe_save.log import logger
 from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import examine_plain_file
 
-Values = Mapping[str, Value]
+Values = Mapping[str, HostTensor]
 
 # In the order of layout.FULL_MODELS: with `save_safetensors`, and without.
 _HEAD_FILES = (names.VALUE_HEAD, "value_head.bin")
@@ -95,13 +95,12 @@ class HeadCallback(TrainerCallback):  # type: ignore[misc]
 
 
 def _save(run: RunContext, coordinator: Coordinator, folder: Path) -> tuple[Proofs, Values]:
-    started = time.perf_counter()
-    snapshot = sound_snapshot(run, coordinator, run.targets[0])
+    snapshot = adapters.snapshot_of(run, coordinator, run.targets[0])
     head = _live_head(run, coordinator).gather(coordinator, run.writes)
 
     def write() -> Proofs:
         with writing_head(_head_file(run, folder), head):
-            proofs = write_all(run, snapshot, folder, started)
+            proofs = adapters.write(run, run.targets[0], snapshot, folder)
         if run.pickles:
             # LLaMA-Factory would load an older safetensors file in place of this one.
             (folder / _HEAD_FILES[0]).unlink(missing_ok=True)
@@ -142,7 +141,7 @@ def _save_ppo_checkpoint(run: TrainerRun) -> None:
 
 def _save_outside_checkpoint(run: TrainerRun, folder: Path) -> Values:
     view = Coordinator().agree(lambda: run.view(run.targets[0]))
-    is_sharded = view.is_sharded(view.plan.adapters) or not ValueHead(run.targets[0].root).is_whole
+    is_sharded = view.is_sharded(view.plan.adapters) or ValueHead(run.targets[0].root).is_out_of_reach
     with (
         coordinate_save(run, is_sharded=is_sharded) as coordinator,
         resealing_output(run, coordinator, folder),
@@ -192,7 +191,7 @@ def _write_head(path: Path, head: Values) -> None:
 
 def _holds(path: Path, head: Values) -> bool:
     try:
-        return set(describe_file(path)) == set(describe_head(head))
+        return set(describe_file(path)) == set(describe_all(head))
     except Exception:  # A damaged pickle can raise anything.
         return False
 
@@ -219,7 +218,7 @@ def _forgive_missing_keys(wrapper: Any, keys: Any) -> None:
 
 def _restore_head(run: TrainerRun, coordinator: Coordinator, checkpoint: Path) -> None:
     """The leader reads it. It is one row of numbers, which the coordinator can carry to the others."""
-    live = _live_head(run, coordinator).held
+    live = _live_head(run, coordinator).shards
 
     def read() -> dict[str, Any]:
         file = next((checkpoint / name for name in _HEAD_FILES if (checkpoint / name).exists()), None)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_safe_save.adapter.save import every_rank_advice
-from hf_safe_save.checkpointing.confirm import adapter_home
+from hf_safe_save.checkpointing.adapters import adapter_home
 from hf_safe_save.checkpointing.transaction import library_versions
 from hf_safe_save.distributed.coordinator import Coordinator, coordinate
 from hf_safe_save.errors import failure

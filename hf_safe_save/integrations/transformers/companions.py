@@ -69,7 +69,7 @@ def save_extras(run: RunContext, trainer: Any, coordinator: Coordinator, folder:
         try:
             _call_save_model(run, trainer, folder)
         except Exception as cause:
-            error = coordinator.report(cause, _PATIENCE_SECONDS)
+            error = coordinator.share_failure(cause, _PATIENCE_SECONDS)
             raise error from (cause.__cause__ if error is cause else cause)
         coordinator.agree(lambda: None)
     except SafeSaveError as error:

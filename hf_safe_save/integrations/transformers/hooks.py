@@ -7,7 +7,6 @@ others in between. Without one, both parts run at this callback's place in the l
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -15,11 +14,9 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
-from hf_safe_save.adapter.save import Request
-from hf_safe_save.adapter.snapshot import Snapshot
 from hf_safe_save.checkpointing.context import Options
 from hf_safe_save.findings import Code, warning
-from hf_safe_save.integrations.transformers.model import intercepting, serve
+from hf_safe_save.integrations.transformers.model import serving
 from hf_safe_save.integrations.transformers.run import (
     Framework,
     RunMemory,
@@ -100,8 +97,8 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             ending = run.manager.ending(run, others_follow=others_listen(callbacks, event))
             with ending as final, contextlib.ExitStack() as stack:
                 for target, snapshot in final.snapshots.items():
-                    lend = functools.partial(_serve_other_trainers, run, snapshot)
-                    stack.enter_context(intercepting(target.root.model, lend))
+                    if (view := final.views[target]).is_sharded(snapshot.adapters):
+                        stack.enter_context(serving(view, snapshot, lambda: _is_other_trainer_calling(run)))
                 yield
 
     def _guard(self, run: TrainerRun) -> None:
@@ -174,8 +171,6 @@ def _guarding(callbacks: Iterable[Any]) -> Hooks | None:
     return next((c for c in callbacks if isinstance(c, Hooks) and c._options.guard_trainer), None)
 
 
-def _serve_other_trainers(run: TrainerRun, snapshot: Snapshot, request: Request) -> bool:
+def _is_other_trainer_calling(run: TrainerRun) -> bool:
     """Loggers such as W&B save the model on rank 0 alone, through a Trainer of their own."""
-    caller = next((trainer for trainer, _ in calling_trainers()), run.trainer)
-    is_sharded = snapshot.view.is_sharded(snapshot.adapters)
-    return is_sharded and caller is not run.trainer and serve(snapshot, request)
+    return next((trainer for trainer, _ in calling_trainers()), run.trainer) is not run.trainer

@@ -1,4 +1,4 @@
-"""Makes `save_pretrained` on the live model a safe save."""
+"""The guard's `model.save_pretrained`: the live model's own method becomes a safe save."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import glob
 import inspect
 import os
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -21,12 +20,10 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from hf_safe_save.adapter.history import history_of
 from hf_safe_save.adapter.peft_root import PeftRoot, is_peft_root
 from hf_safe_save.adapter.plan import Contents
-from hf_safe_save.adapter.save import Request, log_saved, save, write_snapshot
-from hf_safe_save.adapter.snapshot import Snapshot, require_sound
-from hf_safe_save.adapter.state import value_from
-from hf_safe_save.adapter.state_dict_override import given_tensors
+from hf_safe_save.adapter.save import Request, save, serve
+from hf_safe_save.adapter.snapshot import Snapshot
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.distributed.coordinator import Coordinator, global_rank
+from hf_safe_save.distributed.coordinator import global_rank
 from hf_safe_save.integrations.transformers import patching
 from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.storage import names
@@ -37,7 +34,6 @@ class _Protection:
     contents: Contents
     timeout: float
     each_node: bool
-    # While set, it gets each request first, and returns True if it has dealt with it.
     interceptor: Callable[[Request], bool] | None = None
 
 
@@ -55,6 +51,7 @@ class _GuardedPreTrainedModel(PreTrainedModel):  # type: ignore[misc]
 
 
 def guard_models(run: TrainerRun) -> None:
+    """Changes only these instances, and may be called again. Local to this rank."""
     for root, _ in run.targets:
         model = root.model
         # Settles the vocabulary, and notes the wrappers that `save_pretrained` cannot see from inside.
@@ -79,6 +76,7 @@ def release_models(run: TrainerRun) -> None:
 
 @contextlib.contextmanager
 def intercepting(model: Any, interceptor: Callable[[Request], bool]) -> Iterator[None]:
+    """While this lasts, `interceptor` gets each call of `save_pretrained`, and gives True to end it there."""
     if model not in _PROTECTED:
         yield
         return
@@ -89,20 +87,17 @@ def intercepting(model: Any, interceptor: Callable[[Request], bool]) -> Iterator
         _PROTECTED[model].interceptor = outer
 
 
-def serve(snapshot: Snapshot, request: Request) -> bool:
-    """Answers a call on the writer alone from what all ranks have gathered just before."""
-    if snapshot.images and request.is_main_process:
-        started = time.perf_counter()
-        if given := given_tensors(snapshot.view, snapshot.adapters, request.state_dict):
-            live = {**snapshot.live, **{name: value_from(tensor) for name, tensor in given.items()}}
-            snapshot = replace(snapshot, live=live, drifted={})
-            snapshot.assemble()
-            snapshot.unsound = [
-                name for name in snapshot.unsound_names() if snapshot.view.plan.slots[name].is_parameter
-            ]
-            require_sound(Coordinator(), snapshot, None)
-        log_saved(request.directory, write_snapshot(snapshot, request).values(), snapshot.ranks, started)
-    return True
+def serving(
+    view: ModelView, snapshot: Snapshot, only_if: Callable[[], bool] = lambda: True
+) -> contextlib.AbstractContextManager[None]:
+    """While this lasts, `save_pretrained` writes from `snapshot`, and so needs no other rank."""
+
+    def intercept(request: Request) -> bool:
+        if is_served := only_if():
+            serve(view, snapshot, request)
+        return is_served
+
+    return intercepting(view.model, intercept)
 
 
 def _save_pretrained(
@@ -134,9 +129,10 @@ def _save_pretrained(
         return
     embeddings = given.get("save_embedding_layers", protection.contents.save_embedding_layers)
     contents = replace(protection.contents, save_embedding_layers=embeddings)
-    save(PeftRoot(model, "", ()), request, contents, protection.timeout, each_node=protection.each_node)
+    root = PeftRoot(model, "", ())
+    save(root, request, contents, protection.timeout, each_node=protection.each_node)
     if given.get("push_to_hub") and not isinstance(model, PeftModel) and request.is_main_process:
-        _push(request.directory, _files_of(ModelView(PeftRoot(model, "", ()), contents), request), given)
+        _push(request.directory, _files_of(ModelView(root, contents), request), given)
 
 
 def _files_of(view: ModelView, request: Request) -> list[str]:

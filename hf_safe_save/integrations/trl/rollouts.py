@@ -49,14 +49,14 @@ def save_rollouts(
         parts = _collect(coordinator, coordinator.agree(lambda: tables.serialize(table)))
 
         def write() -> None:
-            whole = tables.join(parts)
+            joined = tables.join(parts)
             with atomic.Transaction() as transaction:
                 atomic.clear_temporaries(file.parent)
-                tables.stage_parquet(transaction, file, whole)
+                tables.stage_parquet(transaction, file, joined)
                 transaction.commit()
             logger.info(
                 "Saved and verified %d rollouts (%s) from %d rank%s in %.2f s: %s",
-                whole.num_rows,
+                joined.num_rows,
                 size_text(file.stat().st_size),
                 coordinator.size,
                 "s" if coordinator.size > 1 else "",
@@ -82,10 +82,10 @@ def _collect(coordinator: Coordinator, own: bytearray) -> list[bytes]:
         return [bytes(own)]
     sizes: list[int] = coordinator.decide(lambda: len(own), list)
     # The ranks' bytes, back to back, are gathered as one sharded tensor.
-    bounds, peers = [0, *itertools.accumulate(sizes)], tuple(range(coordinator.size))
+    bounds, peers = [0, *itertools.accumulate(sizes)], tuple(coordinator.ranks)
     local, region = torch.frombuffer(own, dtype=torch.uint8), functools.partial(_share, bounds)
-    held = {"rows": LocalShard((bounds[-1],), torch.uint8, False, local, peers, region)}
-    gather = coordinator.agree(lambda: Gather(held, coordinator.rank, coordinator.leads))
+    shards = {"rows": LocalShard((bounds[-1],), torch.uint8, False, local, peers, region)}
+    gather = coordinator.agree(lambda: Gather(shards, coordinator.rank, coordinator.leads))
     gather.run([coordinator.leader])
 
     def split() -> list[bytes]:
