@@ -121,7 +121,7 @@ class Backend:
     @staticmethod
     def local_shard(tensor: Any, module: nn.Module, attribute: str, ranks: Ranks) -> LocalShard | None:
         """What this rank holds of a module's parameter or buffer. None if it is not this backend's."""
-        raise NotImplementedError
+        return None
 
     @staticmethod
     def is_unit(kind: type) -> bool:

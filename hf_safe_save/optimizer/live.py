@@ -103,7 +103,7 @@ class LiveOptimizer(NamedTuple):
     # The backend's wrapper, if there is one.
     wrapper: Any | None
     # None also for a placeholder that has no state.
-    scheduler: Any | None
+    scheduler: Any
     # What the state is, whichever implementation keeps it.
     family: str
     parameters: Parameters

@@ -12,7 +12,7 @@ import torch
 import xxhash
 from safetensors.torch import save_file
 
-from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
+from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint, verify
 from hf_safe_save.formats.seal import read_seal
 from hf_safe_save.storage import atomic
 from hf_safe_save.verification import resume_files
@@ -184,6 +184,18 @@ def counting_reads():
         real = getattr(module, name)
         setattr(module, name, lambda path, real=real: (read.append(path), real(path))[1])
     return read
+
+
+def test_a_refused_checkpoint_is_not_read_again_to_name_another(base, newest):
+    flip_a_value(newest / "optimizer.pt")
+
+    def refused():
+        read = counting_reads()
+        with pytest.raises(SafeSaveError, match=r"The newest one that can is .*checkpoint-2"):
+            job("single", base, newest.parent, resume=newest)
+        return read.count(newest / "optimizer.pt")
+
+    assert ranks.run(1, refused)[0].value == 1
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from transformers.trainer_utils import has_length
 
 from hf_safe_save.adapter.peft_root import PeftRoot, find_roots, unwrap
 from hf_safe_save.backends import Backend, Setup, find_backend
+from hf_safe_save.backends.replicated import ReplicatedBackend
 from hf_safe_save.checkpointing.context import Options, RunContext, Target
 from hf_safe_save.checkpointing.manager import CheckpointManager
 from hf_safe_save.checkpointing.resume import ResumePlan
@@ -177,7 +178,8 @@ class TrainerRun(RunContext):
     @property
     def drift_cause(self) -> str | None:
         """4.46 steps by its count of batches in the run, and averages gradients by its count in the epoch."""
-        if not (transformers.__version__.startswith("4.46.") and self.backend.name == "ddp"):
+        is_ddp = isinstance(self.backend, ReplicatedBackend) and self.world_size > 1
+        if not (is_ddp and transformers.__version__.startswith("4.46.")):
             return None
         batches, accumulated = self.batches_per_epoch, self.args.gradient_accumulation_steps
         if accumulated == 1 or (batches is not None and batches % accumulated == 0):
