@@ -20,6 +20,7 @@ from torch import nn
 
 from hf_safe_save.adapter.peft_root import Slot, unwrap
 from hf_safe_save.backends import is_unit
+from hf_safe_save.formats.adapter_config import config_text
 
 PEFT_PREFIX = "base_model.model."
 
@@ -144,8 +145,3 @@ def config_fields(model: Any, adapter: str) -> dict[str, Any]:
             }
     parsed: dict[str, Any] = json.loads(config_text(fields))
     return parsed
-
-
-def config_text(fields: Mapping[str, Any]) -> bytes:
-    # Only the top level is sorted: in rank_pattern and its like, the first match wins.
-    return json.dumps(dict(sorted(fields.items())), indent=2).encode()

@@ -17,7 +17,7 @@ import torch
 
 from hf_safe_save.adapter import shadow_model
 from hf_safe_save.adapter.plan import AdapterPlan
-from hf_safe_save.adapter.shadow_model import PEFT_PREFIX, config_text
+from hf_safe_save.adapter.shadow_model import PEFT_PREFIX
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import base_record, caveats_of
 from hf_safe_save.checks.proof import compare
@@ -25,6 +25,7 @@ from hf_safe_save.distributed.host_memory import HostTensor, describe_all, dtype
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import bounded_json
+from hf_safe_save.formats.adapter_config import config_text
 from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
 from hf_safe_save.formats.safetensors import read_digests, stage_weights
 from hf_safe_save.formats.tensors import TensorInfo, adapter_digest

@@ -36,7 +36,7 @@ from hf_safe_save.formats.tensors import TensorInfo, adapter_digest
 from hf_safe_save.log import logger
 from hf_safe_save.storage import names
 from hf_safe_save.storage.atomic import digest_of
-from hf_safe_save.storage.layout import weights_in
+from hf_safe_save.storage.layout import full_model_files, weights_in
 from hf_safe_save.verification.adapter import verify_adapter
 
 
@@ -146,9 +146,7 @@ def compare_replicas(run: RunContext, coordinator: Coordinator, target: Target, 
 
 def adapter_home(folder: Path) -> Path:
     """Where adapters go in `folder`: at its top, unless a full model was saved there in their place."""
-    has_full_model = (folder / names.MODEL_CONFIG).exists() and any(
-        any(folder.glob(pattern)) for pattern in ("model*.safetensors", "pytorch_model[-.]*bin")
-    )
+    has_full_model = (folder / names.MODEL_CONFIG).exists() and full_model_files(folder)
     return folder / names.BESIDE_FULL_MODEL if has_full_model and not weights_in(folder) else folder
 
 

@@ -22,7 +22,7 @@ from hf_safe_save.storage.atomic import file_digest
 from hf_safe_save.verification.adapter import Examined, examine, examine_plain_file
 from hf_safe_save.verification.resume_files import SavedFiles
 
-# The Trainer loads a wrapper's whole state from these, and sentence-transformers its numbered modules.
+# The Trainer loads a wrapper's complete state from these, and sentence-transformers its numbered modules.
 _OTHER_WEIGHTS = re.compile(
     r"(\d+_\w+/)?(model|pytorch_model|value_head)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
