@@ -147,6 +147,7 @@ def save(
 def serve(view: ModelView, snapshot: Snapshot, request: Request) -> None:
     """Serves a request on one rank, from a sound snapshot that all ranks have taken just before."""
     if snapshot.states and request.is_main_process:
+        snapshot = replace(snapshot, started=time.perf_counter())
         if overrides := view.overrides_in(request.state_dict, snapshot.adapters):
             snapshot = overridden(view, snapshot, overrides)
         _write_as_requested(view, snapshot, request)
@@ -212,13 +213,10 @@ class _Save:
                 "not gathered, so the file holds the adapter without them. To include them, call the save on "
                 "every rank and pass no state_dict."
             )
-            left_out = warning(
-                Code.TRAINED_NOT_SAVED, message, file=directory, tensors=sorted(self.out_of_reach)
-            )
+            absent = self.out_of_reach
+            left_out = warning(Code.TRAINED_NOT_SAVED, message, file=directory, tensors=sorted(absent))
             logger.warning("%s", left_out)
-            embeddings = (
-                self.out_of_reach.isdisjoint(view.plan.saved_in_doubt) and view.contents.save_embedding_layers
-            )
+            embeddings = absent.isdisjoint(view.plan.saved_in_doubt) and view.contents.save_embedding_layers
             lesser = ModelView(view.root, Contents(embeddings, save_trained_base_weights=False))
             report = _Save(lesser, self._request).run(alone)
         return Report(report.path, (left_out, *report.findings))

@@ -117,7 +117,7 @@ def test_a_store_on_the_file_system(tmp_path):
 
 
 @pytest.mark.parametrize("absent", [[0], [2], [0, 2], [1, 2]])
-def test_those_who_stay_away_are_named_and_the_next_meeting_works(absent):
+def test_those_who_stay_away_are_named_and_the_next_save_works(absent):
     def job():
         dist.init_process_group("gloo")
         if ranks.rank() not in absent:

@@ -24,7 +24,7 @@ TYPES = (torch.uint8, torch.bool, torch.bfloat16, torch.float32, torch.float64, 
 
 
 def cut_at_random(choice, world):
-    """A tensor, and this rank's Held of it. Every rank draws the same."""
+    """A tensor, and this rank's LocalShard of it. Every rank draws the same."""
     shape, dtype = tuple(choice.choices([0, 1, 2, 5, 11, 11], k=choice.randint(1, 3))), choice.choice(TYPES)
     count = math.prod(shape)
     data = np.frombuffer(choice.randbytes(count * dtype.itemsize), np.uint8)
@@ -54,15 +54,15 @@ def test_any_layout_arrives_bit_for_bit():
         choice = random.Random(0)
         for gather.LARGEST_BUCKET in (500, 1000, 4096, 10**6):
             drawn = {str(n): cut_at_random(choice, 4) for n in range(20)}
-            held, writers = {n: h for n, (_, h) in drawn.items()}, choice.sample(range(4), 2)
+            parts, writers = {n: h for n, (_, h) in drawn.items()}, choice.sample(range(4), 2)
             expected = {name: host_memory.host_bytes(whole).tobytes() for name, (whole, _) in drawn.items()}
-            gathering = Gather(held, ranks.rank(), ranks.rank() in writers)
+            gathering = Gather(parts, ranks.rank(), ranks.rank() in writers)
             gathering.run(writers)
             found = {name: data.tobytes() for name, data in gathering.finish().items()}
             assert found == (expected if ranks.rank() in writers else {})
             with coordinate("test", 30, "") as coordinator:
                 values = {name: whole for name, (whole, _) in drawn.items() if coordinator.leads}
-                handed = gather.from_leader(coordinator, held, values)
+                handed = gather.from_leader(coordinator, parts, values)
                 assert {name: host_memory.host_bytes(value).tobytes() for name, value in handed} == expected
 
     ranks.run(4, job)
@@ -75,8 +75,8 @@ def test_a_large_tensor_takes_one_bucket_of_device_memory_and_gives_it_back(offl
         runtime, half = strict_device.install(offloaded=offloaded), 36_000_000
         local = runtime.live(torch.full((1, half), ranks.rank() + 1, dtype=torch.uint8))
         region = functools.partial(Region, (2, half), shape=(1, half))
-        held = LocalShard((2, half), torch.uint8, True, local, (0, 1), lambda p: region((slice(p, p + 1),)))
-        gather = Gather({"rows": held}, ranks.rank(), ranks.rank() == 0)
+        shard = LocalShard((2, half), torch.uint8, True, local, (0, 1), lambda p: region((slice(p, p + 1),)))
+        gather = Gather({"rows": shard}, ranks.rank(), ranks.rank() == 0)
         gather.run([0])
         for data in gather.finish().values():
             assert (data.reshape(2, half) == [[1], [2]]).all()

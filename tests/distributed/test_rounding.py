@@ -66,9 +66,9 @@ def test_what_counts_as_rounding():
                 change(tensor) if ranks.rank() == 2 else None
         tensors["integers"] = torch.tensor([2**40 + (ranks.rank() == 2)])
         tensors["masked"] = torch.tensor([-torch.inf, 1.0 + (ranks.rank() == 2)])
-        held = {n: unsharded(strict_device.on_device(t), True, ranks.rank()) for n, t in tensors.items()}
+        parts = {n: unsharded(strict_device.on_device(t), True, ranks.rank()) for n, t in tensors.items()}
         with coordinate("test", 30, "") as coordinator:
-            return replicas.compare(coordinator, held)
+            return replicas.compare(coordinator, parts)
 
     expected = {f"{name}, {dtype}": kind for dtype in types for name, (kind, _) in CHANGES.items() if kind}
     expected.update(integers="drift", masked="drift")

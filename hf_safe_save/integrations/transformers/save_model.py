@@ -61,7 +61,7 @@ def _save(
     """Gives what was written, if only the Trainer's own code had a hand in it."""
     target = run.targets[0]
     if target.root.path or not is_stock(Trainer.save_model):
-        # The Trainer saves a wrapper's whole state, and resumes from that. A patched one has its reasons.
+        # The Trainer saves a wrapper's entire state, and resumes from that. A patched one has its reasons.
         _save_through(run, coordinator, views, folder, lambda _: stock_save())
         return {}
     if overrides(run.trainer, "_save") or has_own_save(target.root.model):
