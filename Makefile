@@ -3,7 +3,10 @@ STACK ?= new
 PYTEST_ARGS ?=
 PYTHON ?= python3
 
-.PHONY: test test-stack test-stacks test-exhaustive test-gpu lint demo bench
+.PHONY: check test test-stack test-stacks test-exhaustive test-gpu lint demo bench
+
+check: lint
+	@$(MAKE) --no-print-directory test PYTEST_ARGS="-m quick"
 
 test:
 	@$(MAKE) --no-print-directory test-stack STACK=new

@@ -18,9 +18,17 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+# The layers that work on files alone. Their tests are quick, but for the modules that train a model first.
+FILE_LAYERS = ("storage", "formats", "checks", "verification", "recovery", "cli")
+
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the tests that are too long for CI")
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name in FILE_LAYERS and "support.training" not in item.path.read_text("utf-8"):
+        item.add_marker("quick")
 
 
 def pytest_collection_modifyitems(config, items):

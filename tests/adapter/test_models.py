@@ -239,7 +239,7 @@ def test_an_adapter_with_another_name(base, tmp_path, backend):
     assert torch.equal(resumed["logits"], live["logits"])
 
 
-@pytest.mark.parametrize("backend", cases("single", "ddp", "zero3", core=["single"]))
+@pytest.mark.parametrize("backend", cases("single", "zero3", core=["single"], exhaustive=["ddp"]))
 def test_an_adapter_added_between_saves(base, tmp_path, backend):
     def add(args, state, control, model):
         model.add_adapter("late", lora_config(init_lora_weights=False))

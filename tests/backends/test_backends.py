@@ -62,7 +62,7 @@ def test_every_folder_holds_the_live_adapter_and_training_is_undisturbed(base, t
     assert not any(rank.logged("Saved and verified") for rank in ours[1:])
 
 
-@pytest.mark.parametrize("backend", cases("single", "zero2", "zero3", "fsdp2"))
+@pytest.mark.parametrize("backend", cases("single", "zero3", "fsdp2", exhaustive=["zero2"]))
 def test_a_right_stock_save_has_the_same_tensors_and_config(base, tmp_path, backend):
     def job(folder, callbacks):
         zero = {"stage3_gather_16bit_weights_on_model_save": True}
@@ -78,7 +78,9 @@ def test_a_right_stock_save_has_the_same_tensors_and_config(base, tmp_path, back
     assert isinstance(peft.AutoPeftModel.from_pretrained(ours), peft.PeftModel)
 
 
-@pytest.mark.parametrize("backend", cases("ddp", "zero1", "zero2", "zero3", "fsdp2", core=["zero3"]))
+@pytest.mark.parametrize(
+    "backend", cases("ddp", "zero2", "zero3", "fsdp2", core=["zero3"], exhaustive=["zero1"])
+)
 def test_bf16(base, tmp_path, backend):
     def job():
         trainer = train(backend, base, tmp_path, [SafeAdapterSave()], bf16=True)
@@ -106,6 +108,7 @@ def test_fp16_with_skipped_steps_is_no_alarm(base, tmp_path, backend):
     assert not first.logged("hf_safe_save WARNING")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("backend", cases("single", "zero3", "fsdp1"))
 def test_the_hooks_alone_change_no_class_and_mend_the_stock_save(base, tmp_path, backend):
     def job():

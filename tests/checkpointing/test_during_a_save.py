@@ -47,7 +47,7 @@ def assert_only_the_first_is_left(folder):
     assert not list(folder.rglob("_safe_save_tmp*"))
 
 
-@pytest.mark.parametrize("backend", cases("single", "ddp", "zero2", "zero3", "fsdp2"))
+@pytest.mark.parametrize("backend", cases("single", "ddp", "zero3", "fsdp2", exhaustive=["zero2"]))
 def test_nan_on_the_last_rank(base, tmp_path, backend):
     last = world_of(backend) - 1
     callbacks = [SafeAdapterSave(), at_step(4, poison, last)]
@@ -169,7 +169,8 @@ def test_slow_storage_trips_neither_timeout_nor_the_collectives_watchdog(base, t
     oracle.assert_holds(base, tmp_path / "checkpoint-4", live)
 
 
-@pytest.mark.parametrize("backend", cases("single", "ddp", "zero3"))
+@pytest.mark.quick
+@pytest.mark.parametrize("backend", cases("single", "zero3", exhaustive=["ddp"]))
 def test_continue_sets_failed_checkpoints_aside_and_trains_on(base, tmp_path, backend):
     def job():
         steps, heard = [0], []

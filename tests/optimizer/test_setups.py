@@ -137,7 +137,7 @@ def masters_in(checkpoint):
     return masters
 
 
-@pytest.mark.parametrize("target", cases("zero1", "zero2", "zero3", core=("zero2",)))
+@pytest.mark.parametrize("target", cases("zero2", "zero3", core=("zero2",), exhaustive=["zero1"]))
 def test_bf16_goes_on_from_the_masters_under_zero(base, tmp_path, in_bf16, target):
     checkpoint = portable.copy_of(in_bf16[0] / HALFWAY, tmp_path)
     shutil.rmtree(checkpoint / "global_step4")

@@ -31,6 +31,7 @@ def text(tmp_path):
     return tmp_path / "text.txt"
 
 
+@pytest.mark.quick
 def test_finetune_and_its_restart(base, text, tmp_path):
     flags = ["--output_dir", tmp_path / "out", "--use_cpu", "--report_to", "none", "--max_steps"]
     run_example("finetune.py", base, text, *flags, 2)

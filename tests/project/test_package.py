@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests/fixtures/checkpoint_v1/checkpoint-2"
 
 
+@pytest.mark.quick
 def test_the_public_names():
     names = [
         "Finding",
@@ -32,6 +33,7 @@ def test_the_public_names():
     assert all(callable(getattr(hf_safe_save, name)) for name in names)
 
 
+@pytest.mark.quick
 def test_our_modules_never_import_deepspeed_at_the_top():
     for path in (ROOT / "hf_safe_save").rglob("*.py"):
         imports = [
@@ -55,6 +57,7 @@ def trainer_names_in(source):
     return {path for path in paths if re.fullmatch(r"transformers\.[\w.]*[Tt]rain(er|ing)[\w.]*", path)}
 
 
+@pytest.mark.quick
 def test_only_the_integrations_import_the_trainer():
     ways = (
         "import transformers.trainer\nfrom transformers import TrainerState\ntransformers.TrainingArguments"

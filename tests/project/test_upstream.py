@@ -15,6 +15,8 @@ from packaging.specifiers import SpecifierSet
 import hf_safe_save
 from hf_safe_save.upstream import RELIED_ON
 
+pytestmark = pytest.mark.quick
+
 # Not every stack has these.
 FRAMEWORKS = ("trl", "llamafactory")
 # The standard library's, and ends of names that are compared as text.
@@ -82,6 +84,9 @@ def test_the_installed_release_has_the_names(row):
         pytest.skip(f"needs {library}")
     if not SpecifierSet(row.releases).contains(release, prereleases=True):
         pytest.skip(f"needs {library}{row.releases}")
+    if library == "llamafactory":
+        # It prepares the process for LLaMA-Factory's imports.
+        importlib.import_module("support.factory")
     owner = pkgutil.resolve_name(row.owner)
     assert [name for name in row.names.split() if not has(owner, name)] == []
 

@@ -30,15 +30,18 @@ def world_of(backend):
     return {"single": 1, "tp+fsdp2": 4}.get(backend, 2)
 
 
-def cases(*backends, core=("single", "ddp", "zero3")):
-    """Parameters for `backends`, marked by the stacks that they run on."""
+def cases(*backends, core=("single", "ddp", "zero3"), exhaustive=()):
+    """Parameters for `backends`, marked by the stacks that they run on. Those in `exhaustive` are added
+    for `make test-exhaustive` alone, as they take the same path through our code as one of the others.
+    """
 
     def marks(backend):
         if backend.startswith(("fsdp", "tp")):
             return [needs_newest]
         return [pytest.mark.core] if backend in core else []
 
-    return [pytest.param(backend, marks=marks(backend)) for backend in backends]
+    rest = [pytest.param(backend, marks=[*marks(backend), pytest.mark.exhaustive]) for backend in exhaustive]
+    return [pytest.param(backend, marks=marks(backend)) for backend in backends] + rest
 
 
 def training_arguments(
