@@ -18,7 +18,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-# The layers that work on files alone. Their tests are quick, but for the modules that train a model first.
+# The layers that work on files alone. Their tests are quick, unless they are marked as slow.
 FILE_LAYERS = ("storage", "formats", "checks", "verification", "recovery", "cli")
 
 
@@ -27,7 +27,7 @@ def pytest_addoption(parser):
 
 
 def pytest_itemcollected(item):
-    if item.path.parent.name in FILE_LAYERS and "support.training" not in item.path.read_text("utf-8"):
+    if item.path.parent.name in FILE_LAYERS and not item.get_closest_marker("slow"):
         item.add_marker("quick")
 
 

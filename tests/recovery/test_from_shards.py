@@ -21,6 +21,8 @@ from support.damage import CONFIG, WEIGHTS, codes, told
 from support.models import save_tiny_llama
 from support.stock_methods import method_config
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

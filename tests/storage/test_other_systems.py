@@ -67,6 +67,7 @@ def follow_windows(patch):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_training_resuming_and_repairing_by_the_rules_of_windows(base, tmp_path):
     run = tmp_path / "run"
 
