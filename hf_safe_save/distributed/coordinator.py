@@ -36,23 +36,20 @@ class Coordinator:
     """
 
     def __init__(self) -> None:
-        self.rank = global_rank()
-        # Those that take part, by their global ranks. The first is the leader.
-        self.ranks = range(self.rank, self.rank + 1)
+        # Ranks are global ones, so a rank on its own is the leader whatever its number.
+        self.rank = self.leader = global_rank()
+        self.size = 1
         # True once the ranks are out of step, after which they can agree on nothing.
         self.broken = False
 
     @property
-    def size(self) -> int:
-        return len(self.ranks)
-
-    @property
-    def leader(self) -> int:
-        return self.ranks[0]
-
-    @property
     def leads(self) -> bool:
         return self.rank == self.leader
+
+    @property
+    def ranks(self) -> range:
+        """Those that take part, in the order in which a verdict gets their results."""
+        return range(self.leader, self.leader + self.size)
 
     def decide(self, step: Callable[[], object], verdict: Callable[[list[Any]], T]) -> T:
         """Every rank runs `step`; the leader passes all results to `verdict`; every rank gets its answer.
@@ -208,7 +205,7 @@ class _StoreCoordinator(Coordinator):
     """Several ranks. A message or an outcome is a JSON object with a "value", or else with "findings"."""
 
     def __init__(self, link: Link, name: str, timeout: float) -> None:
-        self.rank, self.ranks, self.broken = link.rank, range(link.size), False
+        self.rank, self.leader, self.size, self.broken = link.rank, 0, link.size, False
         self._link, self._store, self._name, self._timeout = link, link.store, name, timeout
         self._rounds = 0
         self._agreed_error: SafeSaveError | None = None
