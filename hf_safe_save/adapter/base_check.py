@@ -37,9 +37,7 @@ from hf_safe_save.distributed.host_memory import HostTensor
 from hf_safe_save.findings import Code, Finding, note, warning
 from hf_safe_save.formats.digests import BaseRecord
 from hf_safe_save.formats.fingerprint import Sample, fingerprint_of
-from hf_safe_save.formats.tensors import adapter_digest
-from hf_safe_save.recovery.conversion import described
-from hf_safe_save.recovery.lazy_tensor import LazyTensor
+from hf_safe_save.formats.tensors import LazyTensor, adapter_digest, described
 
 # More than this did not come in with an adapter.
 _CARRIED_BYTES = 256 << 20

@@ -17,8 +17,8 @@ from hf_safe_save.distributed.coordinator import global_rank
 from hf_safe_save.findings import Finding
 from hf_safe_save.formats.digests import BaseRecord
 from hf_safe_save.formats.fingerprint import Floats
+from hf_safe_save.formats.tensors import LazyTensor
 from hf_safe_save.log import SeenWarnings, logger
-from hf_safe_save.recovery.lazy_tensor import LazyTensor
 
 
 @dataclass

@@ -17,10 +17,9 @@ from hf_safe_save.findings import Code, Finding, error, warning
 from hf_safe_save.formats.bounded_json import read_object
 from hf_safe_save.formats.digests import BaseRecord, DigestRecord, arithmetic_fields, read_record
 from hf_safe_save.formats.fingerprint import Sample, mismatches
-from hf_safe_save.formats.tensors import FROM_TORCH
+from hf_safe_save.formats.tensors import FROM_TORCH, LazyTensor
 from hf_safe_save.formats.weights import open_tensors
 from hf_safe_save.recovery.conversion import read_initial
-from hf_safe_save.recovery.lazy_tensor import LazyTensor
 from hf_safe_save.storage import names
 
 # These only choose layers, and may choose the same in other words.

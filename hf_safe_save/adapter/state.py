@@ -28,9 +28,8 @@ from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.adapter_config import config_text
 from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
 from hf_safe_save.formats.safetensors import read_digests, stage_weights
-from hf_safe_save.formats.tensors import TensorInfo, adapter_digest
-from hf_safe_save.recovery.conversion import converted, converted_record, described
-from hf_safe_save.recovery.lazy_tensor import LazyTensor
+from hf_safe_save.formats.tensors import LazyTensor, TensorInfo, adapter_digest, described
+from hf_safe_save.recovery.conversion import converted, converted_record
 from hf_safe_save.storage import atomic, names
 from hf_safe_save.storage.atomic import Transaction
 from hf_safe_save.storage.layout import weights_in

@@ -8,26 +8,26 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hf_safe_save.checks import adapter_config, completeness, keys, proof, shapes, values
+from hf_safe_save.checks import adapter_config, completeness, keys, proof, tensors
 from hf_safe_save.checks.subject import Check, Subject
 from hf_safe_save.findings import Code, Finding, error
 
 # For every file that has tensors, unless it has changed since it was saved.
-ALWAYS: tuple[Check, ...] = (values.check_finite,)
+ALWAYS: tuple[Check, ...] = (tensors.check_finite,)
 
 # For a file without digests, with its keys put right. These infer from convention, which would only raise
 # false alarms about a file that was compared with the live model.
 WITHOUT_DIGESTS: tuple[Check, ...] = (
-    shapes.check_empty,
-    shapes.check_gathered,
-    shapes.check_odd_ones_out,
-    shapes.check_ranks,
+    tensors.check_empty,
+    tensors.check_gathered,
+    tensors.check_odd_ones_out,
+    tensors.check_ranks,
     completeness.check_own_tensors,
     completeness.check_partners,
     completeness.check_saved_modules,
     completeness.check_layers,
-    values.check_zero_blocks,
-    values.check_zeroed,
+    tensors.check_zero_blocks,
+    tensors.check_zeroed,
 )
 
 
@@ -38,7 +38,7 @@ def judge(subject: Subject) -> list[Finding]:
 
 def judge_without_config(subject: Subject) -> list[Finding]:
     """For tensors that no config describes, such as a value head."""
-    return _by_digests(subject) if subject.record else _run((shapes.check_empty, *ALWAYS), subject)
+    return _by_digests(subject) if subject.record else _run((tensors.check_empty, *ALWAYS), subject)
 
 
 def _run(checks: Iterable[Check], subject: Subject) -> list[Finding]:
@@ -50,7 +50,7 @@ def _by_digests(subject: Subject) -> list[Finding]:
     if not findings:
         findings += [*_run(ALWAYS, subject), *keys.check_wrapped_twice(subject.tensors, subject.file)]
     if edits := list(proof.check_config_unchanged(subject)):
-        findings += [*edits, *shapes.check_ranks(subject)]
+        findings += [*edits, *tensors.check_ranks(subject)]
         if subject.record and subject.config.method != subject.record.config.get("peft_type"):
             findings += completeness.check_own_tensors(subject)
     return findings
@@ -67,10 +67,10 @@ def _by_convention(subject: Subject) -> list[Finding]:
         return [*findings, error(Code.NO_TENSORS, message, file=subject.file)]
     findings += _run(ALWAYS, subject)
     if subject.is_xlora_expert:
-        return [*findings, *shapes.check_empty(subject)]
+        return [*findings, *tensors.check_empty(subject)]
     # With the keys put right, wrong keys do not also show as missing tensors.
     subject, wrong_keys = keys.with_right_keys(subject)
-    if old := list(shapes.check_old_layout(subject)):
+    if old := list(tensors.check_old_layout(subject)):
         # The checks below would blame the config.
         return findings + old
     # Wrong keys may be those of several adapters, or match no pattern for that reason alone.

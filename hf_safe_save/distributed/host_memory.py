@@ -12,8 +12,7 @@ import torch
 
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
-from hf_safe_save.formats.tensors import FROM_TORCH, TensorInfo
-from hf_safe_save.recovery.lazy_tensor import LazyTensor
+from hf_safe_save.formats.tensors import FROM_TORCH, LazyTensor, TensorInfo
 from hf_safe_save.storage.atomic import digest_of
 
 Bytes = npt.NDArray[np.uint8]

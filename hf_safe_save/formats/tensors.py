@@ -2,6 +2,7 @@
 
 All rules work on a `TensorInfo`, whether the tensor is live, in a file or in a shard. A `StoredTensor`
 reads one from a file of any format. `scan` gives its digest, and whether its values are finite or zero.
+A `LazyTensor` may also be put together from shards, or cast to another type.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ MAX_ALL_NAMES = 25_000_000
 
 # Is told how many more bytes were read.
 Advance = Callable[[int], object]
+_NUMPY_FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
 def check_names(names: Collection[str], file: object) -> None:
@@ -241,3 +243,56 @@ def scan(info: TensorInfo, blocks: Iterable[memoryview], advance: Advance | None
         negative == infinity,
         range(first // row, last // row + 1) if first >= 0 else range(0),
     )
+
+
+class LazyTensor(NamedTuple):
+    """A tensor whose bytes are read, or worked out, only if they turn out to be needed."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[], memoryview]
+    # What `read` reads, whose checksums are checked first.
+    stored: tuple[StoredTensor, ...] = ()
+
+    @classmethod
+    def of(cls, tensor: StoredTensor) -> LazyTensor:
+        return cls(tensor.dtype, tensor.shape, tensor.read, (tensor,))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * BITS[self.dtype] // 8
+
+
+def described(tensors: Mapping[str, LazyTensor]) -> tuple[TensorInfo, ...]:
+    return tuple(TensorInfo(key, p.dtype, p.shape, digest_of(p.read())) for key, p in tensors.items())
+
+
+def as_array(data: memoryview, dtype: str, shape: tuple[int, ...]) -> Any:
+    """The elements as unsigned integers, which NumPy has in every width."""
+    return numpy.frombuffer(data, f"<u{BITS[dtype] // 8}").reshape(shape)
+
+
+def as_bytes(array: Any) -> memoryview:
+    return numpy.ascontiguousarray(array).reshape(-1).view("u1").data
+
+
+def can_cast(source: str, target: str) -> bool:
+    return source == target or {source, target} <= {"BF16", *_NUMPY_FLOATS}
+
+
+def cast(data: memoryview, source: str, target: str) -> memoryview:
+    """Rounds to the nearest even value, as torch does when a master weight is copied into the model."""
+    if source == target:
+        return data
+    if source == "BF16":
+        values = (numpy.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
+    else:
+        values = numpy.frombuffer(data, _NUMPY_FLOATS[source])
+    with numpy.errstate(all="ignore"):
+        if target != "BF16":
+            return as_bytes(values.astype(_NUMPY_FLOATS[target]))
+        bits = values.astype("<f4", copy=False).view("<u4")
+    rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype("<u2")
+    # The carry would turn some NaNs into zeros.
+    rounded[numpy.isnan(values)] = 0x7FC0
+    return as_bytes(rounded)

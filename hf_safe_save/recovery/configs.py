@@ -19,7 +19,7 @@ from hf_safe_save.checks.subject import BaseHint
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, errors_in, note, sample, warning
 from hf_safe_save.formats.adapter_config import read_config
-from hf_safe_save.recovery.lazy_tensor import LazyTensor
+from hf_safe_save.formats.tensors import LazyTensor
 from hf_safe_save.storage import names
 from hf_safe_save.verification.adapter import Examined
 

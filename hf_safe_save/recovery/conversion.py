@@ -18,11 +18,18 @@ import numpy
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
-from hf_safe_save.formats.tensors import BITS, TensorInfo, adapter_digest
+from hf_safe_save.formats.tensors import (
+    BITS,
+    LazyTensor,
+    TensorInfo,
+    adapter_digest,
+    as_array,
+    as_bytes,
+    cast,
+    described,
+)
 from hf_safe_save.formats.weights import open_tensors
-from hf_safe_save.recovery.lazy_tensor import LazyTensor, as_array, as_bytes, cast
 from hf_safe_save.storage import names
-from hf_safe_save.storage.atomic import digest_of
 
 _FACTOR = re.compile(r"(?P<layer>.*)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))")
 
@@ -67,15 +74,13 @@ def converted_record(
     )
 
 
-def described(pieces: Mapping[str, LazyTensor]) -> tuple[TensorInfo, ...]:
-    return tuple(TensorInfo(key, p.dtype, p.shape, digest_of(p.read())) for key, p in pieces.items())
-
-
 def read_initial(folder: Path, digest: str) -> dict[str, LazyTensor]:
     """The initial adapter in `folder`, in memory. Raises unless it has this digest."""
     path = folder / names.INITIAL_WEIGHTS
     try:
-        pieces = {key: in_memory(LazyTensor.of(stored)) for key, stored in open_tensors(path).tensors.items()}
+        pieces = {
+            key: _in_memory(LazyTensor.of(stored)) for key, stored in open_tensors(path).tensors.items()
+        }
     except SafeSaveError:
         pieces = {}
     if adapter_digest(described(pieces)) != digest:
@@ -87,7 +92,7 @@ def read_initial(folder: Path, digest: str) -> dict[str, LazyTensor]:
     return pieces
 
 
-def in_memory(piece: LazyTensor) -> LazyTensor:
+def _in_memory(piece: LazyTensor) -> LazyTensor:
     data = piece.read()
     return LazyTensor(piece.dtype, piece.shape, lambda: data)
 

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 import numpy
 
 from hf_safe_save.formats import bounded_json, inert_pickle
-from hf_safe_save.formats.tensors import BITS, FROM_TORCH, failing_checksums
+from hf_safe_save.formats.tensors import BITS, FROM_TORCH, LazyTensor, as_array, as_bytes, failing_checksums
 from hf_safe_save.formats.torch_archive import MALFORMED, TorchFile, dimensions
 from hf_safe_save.formats.weights import is_plain_name
-from hf_safe_save.recovery.lazy_tensor import LazyTensor, as_array, as_bytes
 from hf_safe_save.recovery.sources import Source, SourceKind, unusable
 
 _MALFORMED = "Its files are not laid out as torch.distributed.checkpoint's are."

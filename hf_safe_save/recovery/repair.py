@@ -1,30 +1,54 @@
-"""`repair`: find every adapter of a folder again, then write them all or none."""
+"""`repair`: finds every adapter of a folder again, then writes them all or none.
+
+The tokenizer and the other files that belong with an adapter go along. Under its final name the new folder
+is complete and verified, or not there.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from hf_safe_save.errors import SafeSaveError, fail, failure
-from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note
+from hf_safe_save.findings import Code, Finding, Report, error, errors_in, note, sample
+from hf_safe_save.formats.adapter_config import config_text
 from hf_safe_save.formats.digests import arithmetic_fields, read_record
-from hf_safe_save.formats.tensors import adapter_digest
-from hf_safe_save.formats.weights import open_tensors
-from hf_safe_save.recovery.assembly import Rebuilt
+from hf_safe_save.formats.safetensors import stage_weights
+from hf_safe_save.formats.tensors import LazyTensor, adapter_digest, described
+from hf_safe_save.formats.weights import holds_only_a_head, open_tensors
 from hf_safe_save.recovery.configs import given_config
-from hf_safe_save.recovery.conversion import converted, converted_record, described, read_initial
-from hf_safe_save.recovery.lazy_tensor import LazyTensor
-from hf_safe_save.recovery.output import check_output, write_output
+from hf_safe_save.recovery.conversion import converted, converted_record, read_initial
+from hf_safe_save.recovery.extraction import Rebuilt
 from hf_safe_save.recovery.search import SOURCES, Begin, Found, Search
-from hf_safe_save.storage import layout, names
-from hf_safe_save.verification.adapter import examine
+from hf_safe_save.storage import atomic, layout, names
+from hf_safe_save.verification.adapter import examine, examine_plain_file, verify_adapter
 from hf_safe_save.verification.advice import run_of
 from hf_safe_save.verification.discovery import not_an_adapter, refuse_foreign
 from hf_safe_save.verification.latest import list_checkpoints
+from hf_safe_save.verification.resume_files import is_for_resuming
 from hf_safe_save.verification.surroundings import check_surroundings, standing_caveats
 from hf_safe_save.verification.verify import PathLike, as_path, verify
+
+# What a tokenizer or a processor saves, and the model card.
+_COMPANIONS = re.compile(
+    r"README\.md|(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|spiece|sentencepiece"
+    r"|(pre|video_pre)?processor_config|generation_config|normalizer|tekken)[\w.]*\.(json|txt|model|jinja)"
+    r"|tokenizer\.model\.v\d+|[\w.-]+\.(spm|tiktoken)|bpe\.codes|(tokenization|(image_)?processing)_\w+\.py"
+    r"|additional_chat_templates/[^/]+\.jinja"
+)
+# Trained beside the adapter: LLaMA-Factory's value head, and LLaVA's projector.
+_TRAINED_BESIDE = (names.VALUE_HEAD, "value_head.bin", "non_lora_trainables.bin", "mm_projector.bin")
+# Sources of the adapter, and the Trainer's own records. Nobody would look for them in the output.
+_NOT_MISSED = re.compile(
+    rf"\..*|adapter_(model|config)\..*|(pytorch_)?model[-.].*|zero_to_\w+\.py|{names.SEAL}"
+    rf"|{names.TRAINER_STATE}|{names.TRAINING_ARGUMENTS}|{names.INITIAL_WEIGHTS}"
+)
 
 
 def repair(path: PathLike, output: PathLike, *, config: PathLike | None = None) -> Report:
@@ -45,7 +69,7 @@ def repair_with_progress(path: PathLike, output: PathLike, config: PathLike | No
     try:
         if not os.path.lexists(source):
             raise fail(Code.BAD_ARGUMENT, "There is no such file or folder.", file=source)
-        check_output(target, source)
+        _check_output(target, source)
         wanted = _adapters_at(source)
         for inside, (folder, weights) in wanted.items():
             try:
@@ -72,7 +96,7 @@ def repair_with_progress(path: PathLike, output: PathLike, config: PathLike | No
         findings += [
             finding for finding in verify(source).findings if finding.code is Code.ADAPTERS_IDENTICAL
         ]
-    findings += write_output(target, found)
+    findings += _write_output(target, found)
     for inside in found:
         if subject := examine(target / inside).subject:
             findings += check_surroundings(target / inside, subject)
@@ -151,3 +175,73 @@ def _give_up(source: Path, rebuildable: list[Path]) -> Finding:
     elif checkpoints:
         message += " No other checkpoint of the run is sound as it stands; repair may rebuild one."
     return error(Code.NOT_REPAIRABLE, message, file=source)
+
+
+def _check_output(output: Path, source: Path) -> None:
+    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+        raise fail(Code.BAD_ARGUMENT, "The output exists already. Name a new or empty folder.", file=output)
+    if layout.real(output).is_relative_to(layout.real(source)) and source.is_dir():
+        message = f"The output is inside {source}, which repair never changes. Name a folder outside it."
+        raise fail(Code.BAD_ARGUMENT, message, file=output)
+
+
+def _write_output(output: Path, adapters: Mapping[str, Found]) -> list[Finding]:
+    """`adapters` are by their folder inside `output`."""
+    target = layout.real(output)
+    new_parents = [parent for parent in target.parents if not parent.exists()]
+    # A folder that exists may be a mount point or somebody's working directory, so it is filled in place.
+    existed = target.exists()
+    staging = atomic.temporary_name(target if existed else target.parent)
+    try:
+        findings = [
+            finding for inside, found in adapters.items() for finding in _write(staging / inside, found)
+        ]
+        if errors := errors_in(f for inside in adapters for f in verify_adapter(staging / inside).findings):
+            raise failure(*errors)
+        if existed:
+            for path in sorted(staging.iterdir(), key=lambda path: path.name == names.WEIGHTS):
+                shutil.move(path, target / path.name)
+            atomic.sync_path(target)
+        else:
+            atomic.move_folder(staging, target)
+        return findings
+    except OSError as error:
+        raise fail(Code.WRITE_FAILED, f"The output cannot be written: {error}.", file=output) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        for parent in new_parents:
+            # Only those that are still empty go.
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+
+
+def _write(folder: Path, found: Found) -> Iterator[Finding]:
+    with atomic.Transaction() as transaction:
+        transaction.stage_bytes(folder / names.CONFIG, config_text(found.config.fields))
+        stage_weights(transaction, folder / names.WEIGHTS, found.rebuilt.record, found.rebuilt.data)
+        transaction.commit()
+    yield from _copy_companions(found.folders, folder)
+
+
+def _copy_companions(folders: Sequence[Path], output: Path) -> Iterator[Finding]:
+    """`folders` begins with the damaged adapter's. Of files with one name, the first is taken."""
+    above = [layout.folder_above(folders[0])] if layout.is_second_copy(folders[0]) else []
+    for origin in dict.fromkeys([*folders, *above]):
+        paths = sorted([*origin.iterdir(), *origin.glob("additional_chat_templates/*")])
+        files = [path.relative_to(origin).as_posix() for path in paths if path.is_file()]
+        files = [name for name in files if not (output / name).exists()]
+        copied = [name for name in files if _COMPANIONS.fullmatch(name) or _is_sound_head(origin / name)]
+        for name in copied:
+            atomic.copy_file(origin / name, output / name)
+        if copied:
+            yield note(Code.RECOVERED, f"Copied along: {sample(copied, 12)}.", file=origin)
+        left = [n for n in files if not (n in copied or _NOT_MISSED.fullmatch(n) or is_for_resuming(n))]
+        if left and origin == folders[0]:
+            yield note(Code.RECOVERED, f"Not copied: {sample(left, 12)}.", file=origin)
+
+
+def _is_sound_head(path: Path) -> bool:
+    if path.name in layout.FULL_MODELS:
+        # TRL keeps the value head under such a name. A file without tensors is not worth copying.
+        return holds_only_a_head(path) and not examine_plain_file(path) and bool(open_tensors(path).tensors)
+    return path.name in _TRAINED_BESIDE and not examine_plain_file(path)

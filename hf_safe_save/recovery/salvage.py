@@ -10,10 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hf_safe_save.checks import methods, values
+from hf_safe_save.checks import methods
 from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.checks.keys import parse_key, right_names
 from hf_safe_save.checks.subject import BaseHint, Subject
+from hf_safe_save.checks.tensors import is_mostly_zero_block
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, warning
 from hf_safe_save.formats.digests import DigestRecord, read_record
@@ -125,7 +126,7 @@ def _read(damaged: Examined, config: AdapterConfig) -> Salvage:
         return salvage
     is_shared = len(set(right.values())) < len(right)
     for key, found in scanned.items():
-        is_plausible = found.is_finite and found.info.size and not values.is_mostly_zero_block(found)
+        is_plausible = found.is_finite and found.info.size and not is_mostly_zero_block(found)
         if is_plausible and key not in spoiled and (not is_shared or key == right[key]):
             salvage.sound[right[key]] = stored[key], found
     return salvage

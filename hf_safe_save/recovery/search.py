@@ -14,11 +14,10 @@ from hf_safe_save.findings import Code, Finding, Severity, error, errors_in, war
 from hf_safe_save.formats.tensors import Advance, check_names
 from hf_safe_save.formats.trainer_state import read_history
 from hf_safe_save.recovery import configs
-from hf_safe_save.recovery.assembly import Rebuilt, assemble
 from hf_safe_save.recovery.configs import ChosenConfig
+from hf_safe_save.recovery.extraction import Rebuilt, adapters_in, assemble, select
 from hf_safe_save.recovery.fsdp import FSDP_SHARDS
 from hf_safe_save.recovery.salvage import DEFAULT_ADAPTER, Goal, Salvage, salvage_from
-from hf_safe_save.recovery.selection import adapters_in, select
 from hf_safe_save.recovery.sources import (
     ADAPTER_FILE,
     FSDP_FULL_STATE,

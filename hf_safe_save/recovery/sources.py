@@ -14,8 +14,8 @@ from typing import NamedTuple
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, Finding
 from hf_safe_save.formats.digests import DigestRecord, read_record
+from hf_safe_save.formats.tensors import LazyTensor
 from hf_safe_save.formats.weights import open_tensors, tensors_of_state
-from hf_safe_save.recovery.lazy_tensor import LazyTensor
 from hf_safe_save.storage import layout, names
 
 # The last is what a save that was killed leaves on a mount without rename.

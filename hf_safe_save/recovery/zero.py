@@ -20,10 +20,9 @@ from typing import Any
 from hf_safe_save.findings import Code, Finding, sample, warning
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.inert_pickle import Named
-from hf_safe_save.formats.tensors import BITS, StoredTensor
+from hf_safe_save.formats.tensors import BITS, LazyTensor, StoredTensor, can_cast, cast
 from hf_safe_save.formats.torch_archive import MALFORMED, TorchFile, dimensions
 from hf_safe_save.formats.trainer_state import read_history
-from hf_safe_save.recovery.lazy_tensor import LazyTensor, can_cast, cast
 from hf_safe_save.recovery.sources import Source, SourceKind, unusable
 from hf_safe_save.storage import layout
 

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import save_file
 
 from hf_safe_save import SafeSaveError, repair, verify
-from hf_safe_save.recovery.lazy_tensor import cast
+from hf_safe_save.formats.tensors import cast
 from hf_safe_save.storage import atomic
 from support import damage, oracle
 from support.damage import CONFIG, PICKLED, Q0, WEIGHTS, codes, told
