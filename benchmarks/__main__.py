@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import itertools
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 # It sets the libraries up for CPU ranks, which must happen before they are imported.
 importlib.import_module("conftest")
 
-from benchmarks import base, rescue  # noqa: E402
+from benchmarks import base, pauses, rescue  # noqa: E402
 from benchmarks.saving import SCALED, STANDARD, measure  # noqa: E402
 
 SETUPS = {
@@ -79,6 +80,38 @@ def standard():
         ([SETUPS[b], *memory(r)] for b, r in results.items()),
     )
     chart(first)
+
+
+def pause_table():
+    def row(label, backend, work):
+        stock, default, staged = (pauses.measure(backend, work, mode) for mode in pauses.MODES)
+        return [
+            label,
+            ms(stock["pause"]),
+            *(f"{ms(r['pause'])}, {times(r['pause'] / stock['pause'])}" for r in (default, staged)),
+            ms(staged["copy"]),
+            ms(staged["async_save"]),
+            ", ".join(f"{r['run']:.1f} s" for r in (stock, default, staged)),
+            times(staged["memory"] / staged["written"]),
+        ]
+
+    cases = [(label, backend, pauses.STANDARD) for backend, label in SETUPS.items()]
+    cases += [
+        ("FSDP2, sharded files", "fsdp2", pauses.SHARDED),
+        ("One process, ten times the bytes", "single", pauses.LARGE),
+    ]
+    header = ["Pause", "Stock", "Default", "Background", "The copy", "`async_save`", "Whole run", "Memory"]
+    table(header, (row(*case) for case in cases))
+
+
+def slow_disk():
+    def row(backend):
+        runs = itertools.product(pauses.MODES[1:], (0, 0.5))
+        return [SETUPS[backend], *(ms(pauses.measure(backend, pauses.TINY, *run)["pause"]) for run in runs)]
+
+    table(
+        ["Pause, tiny model", "Default", "0.5 s per fsync", "Background", "0.5 s per fsync"], map(row, SETUPS)
+    )
 
 
 def scaling():
@@ -159,6 +192,8 @@ def chart(results):
 
 PARTS = {
     "standard": standard,
+    "pauses": pause_table,
+    "slow-disk": slow_disk,
     "base": base_check,
     "scaling": scaling,
     "portable": portable,

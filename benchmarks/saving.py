@@ -40,6 +40,7 @@ class Work:
     lora: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
     repeats: int = 3
+    fsdp_files: str = "FULL_STATE_DICT"
 
 
 STANDARD = Work("standard", repeats=5)
@@ -133,17 +134,16 @@ def _on_rank(backend, work, folder, with_stock, checkpoints, options):
     }
 
 
-def _trained(backend, work, folder, callback):
+def build(backend, work, folder, callbacks, **arguments):
     args = backends.training_arguments(
         backend,
         folder / "run",
         zero={"stage3_gather_16bit_weights_on_model_save": True},
-        fsdp={"state_dict_type": "FULL_STATE_DICT"},
-        max_steps=1,
+        fsdp={"state_dict_type": work.fsdp_files},
         per_device_train_batch_size=1,
-        save_strategy="no",
         report_to=[],
         disable_tqdm=True,
+        **arguments,
     )
     config = transformers.LlamaConfig(**{**SMOL, **work.model})
     # With a config on the disk, neither save asks the Hub about the vocabulary.
@@ -155,7 +155,11 @@ def _trained(backend, work, folder, callback):
     model = peft.get_peft_model(
         model, peft.LoraConfig(**{"task_type": "CAUSAL_LM", "r": 64, "target_modules": linear, **work.lora})
     )
-    trainer = transformers.Trainer(model, args, train_dataset=token_rows(4), callbacks=[callback])
+    return transformers.Trainer(model, args, train_dataset=token_rows(64), callbacks=callbacks)
+
+
+def _trained(backend, work, folder, callback):
+    trainer = build(backend, work, folder, [callback], max_steps=1, save_strategy="no")
     trainer.train()
     backends.assert_really_running(trainer, backend)
     return trainer
@@ -179,7 +183,14 @@ def _wait_for_all():
 
 
 def peak_memory(action):
-    """How far the resident set rises above where it stood, with free memory given back first."""
+    with memory_rise() as rise:
+        action()
+    return rise[0]
+
+
+@contextlib.contextmanager
+def memory_rise():
+    """Gives a list that ends up with how far the resident set rose, with free memory given back first."""
 
     def status(name):
         (line,) = [
@@ -189,6 +200,6 @@ def peak_memory(action):
 
     ctypes.CDLL("libc.so.6").malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    action()
-    return status("VmHWM") - before
+    before, rise = status("VmRSS"), []
+    yield rise
+    rise.append(status("VmHWM") - before)

@@ -43,6 +43,7 @@ class Code(_Text):
     ADAPTER_REPLACED = "adapter-replaced"
     STALE_ADAPTER = "stale-adapter"
     GUARD_UNAVAILABLE = "guard-unavailable"
+    SAVED_IN_FOREGROUND = "saved-in-foreground"
     NO_ADAPTER = "no-adapter"
     FOLDER_IN_USE = "folder-in-use"
 

@@ -45,6 +45,8 @@ RELIED_ON = (
     Names("torch.nn.modules.module", "_extra_state"),
     Names("torch._utils", "_rebuild_tensor _rebuild_parameter"),
     Names("torch._tensor", "_rebuild_from_type_v2"),
+    Names("torch.distributed.checkpoint.state_dict", "_gather_state_dict"),
+    Names("torch.distributed.checkpoint.filesystem", "fs sync_files create_stream rename"),
     # FSDP1.
     Names(f"{_FSDP}.FullyShardedDataParallel", "_fsdp_wrapped_module _handle"),
     Names(f"{_FSDP}.fully_sharded_data_parallel", "_flat_param"),
@@ -66,6 +68,9 @@ RELIED_ON = (
 
     Names("transformers.Trainer", " ".join(GUARD_NEEDS)),
     Names("transformers.Trainer", "_inner_training_loop _maybe_log_save_evaluate _load_rng_state"),
+    Names("transformers.Trainer", "_save_optimizer_and_scheduler _save_rng_state"),
+    Names("transformers.integrations.integration_utils", "_log_model _log_artifacts"),
+    Names("transformers.integrations.integration_utils", "_should_upload_checkpoint"),
     Names("transformers.Trainer", "_trial _train_batch_size callback_handler"),
     Names("transformers.Trainer", "is_deepspeed_enabled is_fsdp_enabled"),
     Names("transformers.Trainer", "_load_scaler", ">=4.56"),

@@ -42,6 +42,7 @@ from hf_safe_save.distributed.coordinator import (
     coordinate,
     global_rank,
 )
+from hf_safe_save.distributed.staging import Staging, now_or_later
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, Report, size_text, warning
 from hf_safe_save.log import logger
@@ -252,16 +253,19 @@ def _write_as_requested(view: ModelView, snapshot: Snapshot, request: Request) -
     view.history.saved_on_request.update(state.digest for state in states.values())
 
 
-def write_snapshot(root: PeftRoot, snapshot: Snapshot, directory: Path, *, pickled: bool) -> None:
+def write_snapshot(
+    root: PeftRoot, snapshot: Snapshot, directory: Path, *, pickled: bool, staging: Staging | None = None
+) -> None:
     """The second half of every save, on a writer: the adapters, proven, and what stock puts beside them."""
     if directory.is_file():
         raise fail(Code.BAD_ARGUMENT, "An adapter is saved to a folder, and this is a file.", file=directory)
     directory.mkdir(parents=True, exist_ok=True)
     is_pefts = isinstance(root.model, PeftModel)
-    snapshot.write(directory, pickled=pickled, model_card=_model_card(root, directory) if is_pefts else None)
+    model_card = _model_card(root, directory) if is_pefts else None
+    now_or_later(staging, lambda: snapshot.write(directory, pickled=pickled, model_card=model_card))
     if not is_pefts and root.model.can_generate():
         root.model.generation_config.save_pretrained(directory)
-    log_saved(directory, snapshot)
+    now_or_later(staging, lambda: log_saved(directory, snapshot))
 
 
 def log_saved(directory: Path, snapshot: Snapshot) -> None:

@@ -24,6 +24,7 @@ from hf_safe_save.distributed.coordinator import Coordinator, is_distributed
 from hf_safe_save.distributed.gather import Gather
 from hf_safe_save.distributed.host_memory import HostTensor
 from hf_safe_save.distributed.shards import LocalShard
+from hf_safe_save.distributed.staging import Staging
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, Finding, Severity, warning
 from hf_safe_save.storage import names
@@ -46,7 +47,7 @@ class Snapshot:
     """A model's adapters at one moment, as bytes on the host. It holds no reference to the model.
 
     Every rank that takes part gets one, and a writer's has the bytes. Those of a tensor that lies unsharded
-    on the CPU are not copied, so call `copy` before the model changes, if the snapshot is to outlast that.
+    on the CPU are not copied, so a snapshot that is to outlast the next step must be taken with a `Staging`.
     """
 
     # By adapter, its folder relative to the one that is saved to.
@@ -65,17 +66,6 @@ class Snapshot:
     def adapters(self) -> list[str]:
         return list(self.folders)
 
-    def copy(self) -> Snapshot:
-        """The same, in memory of its own."""
-        copies: dict[int, HostTensor] = {}
-
-        def copied(tensors: dict[str, HostTensor]) -> dict[str, HostTensor]:
-            copies.update({id(t): t.copy() for t in tensors.values() if id(t) not in copies})
-            return {name: copies[id(tensor)] for name, tensor in tensors.items()}
-
-        states = {name: replace(state, tensors=copied(state.tensors)) for name, state in self.states.items()}
-        return replace(self, states=states, tensors=copied(self.tensors))
-
     def write(self, directory: Path, *, pickled: bool = False, model_card: bytes | None = None) -> None:
         """Writes the states, and reads every file back before any takes its name. Any thread may call it."""
         states = {directory / self.folders[name]: state for name, state in self.states.items()}
@@ -92,9 +82,10 @@ def take_sound_snapshot(
     writes: bool,
     aside: Path,
     overrides: Overrides | None = None,
+    staging: Staging | None = None,
 ) -> Snapshot:
     """All ranks call this, and all raise for NaN, infinity or drifted replicas, which are kept `aside`."""
-    snapshot = take_snapshot(coordinator, view, adapters, writes, overrides)
+    snapshot = take_snapshot(coordinator, view, adapters, writes, overrides, staging)
     _require_sound(coordinator, view, snapshot, aside)
     return snapshot
 
@@ -105,6 +96,7 @@ def take_snapshot(
     adapters: list[str],
     writes: bool,
     overrides: Overrides | None = None,
+    staging: Staging | None = None,
 ) -> Snapshot:
     """All ranks call this. What is wrong with the values it only notes, in `health`."""
     overrides = overrides or {}
@@ -121,7 +113,7 @@ def take_snapshot(
     def allocate() -> list[Any]:
         nonlocal gather
         shards.update({name: _readable(coordinator, view, name) for name in needs})
-        gather = Gather(shards, coordinator.rank, writes)
+        gather = Gather(shards, coordinator.rank, writes, staging)
         return [[view.plan.digest, adapters], writes, live_base.base_changes_here(view)]
 
     def admit(answers: list[Any]) -> tuple[list[int], BaseChanges]:
@@ -149,7 +141,7 @@ def take_snapshot(
         snapshot = Snapshot(view.folders(adapters), coordinator.size, view.created, Health([]))
         if writes:
             buffers = live_base.changed_buffers(view)
-            further = {name: view.shard(name).local for name in buffers} | dict(overrides)
+            further = {name: view.shard(name).local.clone() for name in buffers} | dict(overrides)
             snapshot = _assembled(view, replace(snapshot, tensors=tensors, buffers=buffers), further)
         return [summary, snapshot.health.unsound]
 

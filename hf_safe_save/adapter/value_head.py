@@ -95,6 +95,7 @@ def writing_head(path: Path, tensors: Mapping[str, HostTensor]) -> Iterator[None
     """On a writer, around the adapter's writing: the head is proven before it, and put in place after."""
     with Transaction() as transaction:
         stage_tensors(transaction, path, tensors, DigestRecord(describe_all(tensors)))
+        transaction.prove()
         yield
         transaction.commit()
 

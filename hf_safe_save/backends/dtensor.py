@@ -43,7 +43,7 @@ class DTensorBackend(FsdpBackend):
 
     @staticmethod
     def local_shard(tensor: Any, module: nn.Module, attribute: str, ranks: Ranks) -> LocalShard | None:
-        return _local_shard(tensor, ranks.own) if manages(tensor) else None
+        return shard_of(tensor, ranks.own) if manages(tensor) else None
 
     @staticmethod
     def is_unit(kind: type) -> bool:
@@ -60,7 +60,7 @@ class DTensorBackend(FsdpBackend):
             for managed in group.fsdp_params if group is not None and not group.is_sharded else ():
                 info, sharded = managed._module_info, managed.sharded_param
                 copy = info.module._parameters[info.param_name]
-                find = functools.partial(_local_shard, sharded, ranks.own, copy)
+                find = functools.partial(shard_of, sharded, ranks.own, copy)
                 yield UnitParameter(info.module, info.param_name, id(sharded), find)
                 for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
                     yield UnitParameter(module, name, id(sharded), find)
@@ -78,7 +78,8 @@ def _local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def _local_shard(tensor: Any, rank: int, copy: torch.Tensor | None = None) -> LocalShard:
+def shard_of(tensor: Any, rank: int, copy: torch.Tensor | None = None) -> LocalShard:
+    """What `rank` holds of a DTensor. `copy` is what FSDP2 may have left in the module in its place."""
     spec, local = tensor._spec, tensor._local_tensor
     shape = tuple(spec.shape)
     peers, region, own_shape = _layout(spec.mesh, spec.placements, shape, rank)

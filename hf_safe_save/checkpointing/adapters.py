@@ -27,6 +27,7 @@ from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checks.adapter_config import reordered_fields
 from hf_safe_save.checks.proof import compare
 from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed.staging import Staging
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, errors_in, warning
 from hf_safe_save.formats import bounded_json
@@ -55,20 +56,28 @@ Proofs = dict[Path, Proof]
 
 
 def snapshot_of(
-    run: RunContext, coordinator: Coordinator, target: Target, view: ModelView | None = None
+    run: RunContext,
+    coordinator: Coordinator,
+    target: Target,
+    view: ModelView | None = None,
+    staging: Staging | None = None,
 ) -> Snapshot:
     """All of a model's adapters. All ranks call this, and all raise unless the values are sound."""
     view = view or coordinator.agree(lambda: run.view(target))
-    snapshot = take_sound_snapshot(coordinator, view, list(view.plan.adapters), run.writes, run.failed_folder)
+    snapshot = take_sound_snapshot(
+        coordinator, view, list(view.plan.adapters), run.writes, run.failed_folder, staging=staging
+    )
     if coordinator.rank == 0:
         for finding in warnings_of(view, snapshot) + tokenizer_warnings(view, run.processing_class):
             view.history.warn_once(finding)
     return snapshot
 
 
-def write(run: RunContext, target: Target, snapshot: Snapshot, folder: Path) -> Proofs:
-    """Writes the snapshot's adapters, whatever is in `folder`. A writer calls this."""
-    write_snapshot(target.root, snapshot, folder, pickled=run.pickles)
+def write(
+    run: RunContext, target: Target, snapshot: Snapshot, folder: Path, staging: Staging | None = None
+) -> Proofs:
+    """Writes the adapters, whatever is in `folder`, or leaves that with `staging`. A writer calls this."""
+    write_snapshot(target.root, snapshot, folder, pickled=run.pickles, staging=staging)
     return _proofs_for(snapshot, folder)
 
 

@@ -17,7 +17,7 @@ from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.backends import Backend
 from hf_safe_save.distributed.coordinator import Coordinator, checked_timeout, coordinate, global_rank
 from hf_safe_save.errors import fail
-from hf_safe_save.findings import Code, Finding
+from hf_safe_save.findings import Code, Finding, warning
 from hf_safe_save.log import SeenWarnings, logger
 from hf_safe_save.storage import names
 from hf_safe_save.verification.resume_files import is_for_resuming
@@ -40,10 +40,12 @@ class Options:
     timeout: float | None
     portable: bool
     on_changed_model: OnChangedModel
+    background: bool = False
 
     def __post_init__(self) -> None:
         require_flag("guard_trainer", self.guard_trainer)
         require_flag("portable", self.portable)
+        require_flag("background", self.background)
         checked_timeout(self.timeout)
         for name, choices in (("on_checkpoint_failure", OnFailure), ("on_changed_model", OnChangedModel)):
             if (value := getattr(self, name)) not in get_args(choices):
@@ -177,3 +179,9 @@ class RunContext(abc.ABC):
         """Logs on rank 0, unless the run has warned of the same before."""
         if self.warned.is_new(finding) and global_rank() == 0:
             logger.warning("%s", finding)
+
+    def warn_of_foreground(self, reason: str, what: str = "Checkpoints are") -> None:
+        """Says once why `background=True` does not apply to `what`."""
+        if self.options.background:
+            message = f"{what} written while training waits, because {reason}."
+            self.warn_once(warning(Code.SAVED_IN_FOREGROUND, message))

@@ -4,6 +4,9 @@
 2. For each checkpoint, `save`, which is given the loop's own code for writing the files...
 3. ...and `sealing`, around the other callbacks' turn. A loop that cannot be guarded calls only this.
 4. `ending`, around the other callbacks' end of training, and `close` however training ends.
+
+With `background=True`, `save` returns once the checkpoint is staged, and a thread seals it. One checkpoint is
+in flight at a time: the next `save` waits for it and raises its failure, and so does `ending`.
 """
 
 from __future__ import annotations
@@ -15,10 +18,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from hf_safe_save.checkpointing import portable
-from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.checkpointing.background import BackgroundWork
+from hf_safe_save.checkpointing.context import RunContext, TrainingState
 from hf_safe_save.checkpointing.final import FinalSave
 from hf_safe_save.checkpointing.output_dir import OutputDir
 from hf_safe_save.checkpointing.progress import Progress
@@ -27,10 +31,19 @@ from hf_safe_save.checkpointing.resume import ResumePlan, require_same_configs
 from hf_safe_save.checkpointing.start import rehearse_save
 from hf_safe_save.checkpointing.transaction import CheckpointTransaction, State
 from hf_safe_save.distributed.coordinator import PATIENCE_SECONDS, Coordinator, is_distributed
+from hf_safe_save.distributed.staging import Staging
 from hf_safe_save.log import logger
+from hf_safe_save.storage.names import step_of
 from hf_safe_save.verification.status import CheckpointStatus
 
 _BEST_FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
+
+
+class _InFlight(NamedTuple):
+    checkpoint: CheckpointTransaction
+    # The loop's own. The checkpoint has a copy from its step.
+    live_state: TrainingState
+    work: BackgroundWork
 
 
 class CheckpointManager:
@@ -48,7 +61,12 @@ class CheckpointManager:
         self.until_end = contextlib.ExitStack()
         self.progress = Progress()
         self._output_dir: OutputDir | None = None
-        self._until_sealed = contextlib.ExitStack()
+        # With `background=True`, while training lasts.
+        self._staging: Staging | None = None
+        self._in_flight: _InFlight | None = None
+        # The step of the last checkpoint if a thread took it over, and what that raised.
+        self._staged_step: int | None = None
+        self._failure: BaseException | None = None
         # The steps of the last checkpoint that was sealed, and of the last one if it was abandoned.
         self._sealed_step: int | None = None
         self._abandoned_step: int | None = None
@@ -67,7 +85,7 @@ class CheckpointManager:
                 confirm_restored(run, coordinator, resumed_from, trains_on=True)
             yield
             coordinator.agree(run.backend.require_supported)
-            self._remember_best(run)
+            self._remember_best(run.state)
             self.progress.before_step(optimizer)
             if run.state.global_step > 0:
                 require_same_configs(run, coordinator, resumed_from)
@@ -78,6 +96,7 @@ class CheckpointManager:
             coordinator.agree(lambda: output_dir.require_writable() if run.writes else None)
             complete_resume(run, coordinator, resumed_from, plan)
             portable.rehearse(run, coordinator)
+        self._staging = Staging() if run.options.background else None
         # After other callbacks, which may have installed a handler.
         state = run.state
         self.until_end.enter_context(_on_sigterm(lambda: setattr(self, "sigterm_step", state.global_step)))
@@ -89,27 +108,42 @@ class CheckpointManager:
         *,
         others_follow: bool,
         marks_new_folder: bool = True,
+        may_stage: bool = False,
     ) -> None:
         """Saves this step's checkpoint: marks its folder, calls `write`, and agrees on how that went.
 
         `write` writes the loop's files, and gives True if the loop will call `sealing` next. Otherwise the
         checkpoint is sealed here. `others_follow` says that other callbacks of this rank may use the folder.
+        `may_stage` says that nothing else does, so that files may be left with `checkpoint.staging`.
         """
         self.seal()
+        self.wait()
+        self.raise_failure()
         checkpoint = self._open(run, guarded=True)
-        with self._abandoning_on_error(checkpoint):
-            checkpoint.begin(marks_new_folder=marks_new_folder)
+        with _abandoning_on_error(checkpoint, self._close_checkpoint):
+            staging = self._staging if may_stage and not others_follow else None
+            checkpoint.begin(marks_new_folder=marks_new_folder, staging=staging)
             is_sealed_later = write(checkpoint)
+            if checkpoint.staging is not None:
+                checkpoint.stage()
+                self._hand_over(run, checkpoint)
+                return
             # Some ranks may have callbacks that others lack.
             others_follow = checkpoint.coordinator.decide(lambda: others_follow, any)
             if is_sealed_later and others_follow:
                 checkpoint.release()
             elif not is_sealed_later:
-                self._seal(checkpoint)
+                _seal_and_push(checkpoint)
+                self._close_checkpoint()
 
     @contextlib.contextmanager
     def sealing(self, run: RunContext) -> Iterator[None]:
         """Seals the checkpoint after the block. Without a `save` before, it seals what the loop wrote."""
+        if self._staged_step == run.state.global_step:
+            yield
+            return
+        if self.checkpoint is None:
+            run.warn_of_foreground("the Trainer's own save is not guarded")
         checkpoint = self.checkpoint or self._open(run, guarded=False)
         try:
             yield
@@ -123,8 +157,34 @@ class CheckpointManager:
     def seal(self) -> None:
         """Seals the checkpoint that is open, if there is one."""
         if checkpoint := self.checkpoint:
-            with self._abandoning_on_error(checkpoint):
-                self._seal(checkpoint)
+            with _abandoning_on_error(checkpoint, self._close_checkpoint):
+                _seal_and_push(checkpoint)
+                self._close_checkpoint()
+
+    def before_step(self, optimizer: Any) -> None:
+        self.progress.before_step(optimizer)
+        # No `sealing` may have followed the last checkpoint.
+        self.seal()
+        if self._in_flight:
+            self._in_flight.work.tidy_up()
+
+    def join(self) -> None:
+        """Waits until no thread is writing. Any rank may call it alone, as it changes nothing."""
+        if self._in_flight:
+            self._in_flight.work.join()
+
+    def wait(self) -> None:
+        """Waits for the checkpoint in flight, and notes how it ended. `raise_failure` is to follow."""
+        if in_flight := self._in_flight:
+            self._failure, self._in_flight = in_flight.work.join(), None
+            self._note_ending(in_flight.checkpoint, in_flight.live_state)
+            if in_flight.checkpoint.coordinator.broken:
+                self.raise_failure()
+
+    def raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
 
     @contextlib.contextmanager
     def ending(self, run: RunContext, *, others_follow: bool) -> Iterator[FinalSave]:
@@ -132,6 +192,7 @@ class CheckpointManager:
         with contextlib.ExitStack() as stack:
             stack.callback(self.close)
             self.seal()
+            self.wait()
             coordinator = stack.enter_context(run.coordinate("end"))
             if run.loads_best and not run.has_own_best_loading:
                 best = run.state.best_model_checkpoint
@@ -142,6 +203,8 @@ class CheckpointManager:
                 self.progress.after_save(run, final.save(is_checkpointed=self.is_sealed(step)))
             elif coordinator.leads:
                 logger.info("SIGTERM stopped the run at step %d, so there is no final adapter.", step)
+            # Only now, so that a failure in the background does not cost the steps since.
+            self.raise_failure()
             yield final
             # A callback may have ended the process group.
             if confirms and (coordinator.size == 1 or is_distributed()):
@@ -151,6 +214,8 @@ class CheckpointManager:
         """Gives back what the run holds while it trains. Local to this rank, and may be called again."""
         if exception is not None:
             self._close_checkpoint(exception)
+        self.join()
+        self._in_flight = self._staging = None
         self.until_end.close()
         if self._output_dir is not None:
             self._output_dir.leave()
@@ -189,63 +254,52 @@ class CheckpointManager:
         with contextlib.ExitStack() as stack:
             coordinator = stack.enter_context(run.coordinate("checkpoint"))
             output_dir = self._output_dir_of(run, coordinator)
-            self._until_sealed = stack.pop_all()
-        self.checkpoint = CheckpointTransaction(run, coordinator, output_dir, guarded=guarded)
-        self._abandoned_step = None
+            self.checkpoint = CheckpointTransaction(
+                run, coordinator, output_dir, stack.pop_all(), guarded=guarded
+            )
+        self._abandoned_step = self._staged_step = None
         return self.checkpoint
 
-    def _seal(self, checkpoint: CheckpointTransaction) -> None:
-        checkpoint.seal()
-        if checkpoint.state is State.SEALED and checkpoint.guarded and checkpoint.run.pushes_checkpoints:
-            checkpoint.coordinator.agree(checkpoint.push)
-        self._close_checkpoint()
+    def _hand_over(self, run: RunContext, checkpoint: CheckpointTransaction) -> None:
+        def finish() -> None:
+            with _abandoning_on_error(checkpoint, checkpoint.close):
+                _seal_and_push(checkpoint)
+                checkpoint.close()
 
-    @contextlib.contextmanager
-    def _abandoning_on_error(self, checkpoint: CheckpointTransaction) -> Iterator[None]:
-        """Raises on every rank, unless the user asked to train on and all ranks know of the failure."""
-        run, coordinator = checkpoint.run, checkpoint.coordinator
-        try:
-            yield
-        except Exception as cause:
-            trains_on = run.options.on_checkpoint_failure == "continue"
-            # Without a backend's collectives, the peers come as soon as their disks let them.
-            will_come = trains_on and run.backend.saves_without_collectives
-            error = coordinator.share_failure(cause, run.timeout if will_come else PATIENCE_SECONDS)
-            try:
-                checkpoint.abandon(error)
-            finally:
-                self._close_checkpoint()
-            if coordinator.broken or not trains_on:
-                raise error from (cause.__cause__ if error is cause else cause)
-            if coordinator.leads:
-                is_set_aside = checkpoint.state is State.SET_ASIDE
-                outcome = "failed and was set aside" if is_set_aside else "met a failure and stays in place"
-                step = run.state.global_step
-                logger.error("The checkpoint of step %d %s. Training goes on.\n%s", step, outcome, error)
-        except BaseException as interruption:
-            self._close_checkpoint(interruption)
-            raise
+        self._note_progress(checkpoint)
+        self._in_flight = _InFlight(checkpoint, run.state, BackgroundWork(finish))
+        self.checkpoint, self._staged_step = None, run.state.global_step
 
     def _close_checkpoint(self, exception: BaseException | None = None) -> None:
-        """Notes how the open checkpoint ended. Ranks that wait for this one are told of `exception`."""
+        """Ranks that wait for this one are told of `exception`."""
         checkpoint, self.checkpoint = self.checkpoint, None
-        if checkpoint is None:
-            return
-        run, state = checkpoint.run, checkpoint.run.state
-        if checkpoint.state is State.SEALED:
-            self._sealed_step = state.global_step
-            proofs = ((folder, p) for folder, proofs in checkpoint.proofs.items() for p in proofs.values())
-            self.progress.after_save(run, {(folder, p.adapter): p.record for folder, p in proofs})
-            self._remember_best(run)
-        elif checkpoint.state in (State.SET_ASIDE, State.ANOTHER_JOBS):
-            self._abandoned_step = state.global_step
-            is_best = getattr(state, "best_global_step", None) == state.global_step
-            if is_best or Path(state.best_model_checkpoint or "").name == checkpoint.folder.name:
-                vars(state).update(self._best)
-        self._until_sealed.__exit__(type(exception) if exception else None, exception, None)
+        if checkpoint is not None:
+            if checkpoint.state is State.SEALED:
+                self._note_progress(checkpoint)
+            self._note_ending(checkpoint, checkpoint.run.state)
+            checkpoint.close(exception)
 
-    def _remember_best(self, run: RunContext) -> None:
-        self._best = {name: getattr(run.state, name) for name in _BEST_FIELDS if hasattr(run.state, name)}
+    def _note_progress(self, checkpoint: CheckpointTransaction) -> None:
+        proofs = ((folder, p) for folder, proofs in checkpoint.proofs.items() for p in proofs.values())
+        self.progress.after_save(checkpoint.run, {(folder, p.adapter): p.record for folder, p in proofs})
+
+    def _note_ending(self, checkpoint: CheckpointTransaction, live: TrainingState) -> None:
+        """A checkpoint that was abandoned must not stay the loop's best."""
+        step = checkpoint.run.state.global_step
+        if checkpoint.state is State.SEALED:
+            self._sealed_step = step
+            self._remember_best(checkpoint.run.state)
+        elif checkpoint.state in (State.SET_ASIDE, State.ANOTHER_JOBS):
+            self._abandoned_step = step
+            # Newer Trainers know the best step before they save it, and its folder only after.
+            best_step = getattr(live, "best_global_step", None) or step_of(
+                Path(live.best_model_checkpoint or "")
+            )
+            if best_step == step:
+                vars(live).update(self._best)
+
+    def _remember_best(self, state: TrainingState) -> None:
+        self._best = {name: getattr(state, name) for name in _BEST_FIELDS if hasattr(state, name)}
 
     def _stopped_for_sigterm(self, run: RunContext) -> bool:
         """A script that trains on after SIGTERM, and later stops without a checkpoint, had another reason."""
@@ -253,6 +307,50 @@ class CheckpointManager:
         if self.sigterm_step is None or step >= run.state.max_steps:
             return False
         return step <= self.sigterm_step + 1 or self.is_sealed(step)
+
+
+def _seal_and_push(checkpoint: CheckpointTransaction) -> None:
+    checkpoint.seal()
+    if checkpoint.state is State.SEALED and checkpoint.guarded and checkpoint.run.pushes_checkpoints:
+        checkpoint.coordinator.agree(checkpoint.push)
+
+
+@contextlib.contextmanager
+def _abandoning_on_error(checkpoint: CheckpointTransaction, close: Callable[..., None]) -> Iterator[None]:
+    """Raises on every rank, unless the user asked to train on and all ranks know of the failure."""
+    run, coordinator, is_in_background = (
+        checkpoint.run,
+        checkpoint.coordinator,
+        checkpoint.state is State.STAGED,
+    )
+    try:
+        yield
+    except Exception as cause:
+        trains_on = run.options.on_checkpoint_failure == "continue"
+        # Without a backend's collectives, the peers come as soon as their disks let them.
+        will_come = trains_on and run.backend.saves_without_collectives
+        error = coordinator.share_failure(cause, run.timeout if will_come else PATIENCE_SECONDS)
+        try:
+            checkpoint.abandon(error)
+        finally:
+            close()
+        trains_on = trains_on and not coordinator.broken
+        if coordinator.leads and (trains_on or is_in_background):
+            is_set_aside = checkpoint.state is State.SET_ASIDE
+            outcome = "failed and was set aside" if is_set_aside else "met a failure and stays in place"
+            sequel = "goes on" if trains_on else "stops at the next checkpoint"
+            logger.error(
+                "The checkpoint of step %d %s. Training %s.\n%s",
+                run.state.global_step,
+                outcome,
+                sequel,
+                error,
+            )
+        if not trains_on:
+            raise error from (cause.__cause__ if error is cause else cause)
+    except BaseException as interruption:
+        close(interruption)
+        raise
 
 
 @contextlib.contextmanager

@@ -52,6 +52,7 @@ class OutputDir:
     def require_writable(self) -> None:
         with atomic.Transaction() as transaction:
             transaction.stage_chunks(self.path / names.SEAL, [b"Is this folder writable?"])
+            transaction.prove()
 
     def leave(self) -> None:
         locks.withdraw(self.run_id)

@@ -11,6 +11,7 @@ from pathlib import Path
 from hf_safe_save.checkpointing.adapters import adapter_home
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed.staging import Staging
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.formats.optimizer_index import Index, read_index
@@ -31,7 +32,13 @@ def rehearse(run: RunContext, coordinator: Coordinator) -> None:
 
 
 def add_to_checkpoint(
-    run: RunContext, coordinator: Coordinator, folder: Path, run_id: str, *, guarded: bool
+    run: RunContext,
+    coordinator: Coordinator,
+    folder: Path,
+    run_id: str,
+    staging: Staging | None,
+    *,
+    guarded: bool,
 ) -> None:
     """Once for each checkpoint, after the loop's files and before the seal."""
     if run.options.portable:
@@ -42,7 +49,16 @@ def add_to_checkpoint(
             lambda: (live_optimizer(run.optimization()), _in_adapters(run, folder))
         )
         step = run.state.global_step
-        save_state(coordinator, live, folder, in_adapters, step=step, run_id=run_id, writes=run.writes)
+        save_state(
+            coordinator,
+            live,
+            folder,
+            in_adapters,
+            step=step,
+            run_id=run_id,
+            writes=run.writes,
+            staging=staging,
+        )
     elif not guarded:
         # The loop has written over an earlier checkpoint of this name, to which they belonged.
         is_stale = run.writes and CheckpointStatus(folder).files.has_portable

@@ -7,6 +7,7 @@ that `begin`, `release` and `seal` take one round each.
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import enum
 import functools
@@ -27,7 +28,8 @@ from hf_safe_save.checkpointing.adapters import (
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.output_dir import OutputDir
 from hf_safe_save.distributed.coordinator import Coordinator
-from hf_safe_save.errors import SafeSaveError
+from hf_safe_save.distributed.staging import Staging
+from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats.seal import COMPLETE, SAVED, WRITING, Seal, SealedAdapter, write_seal
 from hf_safe_save.formats.tensors import adapter_digest
@@ -46,6 +48,8 @@ class State(enum.IntEnum):
     NUMBERED = enum.auto()
     # Its seal says "writing", so nothing takes the folder for a checkpoint. The loop writes its files.
     MARKED = enum.auto()
+    # In the background only: all that the live model has to give is in memory, and a thread takes over.
+    STAGED = enum.auto()
     # Its seal says "saved": it is complete for other callbacks, which may copy or change it.
     RELEASED = enum.auto()
     # Its seal says "complete". Only now are older checkpoints deleted, and this one pushed.
@@ -67,6 +71,7 @@ class _Plan(NamedTuple):
     # True if ranks other than rank 0 write, as with `save_on_each_node`.
     others_write: bool = False
     marks_now: bool = False
+    stages: bool = False
 
 
 class CheckpointTransaction:
@@ -77,21 +82,32 @@ class CheckpointTransaction:
     """
 
     def __init__(
-        self, run: RunContext, coordinator: Coordinator, output_dir: OutputDir, *, guarded: bool
+        self,
+        run: RunContext,
+        coordinator: Coordinator,
+        output_dir: OutputDir,
+        until_closed: contextlib.ExitStack,
+        *,
+        guarded: bool,
     ) -> None:
         self.run, self.coordinator, self.guarded = run, coordinator, guarded
+        self._until_closed = until_closed
+        # Where the writing is left, if all ranks have agreed to finish this checkpoint in the background.
+        self.staging: Staging | None = None
+        # The loop's trainer_state.json, which is held back until the other files are written.
+        self._loop_state: bytes | None = None
         self.folder, self.state = run.checkpoint_folder, State.OPEN
         # By target, the adapters that were written and proven. Any other is compared with the live model.
         self.proofs: dict[str, Proofs] = {}
         # The loop's save may replace these three steps.
         self.confirm_extras: Callable[[], object] = lambda: None
-        self.retire_older: Callable[[], object] = lambda: retention.delete_expired(run, output_dir)
+        self.retire_older: Callable[[], object] = lambda: retention.delete_expired(self.run, output_dir)
         self.push: Callable[[], object] = lambda: None
         self._output_dir, self._plan = output_dir, _Plan()
         # On writers, what any rank has hashed so far.
         self._hashed: dict[str, Hashed] = {}
 
-    def begin(self, *, marks_new_folder: bool = True) -> None:
+    def begin(self, *, marks_new_folder: bool = True, staging: Staging | None = None) -> None:
         """Numbers and marks it. Unless `marks_new_folder`, a folder that is not there is left for `mark`."""
         run, coordinator = self.run, self.coordinator
         views: list[ModelView] = []
@@ -102,6 +118,7 @@ class CheckpointTransaction:
                 "sequence": self._output_dir.last_sequence,
                 "writes": run.writes,
                 "marks": self.guarded and (marks_new_folder or self.folder.exists()),
+                "stages": staging is not None,
                 "sharded": [view.is_sharded(view.plan.adapters) for view in views],
             }
 
@@ -110,6 +127,7 @@ class CheckpointTransaction:
                 max(arrival["sequence"] for arrival in arrivals) + 1,
                 any(arrival["writes"] for arrival in arrivals[1:]),
                 any(arrival["marks"] for arrival in arrivals),
+                all(arrival["stages"] for arrival in arrivals),
             )
             self._adopt(plan)
             if plan.marks_now and run.writes:
@@ -119,6 +137,9 @@ class CheckpointTransaction:
         plan, sharded = coordinator.decide(arrive, lead)
         self._adopt(_Plan(*plan))
         self.state = State.MARKED if self._plan.marks_now else State.NUMBERED
+        if staging is not None and self._plan.stages:
+            self.staging = staging
+            staging.clear()
         if self._plan.marks_now and self._plan.others_write:
             coordinator.agree(lambda: self._write_mark() if run.writes and not coordinator.leads else None)
         for target, view, is_sharded in zip(run.targets, views, sharded, strict=False):
@@ -131,6 +152,23 @@ class CheckpointTransaction:
             self.state = State.MARKED
             self.coordinator.in_turn(self.run.writes, self._write_mark)
 
+    def stage(self) -> None:
+        """Once the loop is done, takes all that is still needed of the live model. A thread calls `seal`."""
+        run, coordinator = self.run, self.coordinator
+
+        def hold_back_state() -> bool:
+            # Other tools take a folder that has this file for complete. Another node may have taken it.
+            with contextlib.suppress(FileNotFoundError):
+                self._loop_state = (self.folder / names.TRAINER_STATE).read_bytes()
+                (self.folder / names.TRAINER_STATE).unlink()
+            return all(self.proofs.get(target.folder) for target in run.targets)
+
+        if not coordinator.decide(hold_back_state if run.writes else lambda: True, all):
+            run.warn_of_foreground("the Trainer or the model saves it in a way of its own", "The adapter is")
+            self._confirm_or_mend()
+        self._add_portable_files()
+        self.run, self.state = dataclasses.replace(run, state=copy.copy(run.state)), State.STAGED
+
     def release(self) -> None:
         """Makes the folder complete, before other code that may copy it runs."""
         self._advance(State.RELEASED)
@@ -139,6 +177,8 @@ class CheckpointTransaction:
         """Confirms the adapters, syncs, hashes and seals, and then deletes older checkpoints."""
         if self.state is State.OPEN:
             self.begin()
+        if self.state is State.STAGED:
+            self.coordinator.agree(self._write_staged)
         self._advance(State.SEALED)
         if self.state is not State.SEALED:
             self.coordinator.in_turn(self.run.writes, lambda: retention.give_up_room(self.folder))
@@ -177,6 +217,10 @@ class CheckpointTransaction:
         else:
             self.state = State.LEFT_UNSEALED
 
+    def close(self, exception: BaseException | None = None) -> None:
+        """Local to this rank. Ranks that wait for it are told of `exception`."""
+        self._until_closed.__exit__(type(exception) if exception else None, exception, None)
+
     def _adopt(self, plan: _Plan) -> None:
         self._plan, self._output_dir.last_sequence = plan, plan.sequence
 
@@ -201,17 +245,27 @@ class CheckpointTransaction:
         # Another node's writer finds it done, if they share the folder.
         if not self._bears_our_seal():
             retention.make_room(self.folder)
-            write_seal(self.folder, self._mark)
+            write_seal(self.folder, self._mark, syncs=not self._plan.stages)
+
+    def _write_staged(self) -> None:
+        assert self.staging is not None
+        # The mark first. Until it is on the disk, the folder has neither weights nor the loop's state.
+        atomic.sync_paths([self.folder / names.SEAL, self.folder] if self.run.writes else [])
+        self.staging.write()
+
+    def _add_portable_files(self) -> None:
+        run, run_id = self.run, self._output_dir.run_id
+        portable.add_to_checkpoint(
+            run, self.coordinator, self.folder, run_id, self.staging, guarded=self.guarded
+        )
 
     def _advance(self, goal: State) -> None:
         """Brings it to RELEASED or SEALED. It stays where it is if the folder was taken away."""
         run, coordinator = self.run, self.coordinator
-        if self.state < State.RELEASED and (run.options.portable or not self.guarded):
+        if self.state < State.STAGED and (run.options.portable or not self.guarded):
             if coordinator.from_leader(self._was_taken_away):
                 return
-            portable.add_to_checkpoint(
-                run, coordinator, self.folder, self._output_dir.run_id, guarded=self.guarded
-            )
+            self._add_portable_files()
 
         def lead(shares: list[dict[str, Any]]) -> tuple[bool, bool, dict[str, Hashed]]:
             self._learn_hashes(*shares)
@@ -230,14 +284,8 @@ class CheckpointTransaction:
 
     def _advance_alone(self, goal: State) -> bool:
         """The usual case, on rank 0. False unless it is the only writer and finds the adapters it wrote."""
-        if self._plan.others_write or not self.run.writes:
+        if self._plan.others_write or not self.run.writes or not self._confirm():
             return False
-        for target in self.run.targets:
-            written = self.proofs.get(target.folder, {})
-            confirmed = confirm(self.run, target, written, keep_sound=self.guarded)
-            if not written or len(confirmed) < len(written):
-                return False
-            self.proofs[target.folder] = confirmed
         self._write_seal(goal, self._add_files())
         self.state = goal
         self._retire()
@@ -246,21 +294,39 @@ class CheckpointTransaction:
     def _advance_together(self, goal: State) -> None:
         """An adapter must be gathered again, or several nodes write."""
         run, coordinator = self.run, self.coordinator
-        for target in run.targets:
-            self.proofs[target.folder] = confirm_or_mend(
-                run,
-                coordinator,
-                target,
-                self.folder,
-                self.proofs.get(target.folder, {}),
-                keep_sound=self.guarded,
-            )
+        if self.state is State.STAGED:
+            coordinator.agree(self._require_confirmed)
+        else:
+            self._confirm_or_mend()
         # Writers may share a folder, so none hashes until all have added their files.
         adapters = coordinator.agree(lambda: self._add_files() if run.writes else ())
         coordinator.agree(lambda: self._write_seal(goal, adapters) if run.writes else None)
         self.state = goal
         if goal is State.SEALED:
             coordinator.in_turn(run.writes, self._retire)
+
+    def _confirm(self) -> bool:
+        """On a writer. False unless each adapter is as it was written."""
+        for target in self.run.targets:
+            written = self.proofs.get(target.folder, {})
+            confirmed = confirm(self.run, target, written, keep_sound=self.guarded)
+            if not written or len(confirmed) < len(written):
+                return False
+            self.proofs[target.folder] = confirmed
+        return True
+
+    def _require_confirmed(self) -> None:
+        """The model has trained on, so there is nothing to save again from."""
+        if self.run.writes and not self._confirm():
+            message = "The adapter's files were changed while the checkpoint was written in the background."
+            raise fail(Code.READ_BACK_DIFFERS, message, file=self.folder)
+
+    def _confirm_or_mend(self) -> None:
+        for target in self.run.targets:
+            known = self.proofs.get(target.folder, {})
+            self.proofs[target.folder] = confirm_or_mend(
+                self.run, self.coordinator, target, self.folder, known, keep_sound=self.guarded
+            )
 
     def _was_taken_away(self) -> bool:
         """True if the folder is gone or empty, as after a callback uploaded and deleted it."""
@@ -287,6 +353,8 @@ class CheckpointTransaction:
         """Adds what the loop left out, and the copies that `subdir` asks for. Gives all the adapters."""
         run, adapters = self.run, []
         self.confirm_extras()
+        if self._loop_state is not None:
+            atomic.write_bytes(self.folder / names.TRAINER_STATE, self._loop_state)
         if not self.guarded and not (self.folder / names.TRAINING_ARGUMENTS).exists():
             run.save_companions(self.folder)
         for target in run.targets:
@@ -296,9 +364,9 @@ class CheckpointTransaction:
                 relative = path.relative_to(self.folder).as_posix()
                 adapters.append(SealedAdapter(proof.adapter, relative, proof.digest, live_digest))
                 if run.options.subdir is not None and path.is_relative_to(home):
-                    copy = Path(run.options.subdir, target.folder, path.relative_to(home))
-                    copy_adapter(path, self.folder / copy)
-                    adapters.append(dataclasses.replace(adapters[-1], folder=copy.as_posix(), copy=True))
+                    second = Path(run.options.subdir, target.folder, path.relative_to(home))
+                    copy_adapter(path, self.folder / second)
+                    adapters.append(dataclasses.replace(adapters[-1], folder=second.as_posix(), copy=True))
             if run.options.subdir is not None:
                 second_home = self.folder / run.options.subdir / target.folder
                 _copy_present(home, second_home, [names.MODEL_CARD])
@@ -316,8 +384,6 @@ class CheckpointTransaction:
             digests={name: file.digest for name, file in self._hashed.items()},
         )
         write_seal(self.folder, seal)
-        if goal is State.SEALED:
-            atomic.sync_path(self.folder.parent)
 
     def _retire(self) -> None:
         if self.guarded and self.state is State.SEALED:

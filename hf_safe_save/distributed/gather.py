@@ -20,6 +20,7 @@ from hf_safe_save.distributed import host_memory
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.host_memory import Bytes
 from hf_safe_save.distributed.shards import LocalShard
+from hf_safe_save.distributed.staging import Staging
 
 LARGEST_BUCKET = 16 * 2**20
 _ALIGNMENT = 64
@@ -172,11 +173,22 @@ class Gather:
     Every rank makes one with the same names, which allocates. They agree on that, `run`, and `finish`.
     """
 
-    def __init__(self, shards: Mapping[str, LocalShard], rank: int, writes: bool) -> None:
+    def __init__(
+        self, shards: Mapping[str, LocalShard], rank: int, writes: bool, staging: Staging | None = None
+    ) -> None:
+        """With `staging`, every tensor is copied into that memory, and so outlasts the next step."""
         self._shards, self._rank, self._writes = shards, rank, writes
         self._buckets = Buckets({name: t for name, t in shards.items() if len(t.peers) > 1}, rank)
-        # One allocation, for which numpy asks for huge pages.
-        self._memory: Bytes = np.empty(self._buckets.size if writes else 0, dtype=np.uint8)
+        self._copies: dict[str, tuple[Bytes, torch.Tensor]] = {}
+        if staging is None or not writes:
+            # One allocation, for which numpy asks for huge pages.
+            self._memory: Bytes = np.empty(self._buckets.size if writes else 0, dtype=np.uint8)
+        else:
+            own = {name: shard for name, shard in shards.items() if len(shard.peers) == 1}
+            sizes = [self._buckets.size, *(shard.size for shard in own.values())]
+            block = staging.take(sizes, (shard.local for shard in shards.values()))
+            self._memory = block.arrays[0]
+            self._copies = dict(zip(own, zip(block.arrays[1:], block.tensors[1:], strict=True), strict=True))
 
     def run(self, writers: Sequence[int]) -> None:
         """The collectives. Each writer gets the replica of which it holds a part."""
@@ -186,7 +198,7 @@ class Gather:
                     self._buckets.locally(self._unpack, bucket)
 
     def finish(self) -> dict[str, Bytes]:
-        """On a writer, each tensor in row-major order. One that is unsharded on the host is not copied."""
+        """On a writer, each tensor in row-major order. Unless staged, it may be the live tensor's memory."""
         self._buckets.check()
         return {name: self._assemble(name, shard) for name, shard in self._shards.items() if self._writes}
 
@@ -194,7 +206,10 @@ class Gather:
         torch.from_numpy(self._memory[bucket.span]).copy_(bucket.data)
 
     def _assemble(self, name: str, shard: LocalShard) -> Bytes:
-        if len(shard.peers) == 1:
+        if name in self._copies:
+            data, target = self._copies[name]
+            target.copy_(host_memory.as_bytes(shard.local))
+        elif len(shard.peers) == 1:
             data = host_memory.host_bytes(shard.local)
         else:
             data = self._memory[self._buckets.starts[name] :][: shard.size]

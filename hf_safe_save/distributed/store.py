@@ -56,6 +56,8 @@ class Link:
             store = store.underlying_store
         self.store: Store = _c10d.PrefixStore(prefix, store)
         self._waiter: _Waiter | None = None
+        # It waits for one key at a time. A second thread polls, lest each hold up what the other waits for.
+        self._waiter_in_use = threading.Lock()
         # torch looks up the server's name for each connection, which can take seconds. No rank waits for it.
         self.connecting = threading.Thread(target=self._connect, args=(store, prefix), daemon=False)
         self.connecting.start()
@@ -84,13 +86,15 @@ class Link:
 
     def read(self, key: str, interval: float, meanwhile: Callable[[], object]) -> bytes:
         """Waits for the key, and calls `meanwhile` every `interval` seconds. That gives up by setting it."""
-        if self._waiter is not None:
+        if self._waiter is not None and self._waiter_in_use.acquire(blocking=False):
             try:
                 return self._waiter.read(key, interval, meanwhile)
             except BaseException:
                 # As after Ctrl-C. Its thread may still be waiting, and no later wait must queue behind that.
                 self._waiter = None
                 raise
+            finally:
+                self._waiter_in_use.release()
         called = 0.0
         for waited in waiting_turns():
             if self.store.check([key]):

@@ -63,7 +63,7 @@ class Seal:
     digests: dict[str, str] = field(default_factory=dict)
 
 
-def write_seal(checkpoint: Path, seal: Seal) -> None:
+def write_seal(checkpoint: Path, seal: Seal, *, syncs: bool = True) -> None:
     fields = {
         "format_version": VERSION,
         "state": seal.state,
@@ -88,7 +88,7 @@ def write_seal(checkpoint: Path, seal: Seal) -> None:
         "ordered_by": seal.ordered_by,
         "digests": seal.digests,
     }
-    _write(checkpoint / names.SEAL, fields)
+    _write(checkpoint / names.SEAL, fields, syncs=syncs)
 
 
 def read_seal(checkpoint: Path) -> Seal | None:
@@ -192,5 +192,5 @@ def write_final_record(folder: Path, record: FinalRecord) -> None:
     _write(folder / names.FINAL_RECORD, fields)
 
 
-def _write(path: Path, fields: dict[str, Any]) -> None:
-    atomic.write_bytes(path, json.dumps(fields, indent=1).encode() + b"\n")
+def _write(path: Path, fields: dict[str, Any], *, syncs: bool = True) -> None:
+    atomic.write_bytes(path, json.dumps(fields, indent=1).encode() + b"\n", syncs=syncs)

@@ -36,6 +36,7 @@ class SafeAdapterSave(Hooks):
         portable: Also save optimizer state that any backend and world size can resume.
         on_changed_model: "warn" allows a resume onto another base model, or with a config that computes
             something else.
+        background: Training waits only until a checkpoint is copied in memory, and a thread writes it.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class SafeAdapterSave(Hooks):
         timeout: float | None = None,
         portable: bool = False,
         on_changed_model: Literal["raise", "warn"] = "raise",
+        background: bool = False,
     ) -> None:
         contents = Contents(save_embedding_layers, save_trained_base_weights)
         options = Options(
@@ -59,6 +61,7 @@ class SafeAdapterSave(Hooks):
             timeout,
             portable,
             on_changed_model,
+            background,
         )
         super().__init__(options, FRAMEWORKS)
 

@@ -3,10 +3,13 @@
 1. Describe the state that it has of each parameter. The ranks agree on the union.
 2. For each file in turn: gather its tensors, which a writer writes, syncs and reads back.
 3. A writer writes the index.
+
+With a `Staging`, the tensors are gathered into it, and the writing is left with it.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 from collections.abc import Mapping
@@ -20,6 +23,7 @@ from hf_safe_save.distributed import host_memory
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.gather import Gather
 from hf_safe_save.distributed.shards import LocalShard
+from hf_safe_save.distributed.staging import Staging, now_or_later
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import optimizer_index as on_disk
@@ -61,6 +65,7 @@ def save_state(
     step: int,
     run_id: str,
     writes: bool,
+    staging: Staging | None = None,
 ) -> None:
     """`in_adapters` has the folder and key of each tensor that an adapter's file holds as it is, by name."""
     outlines, writers = coordinator.decide(lambda: [_summary(live), writes, _outlines(live)], _unite)
@@ -68,19 +73,26 @@ def save_state(
     writers = writers if coordinator.size > 1 else [coordinator.rank] * writes
     contents = coordinator.agree(lambda: _lay_out(live, outlines, in_adapters))
     folder = checkpoint / names.PORTABLE
-    files = [
-        _save_file(coordinator, writers, tensors, folder / on_disk.file_name(place))
-        for place, tensors in enumerate(contents.files)
-    ]
+    written: list[File] = []
+    for place, held in enumerate(contents.files):
+        gather = coordinator.agree(functools.partial(Gather, held, coordinator.rank, writes, staging))
+        gather.run(writers)
+        path = folder / on_disk.file_name(place)
+        coordinator.agree(functools.partial(_write, gather, held, path, written, staging))
+        # Its memory goes before the next file's is taken.
+        del gather
 
-    def finish() -> None:
-        written = [file for file in files if file]
-        on_disk.write_index(checkpoint, _index(live, step, run_id, written, contents.parameters))
+    def finish(index: Index) -> None:
+        on_disk.write_index(checkpoint, index)
         for path in folder.iterdir():
             if on_disk.FILE_NAME.fullmatch(path.name) and path.name not in {file.name for file in written}:
                 path.unlink(missing_ok=True)
 
-    coordinator.agree(finish if writes else lambda: None)
+    def describe() -> None:
+        index = _index(live, step, run_id, written, contents.parameters)
+        now_or_later(staging, lambda: finish(index))
+
+    coordinator.agree(describe if writes else lambda: None)
 
 
 def _summary(live: LiveOptimizer) -> str:
@@ -172,21 +184,13 @@ def _lay_out(
     return _Contents(parameters, files)
 
 
-def _save_file(
-    coordinator: Coordinator, writers: list[int], held: dict[str, LocalShard], path: Path
-) -> File | None:
-    writes = coordinator.rank in writers
-    gather = coordinator.agree(lambda: Gather(held, coordinator.rank, writes))
-    gather.run(writers)
-    return coordinator.agree(functools.partial(_write, gather, held if writes else {}, path))
-
-
-def _write(gather: Gather, held: dict[str, LocalShard], path: Path) -> File | None:
-    data = gather.finish()
-    if not held:
-        return None
-    tensors = [TensorInfo(key, host_memory.dtype_name(part.dtype), part.shape) for key, part in held.items()]
-    return File(path.name, *write_tensors(path, tensors, {key: data[key].data for key in held}))
+def _write(
+    gather: Gather, held: dict[str, LocalShard], path: Path, written: list[File], staging: Staging | None
+) -> None:
+    """Adds the file to `written` once it is on the disk."""
+    if data := {key: array.data for key, array in gather.finish().items()}:
+        tensors = [TensorInfo(key, host_memory.dtype_name(t.dtype), t.shape) for key, t in held.items()]
+        now_or_later(staging, lambda: written.append(File(path.name, *write_tensors(path, tensors, data))))
 
 
 def _index(
@@ -199,8 +203,9 @@ def _index(
         world_size=live.loop.backend.setup.world_size,
         global_batch=live.loop.global_batch,
         optimizer=live.family,
-        groups=describe_groups(live),
-        scheduler=describe_scheduler(live),
+        # They may hold the optimizer's and the scheduler's own lists.
+        groups=copy.deepcopy(describe_groups(live)),
+        scheduler=copy.deepcopy(describe_scheduler(live)),
         loss_scale=describe_loss_scale(live),
         engine=describe_engine(live),
         files=files,

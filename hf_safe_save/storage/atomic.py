@@ -8,16 +8,19 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import os
 import shutil
 import socket
 import sys
+import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import xxhash
 
@@ -41,14 +44,20 @@ _JUNCTION = 0xA0000003
 # Linux's, for renameat2.
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
+_MOST_THREADS = 32
+
 Chunks = Iterable[bytes | memoryview]
+T = TypeVar("T")
 
 
 class Transaction:
     """Stage any number of files, then `commit`. Until then no final name has changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, syncs: bool = True) -> None:
+        """Without `syncs` nothing waits for the disk, and the caller must sync files and folders later."""
+        self._syncs = syncs
         self._staged: list[tuple[Path, Path]] = []
+        self._unproven: list[Callable[[], None]] = []
 
     def __enter__(self) -> Transaction:
         return self
@@ -60,7 +69,7 @@ class Transaction:
             remove_quietly(temporary)
 
     def stage(self, path: Path, write: Callable[[BinaryIO], object], prove: Callable[[Path], None]) -> None:
-        """`prove` is given the synced temporary file, and raises unless it holds what `write` meant."""
+        """`prove` is later given the synced temporary file, and raises unless it holds what `write` meant."""
         path.parent.mkdir(parents=True, exist_ok=True)
         for _, other in self._staged:
             if other.name == path.name and other != path and other.parent.samefile(path.parent):
@@ -73,9 +82,13 @@ class Transaction:
         self._staged.append((temporary, path))
         with open(temporary, "xb") as file:
             write(file)
-            file.flush()
-            _sync(file.fileno())
-        prove(temporary)
+
+        def sync_and_prove() -> None:
+            if self._syncs:
+                sync_path(temporary)
+            prove(temporary)
+
+        self._unproven.append(sync_and_prove)
 
     def stage_chunks(self, path: Path, chunks: Chunks) -> str:
         """Gives the digest of the file."""
@@ -98,8 +111,14 @@ class Transaction:
         if not (path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data):
             self.stage_chunks(path, [data])
 
+    def prove(self) -> None:
+        """Syncs and reads back all that is staged. `commit` begins with this."""
+        unproven, self._unproven = self._unproven, []
+        side_by_side(unproven)
+
     def commit(self) -> None:
         """Renames in the order of staging. A config is put back if its weights do not follow it."""
+        self.prove()
         old_config: tuple[Path, bytes] | None = None
         for temporary, path in self._staged:
             is_config = path.name == names.CONFIG and path.is_file()
@@ -114,8 +133,28 @@ class Transaction:
             old_config = replaced
         folders = dict.fromkeys(path.parent for _, path in self._staged)
         self._staged.clear()
-        for folder in folders:
-            sync_path(folder)
+        sync_paths(folders if self._syncs else ())
+
+
+def side_by_side(steps: Sequence[Callable[[], T]]) -> list[T]:
+    """Runs the steps in threads. On network storage, each sync is a long wait for an answer."""
+    # No pool takes work once the interpreter has begun to exit, which is when `atexit` saves.
+    if len(steps) < 2 or not threading.main_thread().is_alive():
+        return [step() for step in steps]
+    with ThreadPoolExecutor(_MOST_THREADS, "hf_safe_save disk") as pool:
+        return list(pool.map(lambda step: step(), steps))
+
+
+def sync_paths(paths: Iterable[Path]) -> set[Path]:
+    """Syncs files and folders side by side. Gives those that were there: an uploader may take any away."""
+
+    def sync(path: Path) -> list[Path]:
+        with contextlib.suppress(FileNotFoundError):
+            sync_path(path)
+            return [path]
+        return []
+
+    return set().union(*side_by_side([functools.partial(sync, path) for path in paths]))
 
 
 def write_eagerly(file: BinaryIO, chunks: Chunks) -> None:
@@ -131,8 +170,8 @@ def write_eagerly(file: BinaryIO, chunks: Chunks) -> None:
                 sent = written
 
 
-def write_bytes(path: Path, data: bytes) -> None:
-    with Transaction() as transaction:
+def write_bytes(path: Path, data: bytes, *, syncs: bool = True) -> None:
+    with Transaction(syncs=syncs) as transaction:
         transaction.stage_bytes(path, data)
         transaction.commit()
 
@@ -361,9 +400,7 @@ def commit_folder(staged: Path, target: Path, *, last: str, obsolete: Collection
     steps, each file is replaced atomically, and the one called `last` is absent until all others are new.
     """
     entries = sorted(path.relative_to(staged) for path in staged.rglob("*"))
-    for path in (*(staged / entry for entry in entries), staged):
-        if path.exists():
-            sync_path(path)
+    sync_paths([*(staged / entry for entry in entries), staged])
     target = Path(os.path.realpath(target))
     target.parent.mkdir(parents=True, exist_ok=True)
     if _exchange(staged, target, obsolete) if target.exists() else _rename(staged, target):

@@ -6,9 +6,8 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hf_safe_save.storage import atomic, names
 
@@ -44,10 +43,12 @@ def share_of(checkpoint: Path, rank: int, world_size: int) -> list[str]:
 
 def sync_and_hash(checkpoint: Path, known: Mapping[str, Hashed]) -> dict[str, Hashed]:
     """Every file. They are hashed from the page cache while the disk is still taking them."""
-    with ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(_hash, checkpoint, files_in(checkpoint), known)
-        synced = sync_files(checkpoint)
-        return {name: file for name, file in hashing.result().items() if name in synced}
+    steps: list[Any] = [
+        lambda: _hash(checkpoint, files_in(checkpoint), known),
+        lambda: sync_files(checkpoint),
+    ]
+    hashed, synced = atomic.side_by_side(steps)
+    return {name: file for name, file in hashed.items() if checkpoint / name in synced}
 
 
 def hash_share(
@@ -82,14 +83,7 @@ def files_in(checkpoint: Path) -> list[str]:
     return sorted(path.relative_to(checkpoint).as_posix() for path in paths if path.is_file())
 
 
-def sync_files(checkpoint: Path) -> dict[str, int]:
-    """Syncs all that this node sees of `checkpoint`, and gives the size of each file."""
-    sizes = {}
-    # An uploader may just have taken any of them away.
-    for name in files_in(checkpoint):
-        with contextlib.suppress(FileNotFoundError):
-            sizes[name] = atomic.sync_path(checkpoint / name)
-    for parent, _, _ in os.walk(checkpoint):
-        with contextlib.suppress(FileNotFoundError):
-            atomic.sync_path(Path(parent))
-    return sizes
+def sync_files(checkpoint: Path) -> set[Path]:
+    """Syncs all that this node sees of `checkpoint`, and the folder above. Gives what it synced."""
+    folders = [checkpoint.parent, *(Path(parent) for parent, _, _ in os.walk(checkpoint))]
+    return atomic.sync_paths([*(checkpoint / name for name in files_in(checkpoint)), *folders])

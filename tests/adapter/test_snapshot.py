@@ -16,6 +16,7 @@ from hf_safe_save.adapter.save import only_root
 from hf_safe_save.adapter.snapshot import take_sound_snapshot
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed.staging import Staging
 from support import ranks
 
 LORA = {"r": 4, "target_modules": ["q_proj", "v_proj"]}
@@ -38,7 +39,9 @@ def test_a_thread_writes_a_snapshot_after_the_model_was_trained_on_and_collected
         model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), CONFIGS[method]())
         save_adapter(model, tmp_path / "at once")
         view = ModelView(only_root(model), Contents())
-        snapshot = take_sound_snapshot(Coordinator(), view, ["default"], True, tmp_path / "aside").copy()
+        snapshot = take_sound_snapshot(
+            Coordinator(), view, ["default"], True, tmp_path / "aside", staging=Staging()
+        )
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.add_(1)

@@ -1,5 +1,6 @@
 """Kills a real process at each file operation of a checkpoint, or makes that operation fail."""
 
+import functools
 import itertools
 import random
 import shutil
@@ -12,32 +13,42 @@ from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 from support import oracle, ranks
 from support.backends import world_of
 from support.faults import FileOperations
-from support.training import lora, train
+from support.training import join_writer, lora, train
 
 FAULTS = ("kill", "ENOSPC", "EIO")
 
 
-def job(backend, base, folder, callbacks=(), **options):
+def job(backend, base, folder, callbacks=(), background=False, **options):
     options.update(max_steps=3, save_steps=1, save_total_limit=1, adapt=lambda m: lora(m, lora_dropout=0.2))
     return oracle.live_parameters(
-        train(backend, base, folder, [SafeAdapterSave(timeout=10), *callbacks], **options).model
+        train(
+            backend, base, folder, [SafeAdapterSave(timeout=10, background=background), *callbacks], **options
+        ).model
     )
 
 
-def struck(backend, base, folder, rank=None, at=None, fault=None):
-    """Watches the second checkpoint, from the end of its step to the start of the next."""
+def is_sealed(checkpoint):
+    return latest_checkpoint(checkpoint.parent) == str(checkpoint)
+
+
+def struck(backend, background, base, folder, rank=None, at=None, fault=None):
+    """Watches the second checkpoint, from the end of its step until it is sealed."""
     operations = FileOperations(folder, at if rank == ranks.rank() else None, fault)
 
     class Window(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
+            join_writer()
             operations.armed = state.global_step == 2
 
         def on_step_begin(self, args, state, control, **kwargs):
+            join_writer()
             operations.armed = False
-            if at is not None and state.global_step == 2:
+            # A thread's failure is raised by the next save.
+            has_failed = background and not is_sealed(folder / "checkpoint-2")
+            if at is not None and state.global_step == 2 and not has_failed:
                 raise KeyboardInterrupt("the checkpoint went through")
 
-    return job(backend, base, folder, [Window()]), operations.seen
+    return job(backend, base, folder, [Window()], background), operations.seen
 
 
 def listing(folder):
@@ -48,16 +59,20 @@ def listing(folder):
 
 
 @pytest.mark.parametrize(
-    ("backend", "sample"),
+    ("backend", "background", "sample"),
     [
-        ("single", None),
-        ("zero3", 9),
-        pytest.param("zero3", None, marks=pytest.mark.exhaustive),
+        ("single", False, None),
+        ("single", True, 30),
+        ("zero3", False, 9),
+        ("zero3", True, 6),
+        pytest.param("single", True, None, marks=pytest.mark.exhaustive),
+        pytest.param("zero3", False, None, marks=pytest.mark.exhaustive),
+        pytest.param("zero3", True, None, marks=pytest.mark.exhaustive),
     ],
 )
-def test_the_last_sealed_checkpoint_verifies_and_resumes(base, tmp_path, backend, sample):
+def test_the_last_sealed_checkpoint_verifies_and_resumes(base, tmp_path, backend, background, sample):
     world = world_of(backend)
-    unbroken = ranks.run(world, lambda: struck(backend, base, tmp_path / "unbroken"))
+    unbroken = ranks.run(world, lambda: struck(backend, background, base, tmp_path / "unbroken"))
     points = [(rank, at) for rank, outcome in enumerate(unbroken) for at in range(len(outcome.value[1]))]
     assert len(points) > 40
     trials = list(itertools.product(points, FAULTS))
@@ -65,7 +80,8 @@ def test_the_last_sealed_checkpoint_verifies_and_resumes(base, tmp_path, backend
     for (rank, at), fault in random.Random(0).sample(trials, sample) if sample else trials:
         folder = tmp_path / "run"
         where = f"{fault} on rank {rank} at {unbroken[rank].value[1][at]}"
-        outcomes = ranks.launch(world, lambda: struck(backend, base, folder, rank, at, fault), grace=3)  # noqa: B023
+        trial = functools.partial(struck, backend, background, base, folder, rank, at, fault)
+        outcomes = ranks.launch(world, trial, grace=3)
         if world > 1 and not outcomes[rank].logged("STRUCK"):
             # Whichever rank is first makes DeepSpeed's folder, so a rank may have one operation less.
             assert (rank, at + 1) not in points, where

@@ -6,6 +6,7 @@ import io
 import os
 import signal
 import sys
+import threading
 
 import torch
 
@@ -18,16 +19,19 @@ class FileOperations:
 
     def __init__(self, root, at=None, fault=None):
         self.root, self.at, self.fault = str(root), at, fault
-        self.seen, self.armed = [], False
+        self.seen, self.armed, self._numbering = [], False, threading.Lock()
         sys.addaudithook(self._audit)
         self._fsync, self._open, self._save = os.fsync, builtins.open, torch.save
         os.fsync, builtins.open, io.open, torch.save = self.fsync, self.open, self.open, self.save
 
     def operation(self, kind, path, before_striking=lambda: None):
         if self.armed and str(path).startswith(self.root):
-            self.seen.append(f"{kind} {str(path)[len(self.root) :]}")
-            if len(self.seen) - 1 == self.at:
-                print(f"STRUCK {self.seen[-1]}", flush=True)
+            # Files are synced side by side.
+            with self._numbering:
+                place = len(self.seen)
+                self.seen.append(f"{kind} {str(path)[len(self.root) :]}")
+            if place == self.at:
+                print(f"STRUCK {self.seen[place]}", flush=True)
                 before_striking()
                 if self.fault == "kill":
                     os.kill(os.getpid(), signal.SIGKILL)

@@ -36,7 +36,7 @@ from hf_safe_save.integrations.llamafactory.workflow import (
     resealing_output,
     seal_output,
 )
-from hf_safe_save.integrations.transformers.hooks import others_listen, protected_run
+from hf_safe_save.integrations.transformers.hooks import listeners, protected_run
 from hf_safe_save.integrations.transformers.model import guard_models, intercepting
 from hf_safe_save.integrations.transformers.run import TrainerRun, resumed_from
 from hf_safe_save.log import logger
@@ -135,7 +135,8 @@ def _save_ppo_checkpoint(run: TrainerRun) -> None:
         checkpoint.coordinator.agree(lambda: state.save_to_json(file) if run.writes else None)
         return True
 
-    others_follow = others_listen(run.trainer.callback_handler.callbacks, "on_save")
+    others_follow = bool(listeners(run.trainer.callback_handler.callbacks, "on_save"))
+    run.warn_of_foreground("LLaMA-Factory's PPO has a training loop of its own")
     run.manager.save(dataclasses.replace(run, save_total_limit=None), write, others_follow=others_follow)
 
 

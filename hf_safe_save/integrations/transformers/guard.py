@@ -11,6 +11,8 @@ class, would come before Front's, so it gets the same wrapper as Front's has.
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -19,23 +21,33 @@ from typing import Any, SupportsIndex
 
 from transformers import Trainer
 
+from hf_safe_save.checkpointing.loop_files import writing_loop_files
 from hf_safe_save.checkpointing.transaction import CheckpointTransaction
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.integrations.transformers import patching
 from hf_safe_save.integrations.transformers.hooks import (
     GuardedHandler,
     guarded_memory,
-    others_listen,
+    listeners,
     protected_run,
 )
 from hf_safe_save.integrations.transformers.hub import safe_push
 from hf_safe_save.integrations.transformers.model import guard_models, release_models
-from hf_safe_save.integrations.transformers.patching import Wrapper, overrides, unwrap_replaced, wrap_replaced
+from hf_safe_save.integrations.transformers.patching import (
+    Wrapper,
+    overrides,
+    runs_code_after,
+    unwrap_replaced,
+    wrap_replaced,
+)
 from hf_safe_save.integrations.transformers.resuming import Resuming
 from hf_safe_save.integrations.transformers.run import TrainerRun, TrainerSave
 from hf_safe_save.integrations.transformers.save_model import save_model
 from hf_safe_save.integrations.transformers.sigterm import guard_sigterm
 from hf_safe_save.upstream import GUARD_NEEDS
+
+# The TrainerState of the checkpoint that is being pushed.
+_PUSHED_STATE: contextvars.ContextVar[Any] = contextvars.ContextVar("pushed_state", default=None)
 
 
 def install(run: TrainerRun) -> str | None:
@@ -71,10 +83,18 @@ def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any,
             # A script's function around this call was promised that training goes on, so it finishes first.
             outer.failure = error
     else:
+        readers = listeners(trainer.callback_handler.callbacks, "on_save")
+        is_followed = runs_code_after(trainer, "_save_checkpoint")
+        if readers:
+            run.warn_of_foreground(f"the on_save of {', '.join(readers)} may read them")
+        elif is_followed:
+            run.warn_of_foreground(f"the _save_checkpoint of {type(trainer).__name__} may read them")
         run.manager.save(
             run,
             functools.partial(_write_checkpoint, run, functools.partial(save, *args, **kwargs)),
-            others_follow=others_listen(trainer.callback_handler.callbacks, "on_save"),
+            others_follow=bool(readers),
+            # Unless the loop asked for it, as on SIGTERM, the caller counts on finding it on the disk.
+            may_stage=trainer.control.should_save and not is_followed,
             # A subclass may count on finding no folder where there was none. Its `super()` marks it then.
             marks_new_folder=not overrides(trainer, "_save_checkpoint"),
         )
@@ -95,6 +115,9 @@ def _write_checkpoint(run: TrainerRun, save: Callable[[], object], checkpoint: C
 
 
 def _around_save_model(trainer: Any, save: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    # It may write where the checkpoint in flight, or its push, does.
+    if memory := guarded_memory(trainer):
+        memory.manager.join()
     result = save(*args, **kwargs)
     saving, folder = _saving(trainer), args[0] if args else kwargs.get("output_dir")
     if saving and not saving.is_model_saved and saving.checkpoint.folder == Path(folder or ""):
@@ -109,7 +132,10 @@ def _around_save_model(trainer: Any, save: Callable[..., object], /, *args: Any,
 
 def _push_after_seal(trainer: Any, push: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
     if saving := _saving(trainer):
-        saving.checkpoint.push = functools.partial(push, *args, **kwargs)
+        # In the background, the Trainer has gone on to other steps by then.
+        context = contextvars.copy_context()
+        context.run(_PUSHED_STATE.set, copy.copy(trainer.state))
+        saving.checkpoint.push = functools.partial(context.run, push, *args, **kwargs)
     else:
         push(*args, **kwargs)
 
@@ -121,6 +147,30 @@ def _rotate_after_seal(trainer: Any, rotate: Callable[..., object], /, *args: An
         rotate(*args, **kwargs)
 
 
+def _around_load_best(trainer: Any, load: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    had_best = trainer.state.best_model_checkpoint
+    if memory := guarded_memory(trainer):
+        memory.manager.wait()
+    # The only one may just have failed in the background.
+    return None if had_best and not trainer.state.best_model_checkpoint else load(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _loop_files(trainer: Any, method: str) -> Iterator[None]:
+    """Around the Trainer's own `method`, which writes files that only a resume reads."""
+    if (saving := _saving(trainer)) is None:
+        yield
+        return
+    staging = saving.checkpoint.staging
+    if staging is not None and runs_code_after(trainer, method):
+        saving.checkpoint.run.warn_of_foreground(
+            f"{type(trainer).__name__} has its own {method}", "Some files are"
+        )
+        staging = None
+    with writing_loop_files(saving.checkpoint, staging):
+        yield
+
+
 def _saving(trainer: Any) -> TrainerSave | None:
     memory = guarded_memory(trainer)
     return memory.saving if memory else None
@@ -130,6 +180,7 @@ _WRAPPERS: dict[str, Wrapper] = {
     "_save_checkpoint": _around_checkpoint,
     "save_model": _around_save_model,
     "_push_from_checkpoint": _push_after_seal,
+    "_load_best_model": _around_load_best,
     # Not in Front: newer Trainers have no such method, and scripts test for that.
     "_rotate_checkpoints": _rotate_after_seal,
 }
@@ -171,6 +222,9 @@ class Front(Trainer):  # type: ignore[misc]
     def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         _push_after_seal(self, super()._push_from_checkpoint, *args, **kwargs)
 
+    def _load_best_model(self, *args: Any, **kwargs: Any) -> Any:
+        return _around_load_best(self, super()._load_best_model, *args, **kwargs)
+
     def remove_callback(self, callback: Any) -> None:
         run = protected_run(self)
         super().remove_callback(callback)
@@ -190,9 +244,17 @@ class Back(Resuming):
         if checkpoint is not None:
             checkpoint.mark()
         super()._save_checkpoint(*args, **kwargs)
-        if checkpoint is not None:
+        if checkpoint is not None and runs_code_after(self, "_save_checkpoint"):
             # The subclass may go on to copy or rename the folder.
             checkpoint.release()
+
+    def _save_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
+        with _loop_files(self, "_save_optimizer_and_scheduler"):
+            super()._save_optimizer_and_scheduler(*args, **kwargs)
+
+    def _save_rng_state(self, *args: Any, **kwargs: Any) -> None:
+        with _loop_files(self, "_save_rng_state"):
+            super()._save_rng_state(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         run = protected_run(self)
@@ -209,7 +271,7 @@ class Back(Resuming):
             self.push_to_hub(commit_message="Model save", **revision)
 
     def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        safe_push(super()._push_from_checkpoint)(*args, **kwargs)
+        safe_push(super()._push_from_checkpoint, _PUSHED_STATE.get())(*args, **kwargs)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         return safe_push(super().push_to_hub)(*args, **kwargs)
@@ -218,6 +280,8 @@ class Back(Resuming):
 def _release_if_removed(trainer: Any, run: TrainerRun | None) -> None:
     if guarded_memory(trainer) is None:
         if run is not None:
+            run.manager.wait()
+            run.manager.raise_failure()
             release_models(run)
         unwrap_replaced(trainer)
         for guarded in (trainer, trainer.callback_handler, *trainer.callback_handler.callbacks):

@@ -7,7 +7,7 @@ others in between. Without one, both parts run at this callback's place in the l
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -34,6 +34,17 @@ _HARMLESS = (
     "transformers.trainer_jit_checkpoint",
     "transformers.utils.notebook",
 )
+# For the `on_save` of transformers' loggers, whether the logger is set to upload checkpoints.
+_UPLOADS: dict[str, Callable[[Any], object]] = {
+    "ClearMLCallback": lambda logger: logger._log_model,
+    "DVCLiveCallback": lambda logger: logger._log_model == "all",
+    "FlyteCallback": lambda logger: logger.sync_checkpoints,
+    "MLflowCallback": lambda logger: logger._log_artifacts,
+    "NeptuneCallback": lambda logger: logger._should_upload_checkpoint,
+    "SwanLabCallback": lambda logger: False,
+    "TrackioCallback": lambda logger: False,
+    "WandbCallback": lambda logger: logger._log_model == "checkpoint",
+}
 
 
 class Hooks(TrainerCallback):  # type: ignore[misc]
@@ -51,15 +62,17 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
         self._unless_handled("on_train_begin", args, state, kwargs)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        manager = self._memory(args).manager
-        manager.progress.before_step(kwargs.get("optimizer"))
-        # No `on_save` may have followed the last checkpoint.
-        manager.seal()
+        self._memory(args).manager.before_step(kwargs.get("optimizer"))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         manager = self._memory(args).manager
         # A callback ahead of this one, such as that for SIGTERM, may have saved this step already.
         manager.progress.after_step(kwargs.get("optimizer"), is_saved=manager.is_sealed(state.global_step))
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        # The run's totals. The Trainer's next lines may delete every checkpoint but the best.
+        if logs and "train_runtime" in logs:
+            self._memory(args).manager.wait()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._unless_handled("on_save", args, state, kwargs)
@@ -94,7 +107,7 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             with run.manager.sealing(run):
                 yield
         else:
-            ending = run.manager.ending(run, others_follow=others_listen(callbacks, event))
+            ending = run.manager.ending(run, others_follow=bool(listeners(callbacks, event)))
             with ending as final, contextlib.ExitStack() as stack:
                 for target, snapshot in final.snapshots.items():
                     if (view := final.views[target]).is_sharded(snapshot.adapters):
@@ -157,14 +170,19 @@ def protected_run(trainer: Any) -> TrainerRun | None:
     return run if run and run.targets else None
 
 
-def others_listen(callbacks: Iterable[Any], event: str) -> bool:
-    """Whether `event` runs code that may touch the model or its files."""
-    return any(
-        not isinstance(callback, Hooks)
-        and type(callback).__module__ not in _HARMLESS
-        and getattr(getattr(callback, event, None), "__func__", None) is not getattr(TrainerCallback, event)
-        for callback in callbacks
-    )
+def listeners(callbacks: Iterable[Any], event: str) -> list[str]:
+    """The names of the other callbacks that may touch the model or its files at `event`."""
+    return [type(callback).__name__ for callback in callbacks if _listens(callback, event)]
+
+
+def _listens(callback: Any, event: str) -> bool:
+    method = getattr(getattr(callback, event, None), "__func__", None)
+    if isinstance(callback, Hooks) or type(callback).__module__ in _HARMLESS:
+        return False
+    if event == "on_save" and getattr(method, "__module__", "").startswith("transformers.integrations."):
+        with contextlib.suppress(KeyError, AttributeError):
+            return bool(_UPLOADS[getattr(method, "__qualname__", "").partition(".")[0]](callback))
+    return method is not getattr(TrainerCallback, event)
 
 
 def _guarding(callbacks: Iterable[Any]) -> Hooks | None:

@@ -26,8 +26,11 @@ _NEVER_PUSHED = [
 ]
 
 
-def safe_push(push: Any) -> Callable[..., Any]:
-    """A copy of the method `push` that sees another `shutil.copy` and another `upload_folder`."""
+def safe_push(push: Any, state: Any = None) -> Callable[..., Any]:
+    """A copy of the method `push` that sees another `shutil.copy` and another `upload_folder`.
+
+    If a `state` is given, the method takes that for the Trainer's.
+    """
     function = getattr(push, "__func__", None)
     if not isinstance(function, types.FunctionType) or not is_stock(function):
         return push  # type: ignore[no-any-return]
@@ -40,7 +43,21 @@ def safe_push(push: Any) -> Callable[..., Any]:
         stand_ins["upload_folder"] = functools.partial(_upload, scope["upload_folder"])
     if "hf_api" in scope:
         stand_ins["hf_api"] = functools.partial(_client, scope["hf_api"])
-    return types.MethodType(rebind_globals(function, stand_ins), push.__self__)
+    trainer = push.__self__ if state is None else _WithState(push.__self__, state)
+    return types.MethodType(rebind_globals(function, stand_ins), trainer)
+
+
+class _WithState:
+    """The Trainer in all but its `state`."""
+
+    def __init__(self, trainer: Any, state: Any) -> None:
+        vars(self).update(trainer=trainer, state=state)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.trainer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.trainer, name, value)
 
 
 def _copy(source: str, target: str) -> None:

@@ -6,9 +6,11 @@ would call into the original.
 
 from __future__ import annotations
 
+import ast
 import copyreg
 import functools
 import inspect
+import textwrap
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -85,6 +87,27 @@ def overrides(trainer: Any, method: str) -> bool:
     for scope in map(vars, type(trainer).__mro__):
         if method in scope and not _is_ours(scope[method]):
             return not is_stock(scope[method])
+    return False
+
+
+def runs_code_after(trainer: Any, method: str) -> bool:
+    """Whether other code runs once the Trainer's own `method` has returned, and may look at its files."""
+    methods = (scope[method] for scope in map(vars, type(trainer).__mro__) if method in scope)
+    theirs = [getattr(m, "__code__", None) for m in methods if not _is_ours(m) and not is_stock(m)]
+    return method in vars(trainer) or not all(code and _ends_with_super(code, method) for code in theirs)
+
+
+@functools.cache
+def _ends_with_super(code: types.CodeType, method: str) -> bool:
+    """As TRL's overrides do, which write a model card first."""
+    try:
+        function = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+    except (OSError, SyntaxError):
+        return False
+    calls = [node for node in ast.walk(function) if isinstance(node, ast.Attribute) and node.attr == method]
+    match function:
+        case ast.FunctionDef(body=[*_, ast.Expr(ast.Call(last)) | ast.Return(ast.Call(last))]):
+            return calls == [last] and ast.unparse(calls[0].value).startswith("super(")
     return False
 
 

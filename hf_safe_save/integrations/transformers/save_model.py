@@ -17,6 +17,7 @@ from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.checkpointing import adapters
 from hf_safe_save.checkpointing.context import Target
 from hf_safe_save.distributed.coordinator import Coordinator, coordinate
+from hf_safe_save.distributed.staging import Staging
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.integrations.transformers.model import guard_models, has_own_save, intercepting, serving
 from hf_safe_save.integrations.transformers.patching import is_stock, overrides
@@ -42,21 +43,27 @@ def save_model(run: TrainerRun, folder: Path, stock_save: Callable[[], object]) 
         checkpoint = None
     # Other code may have swapped the weights around this call, or may make it on some ranks only.
     is_direct = not overrides(run.trainer, "save_model")
+    staging = checkpoint.staging if checkpoint and is_direct else None
     if checkpoint and together and is_direct and not overrides(run.trainer, "_save_checkpoint"):
-        proofs = _save(run, checkpoint.coordinator, views, folder, stock_save)
+        proofs = _save(run, checkpoint.coordinator, views, folder, stock_save, staging)
         # The ranks have just agreed on the outcome, and need not do so again.
         assert run.memory.saving is not None
         run.memory.saving.is_model_saved = True
     else:
         advice = every_rank_advice("trainer.save_model() or push_to_hub()")
         with coordinate("save_model", timeout, advice, together=together) as coordinator:
-            proofs = _save(run, coordinator, views, folder, stock_save)
+            proofs = _save(run, coordinator, views, folder, stock_save, staging)
     if checkpoint:
         checkpoint.proofs["."] = proofs if is_direct else {}
 
 
 def _save(
-    run: TrainerRun, coordinator: Coordinator, views: Views, folder: Path, stock_save: Callable[[], object]
+    run: TrainerRun,
+    coordinator: Coordinator,
+    views: Views,
+    folder: Path,
+    stock_save: Callable[[], object],
+    staging: Staging | None,
 ) -> adapters.Proofs:
     """Gives what was written, if only the Trainer's own code had a hand in it."""
     target = run.targets[0]
@@ -67,10 +74,10 @@ def _save(
     if overrides(run.trainer, "_save") or has_own_save(target.root.model):
         _save_through(run, coordinator, views, folder, functools.partial(_call_save, run, folder))
         return {}
-    snapshot = adapters.snapshot_of(run, coordinator, target, views[target])
+    snapshot = adapters.snapshot_of(run, coordinator, target, views[target], staging)
 
     def write() -> adapters.Proofs:
-        proofs = adapters.write(run, target, snapshot, folder)
+        proofs = adapters.write(run, target, snapshot, folder, staging)
         # The Trainer adds the tokenizer and its arguments. Its call to save the model is dropped.
         with intercepting(target.root.model, lambda _: True):
             _call_save(run, folder, {})

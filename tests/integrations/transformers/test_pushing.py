@@ -1,6 +1,8 @@
 """Which files reach the Hub. Its client is replaced, and filters them with its own code."""
 
 import concurrent.futures
+import os
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +11,7 @@ import pytest
 import transformers
 from huggingface_hub.utils import filter_repo_objects
 
-from hf_safe_save import SafeAdapterSave
+from hf_safe_save import SafeAdapterSave, latest_checkpoint
 from support import ranks
 from support.backends import needs_add_adapter
 from support.faults import FileOperations
@@ -103,3 +105,27 @@ def test_the_final_adapter_is_written_where_no_push_looks(base, tmp_path):
     writes = ranks.run(1, job)[0].value
     assert writes
     assert all(write.startswith("write /_") for write in writes)
+
+
+def test_a_push_from_the_background_follows_the_seal_and_names_its_own_step(base, tmp_path):
+    def job():
+        record_uploads()
+        pushes, later = [], threading.Event()
+        upload, fsync = huggingface_hub.HfApi.upload_folder, os.fsync
+
+        def note(*args, commit_message, **kwargs):
+            pushes.append((commit_message, latest_checkpoint(tmp_path)))
+            return upload(*args, **kwargs)
+
+        def hold(*_):
+            os.fsync = lambda descriptor: (later.wait(30), fsync(descriptor))
+
+        huggingface_hub.HfApi.upload_folder = note
+        if hasattr(transformers.trainer, "upload_folder"):
+            transformers.trainer.upload_folder = note
+        gate = [on("on_step_end", hold, step=2), on("on_step_end", lambda *_: later.set(), step=4)]
+        train("single", base, tmp_path, [SafeAdapterSave(background=True), *gate], push_to_hub=True)
+        return pushes
+
+    expected = [(f"Training in progress, step {n}", str(tmp_path / f"checkpoint-{n}")) for n in (2, 4)]
+    assert ranks.run(1, job)[0].value == expected

@@ -1,0 +1,141 @@
+"""The files that the training loop writes for itself: the optimizer's, the scheduler's and the random state.
+
+The Trainer, accelerate and DeepSpeed each decide what goes into them, and all write through torch. So their
+own code runs as ever, and for the length of that call, in that thread, a few functions are ours.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import io
+import os
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_safe_save.backends import dtensor
+from hf_safe_save.checkpointing.transaction import CheckpointTransaction
+from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed.gather import Gather
+from hf_safe_save.distributed.host_memory import as_tensor
+from hf_safe_save.distributed.staging import Staging
+
+_DCP = "torch.distributed.checkpoint"
+
+
+@contextlib.contextmanager
+def writing_loop_files(checkpoint: CheckpointTransaction, staging: Staging | None) -> Iterator[None]:
+    """All ranks call this around the loop's code. With `staging`, the files are left for a thread."""
+    with contextlib.ExitStack() as stack:
+        # DeepSpeed and FSDP sync some files, one after another. The seal syncs them all, side by side.
+        stack.enter_context(_standing_in("os", "fsync", lambda *_: None))
+        if staging is not None:
+            stack.enter_context(_standing_in("torch", "save", _stage_pickle, checkpoint, staging))
+        if checkpoint.run.backend.file_format == "fsdp":
+            gather = _gather_in_buckets, checkpoint.coordinator, staging
+            stack.enter_context(_standing_in(f"{_DCP}.state_dict", "_gather_state_dict", *gather))
+            if staging is not None:
+                stack.enter_context(_standing_in(_DCP, "FileSystemWriter", _staged_writer, staging))
+        yield
+
+
+@contextlib.contextmanager
+def _standing_in(module_name: str, name: str, ours: Callable[..., Any], *given: object) -> Iterator[None]:
+    """This thread's calls go to `ours`, which gets `given`, the stock function and the call's arguments."""
+    module, thread = importlib.import_module(module_name), threading.current_thread()
+    stock, is_on = getattr(module, name), True
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        # A module that is first imported inside the block may keep this function.
+        if is_on and threading.current_thread() is thread:
+            return ours(*given, stock, *args, **kwargs)
+        return stock(*args, **kwargs)
+
+    setattr(module, name, stand_in)
+    try:
+        yield
+    finally:
+        is_on = False
+        setattr(module, name, stock)
+
+
+def _stage_pickle(
+    checkpoint: CheckpointTransaction,
+    staging: Staging,
+    save: Callable[..., None],
+    obj: object,
+    f: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Stands in for `torch.save`, whose arguments have these names."""
+    if isinstance(f, (str, os.PathLike)) and Path(f).is_relative_to(checkpoint.folder):
+        staging.later(functools.partial(save, staging.copy_of(obj), f, *args, **kwargs))
+        return
+    if checkpoint.run.backend.file_format != "fsdp":
+        checkpoint.run.warn_of_foreground(
+            "the backend writes its files in a way of its own", "Some files are"
+        )
+    save(obj, f, *args, **kwargs)
+
+
+def _staged_writer(staging: Staging, make_writer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For FSDP's sharded files. Planning them takes collectives, so they are made now, but in memory."""
+    writer = make_writer(*args, **kwargs)
+    disk = writer.fs
+
+    class InMemory(type(disk)):  # type: ignore[misc]
+        @contextlib.contextmanager
+        def create_stream(self, path: Any, mode: str) -> Iterator[io.BytesIO]:
+            stream = _StaysOpen()
+            yield stream
+            staging.later(lambda: Path(path).write_bytes(stream.getbuffer()))
+
+        def rename(self, path: Any, new_path: Any) -> None:
+            staging.later(lambda: disk.rename(path, new_path))
+
+    writer.fs, writer.sync_files = InMemory(), False
+    return writer
+
+
+class _StaysOpen(io.BytesIO):
+    def close(self) -> None:
+        """Closing would drop the bytes."""
+
+
+def _gather_in_buckets(
+    coordinator: Coordinator,
+    staging: Staging | None,
+    gather_each: Callable[..., dict[str, Any]],
+    state_dict: dict[str, Any],
+    **options: Any,
+) -> dict[str, Any]:
+    """For FSDP2's full state dicts, where torch would run a collective for each tensor."""
+    if not options.get("cpu_offload") or tuple(options.get("ranks_only", ())) != (0,):
+        return gather_each(state_dict, **options)
+    sharded: list[Any] = []
+    _map_dtensors(sharded.append, state_dict)
+    shards = {}
+
+    def allocate() -> Gather:
+        shards.update(
+            {str(n): dtensor.shard_of(tensor, coordinator.rank) for n, tensor in enumerate(sharded)}
+        )
+        return Gather(shards, coordinator.rank, coordinator.leads, staging)
+
+    gather = coordinator.agree(allocate)
+    gather.run([coordinator.leader])
+    unsharded = (as_tensor(data, shards[n].dtype, shards[n].shape) for n, data in gather.finish().items())
+    # torch sees to the rest, and gives the other ranks nothing.
+    return gather_each(_map_dtensors(lambda _: next(unsharded, torch.empty(0)), state_dict), **options)
+
+
+def _map_dtensors(change: Callable[[Any], object], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_dtensors(change, item) for key, item in value.items()}
+    return change(value) if dtensor.manages(value) else value
