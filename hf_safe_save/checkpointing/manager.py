@@ -123,16 +123,16 @@ class CheckpointManager:
         with _abandoning_on_error(checkpoint, self._close_checkpoint):
             staging = self._staging if may_stage and not others_follow else None
             checkpoint.begin(marks_new_folder=marks_new_folder, staging=staging)
-            is_sealed_later = write(checkpoint)
+            sealing_follows = write(checkpoint)
             if checkpoint.staging is not None:
                 checkpoint.stage()
                 self._hand_over(run, checkpoint)
                 return
             # Some ranks may have callbacks that others lack.
             others_follow = checkpoint.coordinator.decide(lambda: others_follow, any)
-            if is_sealed_later and others_follow:
+            if sealing_follows and others_follow:
                 checkpoint.release()
-            elif not is_sealed_later:
+            elif not sealing_follows:
                 _seal_and_push(checkpoint)
                 self._close_checkpoint()
 

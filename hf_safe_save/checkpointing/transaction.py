@@ -1,7 +1,8 @@
 """One checkpoint's folder, from its mark to its seal. `CheckpointManager` calls these steps in order.
 
-Where rank 0 alone writes, its work on the disk is the verdict of a round that the ranks hold anyway, so
-that `begin`, `release` and `seal` take one round each.
+The seal is the folder's safe_save.json, and the mark is its first version, which says "writing". Where rank 0
+alone writes, it does its work on the disk within a `Coordinator.decide` that the ranks need anyway, so that
+`begin`, `release` and `seal` take one round through the store each.
 """
 
 from __future__ import annotations
@@ -99,7 +100,7 @@ class CheckpointTransaction:
         self.folder, self.state = run.checkpoint_folder, State.OPEN
         # By target, the adapters that were written and proven. Any other is compared with the live model.
         self.proofs: dict[str, Proofs] = {}
-        # The loop's save may replace these three steps.
+        # While it writes, the loop's integration may put its own code in place of these three steps.
         self.confirm_extras: Callable[[], object] = lambda: None
         self.retire_older: Callable[[], object] = lambda: retention.delete_expired(self.run, output_dir)
         self.push: Callable[[], object] = lambda: None
@@ -270,7 +271,7 @@ class CheckpointTransaction:
         def lead(shares: list[dict[str, Any]]) -> tuple[bool, bool, dict[str, Hashed]]:
             self._learn_hashes(*shares)
             is_there = not self._was_taken_away()
-            is_done = is_there and self._advance_alone(goal)
+            is_done = is_there and self._try_on_leader(goal)
             return is_there, is_done, self._hashed if self._plan.others_write else {}
 
         is_there, is_done, hashed = coordinator.decide(self._hash_own_files, lead)
@@ -282,7 +283,7 @@ class CheckpointTransaction:
         # Small files may be rewritten within one tick of the file system's clock, and are cheap to read.
         self._hashed = {name: file for name, file in self._hashed.items() if file.is_large}
 
-    def _advance_alone(self, goal: State) -> bool:
+    def _try_on_leader(self, goal: State) -> bool:
         """The usual case, on rank 0. False unless it is the only writer and finds the adapters it wrote."""
         if self._plan.others_write or not self.run.writes or not self._confirm():
             return False

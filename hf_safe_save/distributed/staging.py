@@ -51,9 +51,11 @@ class Staging:
 
     def copy_of(self, value: Any) -> Any:
         """A deep copy with its tensors in this memory. Those that share a storage still do."""
-        tensors = {id(tensor): tensor for tensor in _plain_tensors(value)}
+        leaves = {id(leaf): leaf for leaf in _leaves(value)}
+        tensors = {key: leaf for key, leaf in leaves.items() if _is_plain_tensor(leaf)}
         taken = [block.addresses for block in self._blocks[: self._taken]]
-        memo: dict[int, Any] = {}
+        # DeepSpeed lists every parameter's shape, and `deepcopy` does not know that they cannot change.
+        memo: dict[int, Any] = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, torch.Size)}
         storages: dict[tuple[torch.device, int], tuple[torch.UntypedStorage, list[torch.Tensor]]] = {}
         for key, tensor in tensors.items():
             storage = tensor.untyped_storage()
@@ -103,14 +105,18 @@ def _allocate(sizes: Sequence[int], *, pinned: bool) -> Block:
     )
 
 
-def _plain_tensors(value: object) -> Iterator[torch.Tensor]:
-    """Those in nested containers. Any other, such as a quantized one, copies itself."""
-    if isinstance(value, torch.Tensor):
-        if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided:
-            yield from () if value.is_quantized or value.is_meta else (value,)
-    elif isinstance(value, (Mapping, list, tuple)):
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, (Mapping, list, tuple)) and not isinstance(value, torch.Size):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _plain_tensors(item)
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    """Any other tensor, such as a sparse or a quantized one, copies itself."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and value.layout is torch.strided and not (value.is_quantized or value.is_meta)
 
 
 def _view_like(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:

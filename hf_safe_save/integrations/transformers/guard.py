@@ -75,6 +75,7 @@ def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any,
     if run is None:
         save(*args, **kwargs)
     elif outer := run.memory.saving:
+        # Already inside a save: a function that the script put around the method has called it.
         try:
             save(*args, **kwargs)
         except SafeSaveError as error:
@@ -101,7 +102,7 @@ def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any,
 
 
 def _write_checkpoint(run: TrainerRun, save: Callable[[], object], checkpoint: CheckpointTransaction) -> bool:
-    """Runs the Trainer's `_save_checkpoint`, whose call of `save_model` lands in `Back`."""
+    """Runs the Trainer's `_save_checkpoint`, whose `save_model` lands in `Back`. True if `on_save` follows."""
     saving = run.memory.saving = TrainerSave(checkpoint)
     try:
         with _limit_lifted(run.args):

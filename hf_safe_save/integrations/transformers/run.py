@@ -57,7 +57,11 @@ class Framework:
         return False
 
     def guard(self, run: TrainerRun) -> None:
-        """Called on every rank just before the guard is installed, perhaps more than once."""
+        """Called on every rank just before the guard is installed, perhaps more than once.
+
+        To override methods, call `patching.wrap(run.trainer, front=..., back=guard.Back)`, with a class that
+        derives from `guard.Front` and then from a Trainer subclass of your own.
+        """
 
 
 @dataclass

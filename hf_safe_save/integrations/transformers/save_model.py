@@ -54,6 +54,7 @@ def save_model(run: TrainerRun, folder: Path, stock_save: Callable[[], object]) 
         with coordinate("save_model", timeout, advice, together=together) as coordinator:
             proofs = _save(run, coordinator, views, folder, stock_save, staging)
     if checkpoint:
+        # Without proofs, the adapter is gathered again and compared before the seal.
         checkpoint.proofs["."] = proofs if is_direct else {}
 
 
