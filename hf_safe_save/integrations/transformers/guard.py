@@ -102,7 +102,7 @@ def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any,
 
 
 def _write_checkpoint(run: TrainerRun, save: Callable[[], object], checkpoint: CheckpointTransaction) -> bool:
-    """Runs the Trainer's `_save_checkpoint`, whose `save_model` lands in `Back`. True if `on_save` follows."""
+    """Runs `_save_checkpoint`, whose `save_model` lands in `Back`. True if `on_save` follows."""
     saving = run.memory.saving = TrainerSave(checkpoint)
     try:
         with _limit_lifted(run.args):
