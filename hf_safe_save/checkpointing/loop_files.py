@@ -138,4 +138,6 @@ def _gather_in_buckets(
 def _map_dtensors(change: Callable[[Any], object], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _map_dtensors(change, item) for key, item in value.items()}
-    return change(value) if dtensor.manages(value) else value
+    # A quantized one's bytes are not its elements, so it is left to torch.
+    is_plain = dtensor.manages(value) and type(value._local_tensor) in (torch.Tensor, torch.nn.Parameter)
+    return change(value) if is_plain else value
