@@ -46,6 +46,8 @@ class Code(_Text):
     SAVED_IN_FOREGROUND = "saved-in-foreground"
     NO_ADAPTER = "no-adapter"
     FOLDER_IN_USE = "folder-in-use"
+    STORAGE_FAILED = "storage-failed"
+    MIRROR_BEHIND = "mirror-behind"
 
     # The model that a save gives back
     BASE_UNKNOWN = "base-unknown"

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from hf_safe_save.errors import fail
+from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.trainer_state import read_trainer_state
@@ -64,6 +64,10 @@ class Seal:
 
 
 def write_seal(checkpoint: Path, seal: Seal, *, syncs: bool = True) -> None:
+    atomic.write_bytes(checkpoint / names.SEAL, seal_bytes(seal), syncs=syncs)
+
+
+def seal_bytes(seal: Seal) -> bytes:
     fields = {
         "format_version": VERSION,
         "state": seal.state,
@@ -88,7 +92,7 @@ def write_seal(checkpoint: Path, seal: Seal, *, syncs: bool = True) -> None:
         "ordered_by": seal.ordered_by,
         "digests": seal.digests,
     }
-    _write(checkpoint / names.SEAL, fields, syncs=syncs)
+    return _to_bytes(fields)
 
 
 def read_seal(checkpoint: Path) -> Seal | None:
@@ -97,22 +101,34 @@ def read_seal(checkpoint: Path) -> Seal | None:
     if not os.path.lexists(path):
         return None
     try:
-        fields = bounded_json.parse(bounded_json.read_bytes(path).removeprefix(b"\xef\xbb\xbf"), path)
+        seal = parse_seal(bounded_json.read_bytes(path), path)
+    except OSError as error:
+        raise _unreadable(error, path) from None
+    return None if _is_outlived(checkpoint, seal) else seal
+
+
+def parse_seal(data: bytes, file: object) -> Seal:
+    """`file` is named in errors."""
+    try:
+        fields = bounded_json.parse(data.removeprefix(b"\xef\xbb\xbf"), file)
         if fields["format_version"] > VERSION:
             raise fail(
                 Code.FORMAT_TOO_NEW,
                 f"The seal has format version {fields['format_version']}. Upgrade hf_safe_save to read it.",
-                file=path,
+                file=file,
             )
-        seal = _from_fields(fields)
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
-        raise fail(
-            Code.SEAL_UNREADABLE,
-            f"The seal is unreadable ({type(error).__name__}: {str(error)[:200]}). Delete it to have the "
-            "checkpoint judged by its contents.",
-            file=path,
-        ) from None
-    return None if _is_outlived(checkpoint, seal) else seal
+        return _from_fields(fields)
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        raise _unreadable(error, file) from None
+
+
+def _unreadable(error: Exception, file: object) -> SafeSaveError:
+    return fail(
+        Code.SEAL_UNREADABLE,
+        f"The seal is unreadable ({type(error).__name__}: {str(error)[:200]}). Delete it to have the "
+        "checkpoint judged by its contents.",
+        file=file,
+    )
 
 
 def trained_digests(checkpoint: Path) -> dict[str, str]:
@@ -189,8 +205,8 @@ def write_final_record(folder: Path, record: FinalRecord) -> None:
         "complete": record.complete,
         "adapters": record.adapters,
     }
-    _write(folder / names.FINAL_RECORD, fields)
+    atomic.write_bytes(folder / names.FINAL_RECORD, _to_bytes(fields))
 
 
-def _write(path: Path, fields: dict[str, Any], *, syncs: bool = True) -> None:
-    atomic.write_bytes(path, json.dumps(fields, indent=1).encode() + b"\n", syncs=syncs)
+def _to_bytes(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, indent=1).encode() + b"\n"
