@@ -102,6 +102,7 @@ class Code(_Text):
     DTYPE_MISMATCH = "dtype-mismatch"
     VALUES_DIFFER = "values-differ"
     NOT_FINITE = "not-finite"
+    WEIGHTS_EXPLODED = "weights-exploded"
     TENSORS_ZEROED = "tensors-zeroed"
     NOT_GATHERED = "not-gathered"
     KEYS_MALFORMED = "keys-malformed"

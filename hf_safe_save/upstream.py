@@ -36,6 +36,7 @@ _ZERO = "deepspeed.runtime.zero"
 RELIED_ON = (
     Names("torch.nn.Module", "_parameters _buffers _modules _non_persistent_buffers_set"),
     Names("torch.nn.Module", "_compiled_call_impl _load_state_dict_post_hooks"),
+    Names("torch", "_foreach_norm"),
     Names("torch.amp.GradScaler", "_growth_tracker"),
     Names("torch.distributed.distributed_c10d", "_get_default_store"),
     Names("torch.distributed.PrefixStore", "underlying_store"),

@@ -19,6 +19,7 @@ from hf_safe_save.adapter.history import BaseChanges
 from hf_safe_save.adapter.state import AdapterState, make_state, stage_tensors, write_states
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import adapter_warnings
+from hf_safe_save.checks.tensors import exploded
 from hf_safe_save.distributed import host_memory, replicas
 from hf_safe_save.distributed.coordinator import Coordinator, is_distributed
 from hf_safe_save.distributed.gather import Gather
@@ -176,6 +177,8 @@ def warnings_of(view: ModelView, snapshot: Snapshot) -> list[Finding]:
         findings.append(warning(Code.REPLICAS_DIFFER, message, tensors=drift.ranks))
     elif drift.rounded:
         findings.append(replicas.rounding_warning(len(drift.rounded)))
+    if huge := [key for state in snapshot.states.values() for key in state.exploded]:
+        findings.append(exploded(huge))
     return findings
 
 
@@ -212,7 +215,7 @@ def _require_sound(coordinator: Coordinator, view: ModelView, snapshot: Snapshot
             holders = tuple(rank for rank, answer in enumerate(answers) if answer["bad"])
             message = (
                 f"{len(bad)} tensors hold NaN or infinity, so nothing was saved. Likely cause: training "
-                f"diverged. Resume from the last checkpoint with a lower learning rate.{kept}"
+                f"diverged.{kept}"
             )
             findings.append(Finding(Code.NOT_FINITE, Severity.ERROR, message, None, tuple(bad), holders))
         if drifted := tuple(sorted({name for answer in answers for name in answer["drifted"]} - set(bad))):

@@ -50,6 +50,11 @@ class AdapterState:
     def digest(self) -> str:
         return adapter_digest(self.record.tensors)
 
+    @property
+    def exploded(self) -> list[str]:
+        """The keys of parameters that are finite, and far too large."""
+        return [key for key, tensor in self.tensors.items() if tensor.has_exploded]
+
     def without_prefix(self) -> AdapterState:
         """With the keys of transformers' `save_pretrained(save_peft_format=False)`."""
         tensors = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in self.tensors.items()}

@@ -24,6 +24,7 @@ from hf_safe_save.adapter.state import describe_file
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import tokenizer_warnings
 from hf_safe_save.checkpointing.context import RunContext, Target
+from hf_safe_save.checkpointing.divergence import raise_with_advice
 from hf_safe_save.checks.adapter_config import reordered_fields
 from hf_safe_save.checks.proof import compare
 from hf_safe_save.distributed.coordinator import Coordinator
@@ -49,6 +50,7 @@ class Proof(NamedTuple):
     record: DigestRecord
     # The digest of the file's tensors. Not the record's when a sound replacement was kept.
     digest: str
+    has_exploded: bool
 
 
 # By each adapter's own folder. Empty on ranks that do not write.
@@ -64,9 +66,14 @@ def snapshot_of(
 ) -> Snapshot:
     """All of a model's adapters. All ranks call this, and all raise unless the values are sound."""
     view = view or coordinator.agree(lambda: run.view(target))
-    snapshot = take_sound_snapshot(
-        coordinator, view, list(view.plan.adapters), run.writes, run.failed_folder, staging=staging
-    )
+    try:
+        snapshot = take_sound_snapshot(
+            coordinator, view, list(view.plan.adapters), run.writes, run.failed_folder, staging=staging
+        )
+    except SafeSaveError as error:
+        if not coordinator.broken and any(finding.code is Code.NOT_FINITE for finding in error.findings):
+            coordinator.from_leader(functools.partial(raise_with_advice, run, error))
+        raise
     if coordinator.rank == 0:
         for finding in warnings_of(view, snapshot) + tokenizer_warnings(view, run.processing_class):
             view.history.warn_once(finding)
@@ -167,7 +174,8 @@ def was_unloaded(error: SafeSaveError) -> bool:
 def _proofs_for(snapshot: Snapshot, folder: Path) -> Proofs:
     states = snapshot.states.items()
     return {
-        folder / snapshot.folders[name]: Proof(name, state.record, state.digest) for name, state in states
+        folder / snapshot.folders[name]: Proof(name, state.record, state.digest, bool(state.exploded))
+        for name, state in states
     }
 
 

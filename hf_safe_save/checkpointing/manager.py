@@ -3,6 +3,7 @@
 1. `beginning`, around the other callbacks' start of training.
 2. For each checkpoint, `save`, which is given the loop's own code for writing the files...
 3. ...and `sealing`, around the other callbacks' turn. A loop that cannot be guarded calls only this.
+   Between checkpoints, `stop_if_diverged` after each step that is logged.
 4. `ending`, around the other callbacks' end of training, and `close` however training ends.
 
 With `background=True`, `save` returns once the checkpoint is staged, and a thread seals it. One checkpoint is
@@ -20,7 +21,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from hf_safe_save.checkpointing import portable
+from hf_safe_save.checkpointing import divergence, portable
+from hf_safe_save.checkpointing.adapters import snapshot_of
 from hf_safe_save.checkpointing.background import BackgroundWork
 from hf_safe_save.checkpointing.context import RunContext, TrainingState
 from hf_safe_save.checkpointing.final import FinalSave
@@ -32,6 +34,8 @@ from hf_safe_save.checkpointing.start import rehearse_save
 from hf_safe_save.checkpointing.transaction import CheckpointTransaction, State
 from hf_safe_save.distributed.coordinator import PATIENCE_SECONDS, Coordinator, is_distributed
 from hf_safe_save.distributed.staging import Staging
+from hf_safe_save.errors import SafeSaveError
+from hf_safe_save.findings import Code
 from hf_safe_save.log import logger
 from hf_safe_save.storage.names import step_of
 from hf_safe_save.verification.status import CheckpointStatus
@@ -72,6 +76,10 @@ class CheckpointManager:
         self._abandoned_step: int | None = None
         # The loop's record of its best checkpoint, as of the last one that was sealed.
         self._best: dict[str, Any] = {}
+        # On writers, whether the last checkpoint's weights have exploded.
+        self.has_exploded = False
+        # True once NaN was reported, in a run that is to train on regardless.
+        self._has_diverged = False
 
     @contextlib.contextmanager
     def beginning(
@@ -167,6 +175,27 @@ class CheckpointManager:
         self.seal()
         if self._in_flight:
             self._in_flight.work.tidy_up()
+
+    def stop_if_diverged(self, run: RunContext) -> None:
+        """Between two steps. Raises if the adapters hold NaN, unless the user asked to train on."""
+        is_saved = run.state.global_step in (self._sealed_step, self._staged_step)
+        if is_saved or self._has_diverged or not divergence.is_suspected(run):
+            return
+        # It may turn out to be the last good one.
+        self.wait()
+        with run.coordinate("divergence") as coordinator:
+            try:
+                for target in run.targets:
+                    snapshot_of(run, coordinator, target)
+            except SafeSaveError as error:
+                self._has_diverged = any(finding.code is Code.NOT_FINITE for finding in error.findings)
+                if coordinator.broken or (
+                    self._has_diverged and run.options.on_checkpoint_failure == "raise"
+                ):
+                    raise
+                # Anything else is for the next save to report, if it is still so by then.
+                if self._has_diverged and coordinator.leads:
+                    logger.error('Training goes on, as on_checkpoint_failure is "continue".\n%s', error)
 
     def join(self) -> None:
         """Waits until no thread is writing. Any rank may call it alone, as it changes nothing."""
@@ -280,7 +309,8 @@ class CheckpointManager:
             checkpoint.close(exception)
 
     def _note_progress(self, checkpoint: CheckpointTransaction) -> None:
-        proofs = ((folder, p) for folder, proofs in checkpoint.proofs.items() for p in proofs.values())
+        proofs = [(folder, p) for folder, proofs in checkpoint.proofs.items() for p in proofs.values()]
+        self.has_exploded = any(proof.has_exploded for _, proof in proofs)
         self.progress.after_save(checkpoint.run, {(folder, p.adapter): p.record for folder, p in proofs})
 
     def _note_ending(self, checkpoint: CheckpointTransaction, live: TrainingState) -> None:

@@ -46,6 +46,9 @@ def expired(oldest_first: list[CheckpointStatus], limit: int, newest: Path, best
         for checkpoint in oldest_first
         if best and checkpoint.path.name == Path(best).name
     }
+    if any(checkpoint.exploded and checkpoint.path.name == newest.name for checkpoint in oldest_first):
+        # So is the last one from before the weights exploded.
+        kept.update([c.path.name for c in oldest_first if (c.sealed or c.finished) and not c.exploded][-1:])
     for checkpoint in reversed(oldest_first):
         # What a killed save left takes no good checkpoint's place.
         if len(kept) < limit and (checkpoint.sealed or checkpoint.finished):

@@ -362,7 +362,11 @@ class CheckpointTransaction:
             for path, proof in self.proofs[target.folder].items():
                 live_digest = adapter_digest(proof.record.tensors)
                 relative = path.relative_to(self.folder).as_posix()
-                adapters.append(SealedAdapter(proof.adapter, relative, proof.digest, live_digest))
+                adapters.append(
+                    SealedAdapter(
+                        proof.adapter, relative, proof.digest, live_digest, exploded=proof.has_exploded
+                    )
+                )
                 if run.options.subdir is not None and path.is_relative_to(home):
                     second = Path(run.options.subdir, target.folder, path.relative_to(home))
                     copy_adapter(path, self.folder / second)

@@ -13,7 +13,7 @@ from hf_safe_save.checks.subject import Check, Subject
 from hf_safe_save.findings import Code, Finding, error
 
 # For every file that has tensors, unless it has changed since it was saved.
-ALWAYS: tuple[Check, ...] = (tensors.check_finite,)
+ALWAYS: tuple[Check, ...] = (tensors.check_finite, tensors.check_exploded)
 
 # For a file without digests, with its keys put right. These infer from convention, which would only raise
 # false alarms about a file that was compared with the live model.

@@ -1,7 +1,7 @@
 """Tensors that the file has, and that training cannot have left so.
 
 By their shapes: empty, flattened or sliced for want of a gather, or of another rank than the config's.
-By their values: NaN, infinity, and zeros where other ranks' rows belong.
+By their values: NaN, infinity, exploded weights, and zeros where other ranks' rows belong.
 """
 
 from __future__ import annotations
@@ -234,7 +234,7 @@ def check_finite(subject: Subject) -> Iterator[Finding]:
             broken += [] if name in may_be_infinite else [name]
         elif ".vblora_logits" in name:
             broken += [name] if tensor.has_positive_infinity else []
-        elif name in subject.others and not name.endswith(("weight", "bias", methods.PROMPT)):
+        elif _may_be_a_buffer(subject, name):
             doubtful.append(name)
         else:
             broken.append(name)
@@ -249,6 +249,30 @@ def check_finite(subject: Subject) -> Iterator[Finding]:
             f"{len(doubtful)} tensors hold infinity. That is right for a mask, and wrong for a parameter."
         )
         yield warning(Code.NOT_FINITE, message, file=subject.file, tensors=doubtful)
+
+
+def check_exploded(subject: Subject) -> Iterator[Finding]:
+    record = subject.record
+    if huge := [
+        name
+        for name, tensor in subject.tensors.items()
+        if tensor.is_huge
+        if not (name in record.may_be_infinite if record else _may_be_a_buffer(subject, name))
+    ]:
+        yield exploded(huge, subject.file)
+
+
+def exploded(tensors: list[str], file: object = None) -> Finding:
+    """The warning for these tensors, live or in a file."""
+    message = (
+        f"{len(tensors)} tensors hold weights of over a million. Likely cause: training diverged. Go back to "
+        "a checkpoint from before that."
+    )
+    return warning(Code.WEIGHTS_EXPLODED, message, file=file, tensors=tensors)
+
+
+def _may_be_a_buffer(subject: Subject, name: str) -> bool:
+    return name in subject.others and not name.endswith(("weight", "bias", methods.PROMPT))
 
 
 def check_zero_blocks(subject: Subject) -> Iterator[Finding]:

@@ -83,6 +83,13 @@ def collective_device(holders: Iterable[torch.device]) -> torch.device:
     return torch.device("cpu")
 
 
+def on_any_rank(flag: bool, holders: Iterable[torch.device]) -> bool:
+    """All ranks call this between steps, where one small collective is cheaper than a coordinator."""
+    votes = torch.tensor(int(flag), device=collective_device(holders))
+    dist.all_reduce(votes)
+    return bool(votes.item())
+
+
 class Piece(NamedTuple):
     """Some elements of this rank's part of a tensor, counted in row-major order, and their place."""
 

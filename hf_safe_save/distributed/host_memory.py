@@ -12,7 +12,7 @@ import torch
 
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
-from hf_safe_save.formats.tensors import FROM_TORCH, LazyTensor, TensorInfo
+from hf_safe_save.formats.tensors import FROM_TORCH, LazyTensor, TensorInfo, is_huge
 from hf_safe_save.storage.atomic import digest_of
 
 Bytes = npt.NDArray[np.uint8]
@@ -37,14 +37,16 @@ class HostTensor(NamedTuple):
     digest: str
     # False for NaN, and for infinity where that is damage.
     is_sound: bool
+    # True for a parameter that is finite, and far too large.
+    has_exploded: bool
 
     @classmethod
     def from_bytes(
         cls, data: Bytes, shape: tuple[int, ...], dtype: torch.dtype, may_be_infinite: bool = False
     ) -> HostTensor:
         # One after the other, while the bytes are in the processor's cache.
-        sound = is_sound(data, dtype, may_be_infinite=may_be_infinite)
-        return cls(data, shape, dtype, digest_of(data.data), sound)
+        sound, exploded = _look_at(data, dtype, may_be_infinite)
+        return cls(data, shape, dtype, digest_of(data.data), sound, exploded)
 
     @classmethod
     def of(cls, tensor: torch.Tensor, may_be_infinite: bool = False) -> HostTensor:
@@ -119,14 +121,19 @@ class _Memory:
 
 
 def is_sound(data: Bytes, dtype: torch.dtype, *, may_be_infinite: bool = False) -> bool:
-    """False for NaN and infinity. Two integer maxima are many times quicker than `isfinite`."""
+    """False for NaN and infinity."""
+    return _look_at(data, dtype, may_be_infinite)[0]
+
+
+def _look_at(data: Bytes, dtype: torch.dtype, may_be_infinite: bool) -> tuple[bool, bool]:
+    """Whether it is sound, and has exploded. Two integer maxima are many times quicker than `isfinite`."""
     if not data.size or not (dtype.is_floating_point or dtype.is_complex):
-        return True
+        return True, False
     if dtype not in _INFINITY:
         wider = as_tensor(data, dtype, (-1,))
         wider = torch.view_as_real(wider) if dtype.is_complex else wider.float()
-        return is_sound(host_bytes(wider), wider.dtype, may_be_infinite=may_be_infinite)
+        return _look_at(host_bytes(wider), wider.dtype, may_be_infinite)[0], False
     signed, unsigned, infinity = _INFINITY[dtype]
-    limit, sign = infinity + may_be_infinite, 1 << (8 * dtype.itemsize - 1)
-    largest = np.maximum.reduce
-    return int(largest(data.view(signed))) < limit and int(largest(data.view(unsigned))) < sign + limit
+    sign, maximum = 1 << (8 * dtype.itemsize - 1), np.maximum.reduce
+    largest = max(int(maximum(data.view(signed))), int(maximum(data.view(unsigned))) - sign)
+    return largest < infinity + may_be_infinite, not may_be_infinite and is_huge(largest, dtype_name(dtype))

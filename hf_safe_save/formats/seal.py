@@ -42,6 +42,8 @@ class SealedAdapter:
     live_digest: str
     # True for the second copy that `subdir=` asks for.
     copy: bool = False
+    # True if its weights are finite, and far too large.
+    exploded: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ def seal_bytes(seal: Seal) -> bytes:
                 "digest": a.digest,
                 "live_digest": a.live_digest,
                 "copy": a.copy,
+                **({"exploded": True} if a.exploded else {}),
             }
             for a in seal.adapters
         ],
@@ -158,7 +161,12 @@ def _from_fields(fields: dict[str, Any]) -> Seal:
         versions={name: str(version) for name, version in fields["versions"].items()},
         adapters=tuple(
             SealedAdapter(
-                str(a["name"]), _inside(a["folder"]), str(a["digest"]), str(a["live_digest"]), bool(a["copy"])
+                str(a["name"]),
+                _inside(a["folder"]),
+                str(a["digest"]),
+                str(a["live_digest"]),
+                bool(a["copy"]),
+                bool(a.get("exploded")),
             )
             for a in fields["adapters"]
         ),

@@ -171,6 +171,8 @@ _FLOATS = {
     "F64": (8, 0x7FF << 52), "F32": (4, 0xFF << 23), "C64": (4, 0xFF << 23), "BF16": (2, 0xFF << 7),
     "F16": (2, 0x1F << 10), "F8_E5M2": (1, 0x1F << 2), "F8_E4M3": (1, 0x7E),
 }  # fmt: skip
+# The bits of 2**20, in the types that reach it. No weight of a run that has not diverged comes near that.
+_HUGE = {"F64": (1023 + 20) << 52, "F32": (127 + 20) << 23, "BF16": (127 + 20) << 7}
 # Types with one NaN and no infinity.
 _ONLY_NAN = {"F8_E4M3FNUZ": b"\x80", "F8_E5M2FNUZ": b"\x80", "F8_E8M0": b"\xff"}
 
@@ -182,6 +184,8 @@ class Scanned(NamedTuple):
     has_negative_infinity: bool
     # The rows from the first to the last that hold anything but zeros.
     filled_rows: range
+    # Finite, but as large as only a mask is on purpose.
+    is_huge: bool
 
     @property
     def is_finite(self) -> bool:
@@ -242,7 +246,13 @@ def scan(info: TensorInfo, blocks: Iterable[memoryview], advance: Advance | None
         positive == infinity,
         negative == infinity,
         range(first // row, last // row + 1) if first >= 0 else range(0),
+        is_huge(max(positive, negative), info.dtype),
     )
+
+
+def is_huge(largest: int, dtype: str) -> bool:
+    """`largest` is the bits of a tensor's largest magnitude."""
+    return dtype in _HUGE and _HUGE[dtype] <= largest < _FLOATS[dtype][1]
 
 
 class LazyTensor(NamedTuple):

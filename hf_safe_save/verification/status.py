@@ -68,6 +68,8 @@ class CheckpointStatus:
         self.awaits_callbacks = state == SAVED
         # Our save ran to its very end.
         self.sealed = state == COMPLETE
+        # The save found weights that are finite, and far too large.
+        self.exploded = self.seal is not None and any(adapter.exploded for adapter in self.seal.adapters)
         self.files = SavedFiles(path, self.seal)
         self._adapters: dict[Path, Examined] = {}
 
@@ -131,6 +133,8 @@ class CheckpointStatus:
         obstacles += [str(problem) for problem in problems if not may_be_a_wrong_task(problem)][:1]
         doubts = [str(problem) for problem in problems[:1]]
         doubts += ["the other callbacks had not finished with it"] if self.awaits_callbacks else []
+        found = (finding.code for adapter in self._adapters.values() for finding in adapter.findings)
+        doubts += ["its weights have exploded"] if Code.WEIGHTS_EXPLODED in found else []
         return Verdict(_clause(obstacles or _other_weights_obstacles(self.files)), _clause(doubts))
 
     def _sealed_adapters(self, seal: Seal) -> tuple[list[str], list[Finding]]:

@@ -207,10 +207,13 @@ class Front(Trainer):  # type: ignore[misc]
         # A callback may replace a method while training runs.
         wrap_replaced(self, _WRAPPERS)
         result = super()._maybe_log_save_evaluate(*args, **kwargs)
-        is_cut_short = self.control.should_training_stop and self.state.global_step < self.state.max_steps
-        if is_cut_short and (run := protected_run(self)) and run.manager.sigterm_step is not None:
-            # With a limit of one, the Trainer would end by deleting the newest checkpoint for the best.
-            run.manager.until_end.enter_context(_limit_lifted(self.args))
+        is_cut_short = self.state.global_step < self.state.max_steps
+        memory = guarded_memory(self) if self.control.should_training_stop else None
+        if memory and (
+            memory.manager.has_exploded or (is_cut_short and memory.manager.sigterm_step is not None)
+        ):
+            # With a limit of one, the Trainer would end by deleting the newest or the last sane checkpoint.
+            memory.manager.until_end.enter_context(_limit_lifted(self.args))
         return result
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:

@@ -62,12 +62,21 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
         self._unless_handled("on_train_begin", args, state, kwargs)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._memory(args).manager.before_step(kwargs.get("optimizer"))
+        memory = self._memory(args)
+        memory.manager.before_step(kwargs.get("optimizer"))
+        # Only now, so that loggers and the user's alerts have seen the step.
+        if memory.was_logged and memory.manager.has_begun:
+            memory.was_logged = False
+            memory.manager.stop_if_diverged(self._run(args, state, kwargs))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         manager = self._memory(args).manager
         # A callback ahead of this one, such as that for SIGTERM, may have saved this step already.
         manager.progress.after_step(kwargs.get("optimizer"), is_saved=manager.is_sealed(state.global_step))
+        self._memory(args).was_logged = _is_logged_step(args, state)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._memory(args).was_logged |= getattr(args, "logging_strategy", None) == "epoch"
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         # The run's totals. The Trainer's next lines may delete every checkpoint but the best.
@@ -183,6 +192,14 @@ def _listens(callback: Any, event: str) -> bool:
         with contextlib.suppress(KeyError, AttributeError):
             return bool(_UPLOADS[getattr(method, "__qualname__", "").partition(".")[0]](callback))
     return method is not getattr(TrainerCallback, event)
+
+
+def _is_logged_step(args: Any, state: Any) -> bool:
+    """By the schedule, which all ranks share. `on_log` and `control.should_log` may be rank 0's alone."""
+    if state.global_step == 1 and getattr(args, "logging_first_step", False):
+        return True
+    is_by_steps = getattr(args, "logging_strategy", None) == "steps" and state.logging_steps
+    return bool(is_by_steps and state.global_step % state.logging_steps == 0)
 
 
 def _guarding(callbacks: Iterable[Any]) -> Hooks | None:

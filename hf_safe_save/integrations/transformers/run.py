@@ -80,11 +80,13 @@ class RunMemory:
     saving: TrainerSave | None = None
     # Set for the length of a guarded `train()` that resumes.
     resume_plan: ResumePlan | None = None
+    # True from the end of a step that the Trainer logs until the next begins.
+    was_logged: bool = False
 
     def restart(self) -> None:
         """For each `train()`. What the user was warned of is not said again."""
         self.manager.close()
-        self.manager, self.backend = CheckpointManager(), None
+        self.manager, self.backend, self.was_logged = CheckpointManager(), None, False
 
 
 @dataclass(frozen=True)

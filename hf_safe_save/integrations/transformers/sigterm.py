@@ -9,11 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from transformers import TrainerCallback
 
-from hf_safe_save.distributed.gather import collective_device
+from hf_safe_save.distributed.gather import on_any_rank
 from hf_safe_save.integrations.transformers import patching
 from hf_safe_save.integrations.transformers.hooks import guarded_memory
 
@@ -51,9 +49,7 @@ class _AtStepEnd(TrainerCallback):  # type: ignore[misc]
     def _stop_if_asked(self, args: Any, control: Any) -> None:
         asked = self.jit_manager.is_checkpoint_requested
         if args.world_size > 1:
-            votes = torch.tensor(int(asked), device=collective_device([args.device]))
-            dist.all_reduce(votes)
-            asked = bool(votes.item())
+            asked = on_any_rank(asked, [args.device])
         if asked:
             self.jit_manager.is_checkpoint_requested = False
             control.should_save, control.should_training_stop = False, True

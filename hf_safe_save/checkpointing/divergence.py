@@ -1,0 +1,93 @@
+"""Notices between checkpoints that training has diverged, and says where to go back to.
+
+The logged numbers cannot tell. By default the Trainer replaces a loss that is not finite with the mean so
+far, DeepSpeed masks such a gradient norm, and fp16 logs one for each step that it merely skipped. So the
+ranks look at the weights.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from hf_safe_save.adapter.peft_root import modules_of
+from hf_safe_save.backends import Holdings
+from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.distributed.gather import on_any_rank
+from hf_safe_save.errors import SafeSaveError, failure
+from hf_safe_save.findings import Code
+from hf_safe_save.storage import names
+from hf_safe_save.verification.latest import choose_among, list_checkpoints
+from hf_safe_save.verification.status import CheckpointStatus
+
+
+def is_suspected(run: RunContext) -> bool:
+    """All ranks call this. True if the norm of a trained tensor is not finite on any. It gathers nothing."""
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    is_finite = True
+    # What cannot be read here is left to the next save, which says why on every rank.
+    with contextlib.suppress(RuntimeError), torch.no_grad():
+        for part in _trained_parts(run.model):
+            by_device.setdefault(part.device, []).append(part)
+        is_finite = all(torch.stack(torch._foreach_norm(t)).isfinite().all() for t in by_device.values())
+    return on_any_rank(not is_finite, by_device) if run.world_size > 1 else not is_finite
+
+
+def _trained_parts(model: torch.nn.Module) -> Iterator[torch.Tensor]:
+    modules = modules_of(model)
+    holdings = Holdings(modules)
+    for module in modules:
+        for name in holdings.parameters(module):
+            # To hold a frozen one that was offloaded is to read it from the disk.
+            is_frozen = not getattr(module._parameters.get(name), "requires_grad", True)
+            if not is_frozen and (shard := holdings.hold(module, name)).trainable:
+                yield shard.local
+
+
+def raise_with_advice(run: RunContext, error: SafeSaveError) -> None:
+    """Adds the step and the way back to an error about NaN. The leader calls this, and reads its disk."""
+    advice = f"Training had come to step {run.state.global_step}. {_way_back(run)}"
+    raise failure(
+        *(
+            replace(finding, message=f"{finding.message} {advice}")
+            if finding.code is Code.NOT_FINITE
+            else finding
+            for finding in error.findings
+        )
+    )
+
+
+def _way_back(run: RunContext) -> str:
+    good = _last_good(run)
+    if good is None:
+        return f"{run.directory} has no good checkpoint. Start again with a lower learning rate."
+    # One that waits for its replacement is about to be put back.
+    folder = run.directory / good.path.name
+    known = f"The last good checkpoint is {folder}. A resume would keep its learning rate, so"
+    if any(c.is_prompt_learning for target in run.targets for c in target.root.model.peft_config.values()):
+        return f"{known} start again with a lower one: PEFT cannot train a loaded prompt adapter."
+    adapter = Path(good.seal.adapters[0].folder if good.seal and good.seal.adapters else ".")
+    source, first = folder / adapter, ""
+    if (good.path / adapter / names.INITIAL_WEIGHTS).exists():
+        source, first = Path("converted"), f" `hf-safe-save repair {source} --output converted`, and then"
+    return (
+        f"{known} start a new run with a lower one, in another output_dir, from{first} "
+        f"`PeftModel.from_pretrained(base, {str(source)!r}, is_trainable=True)`."
+    )
+
+
+def _last_good(run: RunContext) -> CheckpointStatus | None:
+    with contextlib.suppress(OSError):
+        # Without the guard, the Trainer has already written this step's, which has no seal to condemn it.
+        found = {
+            checkpoint.path: checkpoint
+            for checkpoint in reversed(list_checkpoints(run.directory))
+            if checkpoint.sealed or checkpoint.path != run.checkpoint_folder
+        }
+        chosen = choose_among(found, lambda path: found[path].verdict).checkpoint
+        return found[chosen] if chosen and not found[chosen].exploded else None
+    return None
