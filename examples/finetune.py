@@ -2,8 +2,10 @@
 
 python examples/finetune.py MODEL TEXT_FILE --output_dir out
 torchrun --nproc_per_node 8 examples/finetune.py MODEL TEXT_FILE --output_dir out --deepspeed zero3.json
+MIRROR=s3://bucket/run python examples/finetune.py MODEL TEXT_FILE --output_dir out
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -34,7 +36,7 @@ trainer = Trainer(
     train_dataset=[{"input_ids": ids} for ids in tokenizer(lines, truncation=True, max_length=512).input_ids],
     data_collator=DataCollatorForLanguageModeling(tokenizer, mlm=False),
     processing_class=tokenizer,
-    callbacks=[SafeAdapterSave()],
+    callbacks=[SafeAdapterSave(auto_resume=True, mirror=os.environ.get("MIRROR") or None)],
 )
-# True takes the newest checkpoint that is whole. The adapter ends up in OUTPUT_DIR/final_adapter.
-trainer.train(resume_from_checkpoint=any(Path(args.output_dir).glob("checkpoint-*")))
+# It continues from the newest whole checkpoint, if any. The adapter ends up in OUTPUT_DIR/final_adapter.
+trainer.train()

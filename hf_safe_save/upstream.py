@@ -37,6 +37,7 @@ RELIED_ON = (
     Names("torch.nn.Module", "_parameters _buffers _modules _non_persistent_buffers_set"),
     Names("torch.nn.Module", "_compiled_call_impl _load_state_dict_post_hooks"),
     Names("torch", "_foreach_norm"),
+    Names("fsspec.asyn.AsyncFileSystem", "_put_file"),
     Names("torch.amp.GradScaler", "_growth_tracker"),
     Names("torch.distributed.distributed_c10d", "_get_default_store"),
     Names("torch.distributed.PrefixStore", "underlying_store"),

@@ -1,7 +1,8 @@
-"""The thread that finishes one checkpoint while training goes on, and that SIGTERM waits for."""
+"""The threads that finish and upload checkpoints while training goes on, and that SIGTERM waits for."""
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 import threading
@@ -9,47 +10,71 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from types import FrameType
 
+# No lock guards these, since the code that a signal interrupts might hold it.
+_running: set[BackgroundWork] = set()
+_deferred_signals: list[int] = []
+if hasattr(os, "register_at_fork"):
+    # A forked child, such as a pool's worker, has the handler and not the threads.
+    os.register_at_fork(after_in_child=_running.clear)
+    os.register_at_fork(after_in_child=_deferred_signals.clear)
+
 
 class BackgroundWork:
-    """The thread that trains makes one, and calls its methods. None of them involves another rank."""
+    """The thread that trains makes one, or other such work does. No method involves another rank."""
 
-    def __init__(self, work: Callable[[], object]) -> None:
+    def __init__(self, work: Callable[[], object], name: str = "checkpoint") -> None:
         self._outcome: Future[BaseException | None] = Future()
-        self._process = os.getpid()
+        _running.add(self)
         # A script's own handler decides for itself when to stop, and the end of training waits.
-        if threading.current_thread() is threading.main_thread() and _sigterm_handler() == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self._end_when_done)
+        _swap_sigterm_handler(signal.SIG_DFL, _defer)
         # No daemon, so that the interpreter's exit waits for it.
-        threading.Thread(target=self._run, args=(work,), name="hf_safe_save checkpoint", daemon=False).start()
+        threading.Thread(target=self._run, args=(work,), name=f"hf_safe_save {name}", daemon=False).start()
 
     def join(self) -> BaseException | None:
         """Waits for the work, and gives what it raised."""
         error = self._outcome.result()
-        self.tidy_up()
+        _tidy_up()
         return error
 
-    def tidy_up(self) -> None:
-        """Removes our handler once the work is done: none runs on a rank that hangs in a collective."""
-        is_main = threading.current_thread() is threading.main_thread()
-        if is_main and self._outcome.done() and _sigterm_handler() == self._end_when_done:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
     def _run(self, work: Callable[[], object]) -> None:
+        error = None
         try:
             work()
-        except BaseException as error:
-            self._outcome.set_result(error)
-        else:
-            self._outcome.set_result(None)
-
-    def _end_when_done(self, number: int, frame: FrameType | None) -> None:
-        """It must not wait here, since the code that it interrupted may hold a lock that the work needs."""
-        signal.signal(number, signal.SIG_DFL)
-        # A forked child, such as a pool's worker, has the handler and not the thread.
-        if os.getpid() != self._process:
-            os.kill(os.getpid(), number)
-        self._outcome.add_done_callback(lambda _: os.kill(os.getpid(), number))
+        except BaseException as raised:
+            error = raised
+        _running.discard(self)
+        _end_if_due()
+        self._outcome.set_result(error)
 
 
-def _sigterm_handler() -> object:
-    return signal.getsignal(signal.SIGTERM)
+def between_steps() -> None:
+    """After SIGTERM, training stops here. It might otherwise make new work faster than it is done."""
+    while _deferred_signals and (running := list(_running)):
+        running[0].join()
+    _tidy_up()
+
+
+def _tidy_up() -> None:
+    """Removes our handler once all work is done: none runs on a rank that hangs in a collective."""
+    if not _running:
+        _swap_sigterm_handler(_defer, signal.SIG_DFL)
+
+
+def _defer(number: int, frame: FrameType | None) -> None:
+    """It stays in place, because a worker may be signalled both by the scheduler and by its launcher."""
+    _deferred_signals.append(number)
+    _end_if_due()
+
+
+def _end_if_due() -> None:
+    if _deferred_signals and not _running:
+        # Unlike `signal.signal`, this works in any thread. The null pointer is SIG_DFL.
+        ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), None)
+        os.kill(os.getpid(), signal.SIGTERM)
+        # A container's first process outlives it.
+        _deferred_signals.clear()
+
+
+def _swap_sigterm_handler(old: object, new: signal.Handlers | Callable[..., None]) -> None:
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == old:
+        signal.signal(signal.SIGTERM, new)

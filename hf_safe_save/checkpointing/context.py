@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, get_args
 
@@ -41,11 +41,17 @@ class Options:
     portable: bool
     on_changed_model: OnChangedModel
     background: bool = False
+    auto_resume: bool = False
+    # A URL may hold a password.
+    mirror: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         require_flag("guard_trainer", self.guard_trainer)
         require_flag("portable", self.portable)
         require_flag("background", self.background)
+        require_flag("auto_resume", self.auto_resume)
+        if self.auto_resume and not self.guard_trainer:
+            raise fail(Code.BAD_ARGUMENT, "auto_resume=True needs the guard. Drop guard_trainer=False.")
         checked_timeout(self.timeout)
         for name, choices in (("on_checkpoint_failure", OnFailure), ("on_changed_model", OnChangedModel)):
             if (value := getattr(self, name)) not in get_args(choices):
@@ -70,6 +76,16 @@ def checked_subdir(subdir: object) -> str | None:
     if names.step_of(Path(path.parts[0])) is not None or is_for_resuming(path.parts[0]):
         raise fail(Code.BAD_ARGUMENT, f"subdir={subdir!r} is a name that checkpoints use. Choose another.")
     return path.as_posix()
+
+
+def checked_mirror(mirror: object) -> str | None:
+    """`mirror` as text. Raises if it is neither a URL nor a path."""
+    if mirror is None:
+        return None
+    # A path object of a cloud library may give a local cache as its __fspath__.
+    if not isinstance(mirror, (str, os.PathLike)) or not str(mirror).strip():
+        raise fail(Code.BAD_ARGUMENT, 'mirror must be a URL such as "s3://bucket/run", or a path.')
+    return str(mirror)
 
 
 class Target(NamedTuple):

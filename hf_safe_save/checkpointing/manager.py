@@ -8,6 +8,8 @@
 
 With `background=True`, `save` returns once the checkpoint is staged, and a thread seals it. One checkpoint is
 in flight at a time: the next `save` waits for it and raises its failure, and so does `ending`.
+
+With a `mirror`, each checkpoint is handed to it once it is sealed. `ending` and `close` wait for the uploads.
 """
 
 from __future__ import annotations
@@ -23,9 +25,10 @@ from typing import Any, NamedTuple
 
 from hf_safe_save.checkpointing import divergence, portable
 from hf_safe_save.checkpointing.adapters import snapshot_of
-from hf_safe_save.checkpointing.background import BackgroundWork
+from hf_safe_save.checkpointing.background import BackgroundWork, between_steps
 from hf_safe_save.checkpointing.context import RunContext, TrainingState
 from hf_safe_save.checkpointing.final import FinalSave
+from hf_safe_save.checkpointing.mirror import Mirror
 from hf_safe_save.checkpointing.output_dir import OutputDir
 from hf_safe_save.checkpointing.progress import Progress
 from hf_safe_save.checkpointing.restore import complete_resume, confirm_restored, drop_stray_adapters
@@ -65,6 +68,7 @@ class CheckpointManager:
         self.until_end = contextlib.ExitStack()
         self.progress = Progress()
         self._output_dir: OutputDir | None = None
+        self._mirror: Mirror | None = None
         # With `background=True`, while training lasts.
         self._staging: Staging | None = None
         self._in_flight: _InFlight | None = None
@@ -91,6 +95,8 @@ class CheckpointManager:
             if run.state.global_step > 0:
                 coordinator.agree(lambda: drop_stray_adapters(run, resumed_from))
                 confirm_restored(run, coordinator, resumed_from, trains_on=True)
+            if plan and plan.best_changes:
+                vars(run.state).update({k: v for k, v in plan.best_changes.items() if hasattr(run.state, k)})
             yield
             coordinator.agree(run.backend.require_supported)
             self._remember_best(run.state)
@@ -104,10 +110,17 @@ class CheckpointManager:
             coordinator.agree(lambda: output_dir.require_writable() if run.writes else None)
             complete_resume(run, coordinator, resumed_from, plan)
             portable.rehearse(run, coordinator)
-        self._staging = Staging() if run.options.background else None
-        # After other callbacks, which may have installed a handler.
-        state = run.state
-        self.until_end.enter_context(_on_sigterm(lambda: setattr(self, "sigterm_step", state.global_step)))
+            if run.options.mirror is not None:
+                self._mirror = Mirror(run, coordinator, run.options.mirror)
+                output_dir.last_sequence = max(output_dir.last_sequence, self._mirror.last_sequence)
+            self._staging = Staging() if run.options.background else None
+            # After other callbacks, which may have installed a handler, and before any upload installs ours.
+            state = run.state
+            self.until_end.enter_context(
+                _on_sigterm(lambda: setattr(self, "sigterm_step", state.global_step))
+            )
+            if self._mirror:
+                self._mirror.catch_up(run, coordinator, resumed_from)
 
     def save(
         self,
@@ -141,7 +154,7 @@ class CheckpointManager:
             if is_sealed_later and others_follow:
                 checkpoint.release()
             elif not is_sealed_later:
-                _seal_and_push(checkpoint)
+                self._seal_and_send(checkpoint)
                 self._close_checkpoint()
 
     @contextlib.contextmanager
@@ -158,6 +171,8 @@ class CheckpointManager:
         except BaseException as exception:
             if isinstance(exception, SystemExit):
                 checkpoint.seal_before_exit()
+                if self._mirror:
+                    self._mirror.send_alone(run, checkpoint.folder.name)
             self._close_checkpoint(exception)
             raise
         self.seal()
@@ -166,15 +181,14 @@ class CheckpointManager:
         """Seals the checkpoint that is open, if there is one."""
         if checkpoint := self.checkpoint:
             with _abandoning_on_error(checkpoint, self._close_checkpoint):
-                _seal_and_push(checkpoint)
+                self._seal_and_send(checkpoint)
                 self._close_checkpoint()
 
     def before_step(self, optimizer: Any) -> None:
         self.progress.before_step(optimizer)
         # No `sealing` may have followed the last checkpoint.
         self.seal()
-        if self._in_flight:
-            self._in_flight.work.tidy_up()
+        between_steps()
 
     def stop_if_diverged(self, run: RunContext) -> None:
         """Between two steps. Raises if the adapters hold NaN, unless the user asked to train on."""
@@ -198,7 +212,7 @@ class CheckpointManager:
                     logger.error('Training goes on, as on_checkpoint_failure is "continue".\n%s', error)
 
     def join(self) -> None:
-        """Waits until no thread is writing. Any rank may call it alone, as it changes nothing."""
+        """Waits until no checkpoint is in flight. Any rank may call it alone, as it changes nothing."""
         if self._in_flight:
             self._in_flight.work.join()
 
@@ -232,19 +246,26 @@ class CheckpointManager:
                 self.progress.after_save(run, final.save(is_checkpointed=self.is_sealed(step)))
             elif coordinator.leads:
                 logger.info("SIGTERM stopped the run at step %d, so there is no final adapter.", step)
+            saved = run.final_folder if final.snapshots else None
+            if self._mirror:
+                self._mirror.finish(run, coordinator, saved)
             # Only now, so that a failure in the background does not cost the steps since.
             self.raise_failure()
             yield final
             # A callback may have ended the process group.
             if confirms and (coordinator.size == 1 or is_distributed()):
                 final.confirm()
+                if self._mirror and saved:
+                    self._mirror.finish(run, coordinator, saved)
 
     def close(self, exception: BaseException | None = None) -> None:
         """Gives back what the run holds while it trains. Local to this rank, and may be called again."""
         if exception is not None:
             self._close_checkpoint(exception)
         self.join()
-        self._in_flight = self._staging = None
+        if self._mirror:
+            self._mirror.join()
+        self._in_flight = self._staging = self._mirror = None
         self.until_end.close()
         if self._output_dir is not None:
             self._output_dir.leave()
@@ -289,10 +310,17 @@ class CheckpointManager:
         self._abandoned_step = self._staged_step = None
         return self.checkpoint
 
+    def _seal_and_send(self, checkpoint: CheckpointTransaction) -> None:
+        checkpoint.seal()
+        if checkpoint.state is State.SEALED and self._mirror:
+            self._mirror.send(checkpoint.run, checkpoint.folder.name)
+        if checkpoint.state is State.SEALED and checkpoint.guarded and checkpoint.run.pushes_checkpoints:
+            checkpoint.coordinator.agree(checkpoint.push)
+
     def _hand_over(self, run: RunContext, checkpoint: CheckpointTransaction) -> None:
         def finish() -> None:
             with _abandoning_on_error(checkpoint, checkpoint.close):
-                _seal_and_push(checkpoint)
+                self._seal_and_send(checkpoint)
                 checkpoint.close()
 
         self._note_progress(checkpoint)
@@ -337,12 +365,6 @@ class CheckpointManager:
         if self.sigterm_step is None or step >= run.state.max_steps:
             return False
         return step <= self.sigterm_step + 1 or self.is_sealed(step)
-
-
-def _seal_and_push(checkpoint: CheckpointTransaction) -> None:
-    checkpoint.seal()
-    if checkpoint.state is State.SEALED and checkpoint.guarded and checkpoint.run.pushes_checkpoints:
-        checkpoint.coordinator.agree(checkpoint.push)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Decides, before anything is loaded, where a run resumes and from which files. All ranks get the same plan.
 
 1. Choose the checkpoint: the newest whose `CheckpointStatus` is good on every node, or the one named.
+   One that only the mirror has is downloaded first.
 2. Choose its files: the backend's own if they can be loaded here, else the portable ones, else raise.
 3. Refuse a checkpoint of another model.
 
@@ -12,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from hf_safe_save.checkpointing.adapters import adapter_home
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checkpointing.portable import PortableResume, describe_setup, read_fitting_index
 from hf_safe_save.checkpointing.retention import settle_replaced
+from hf_safe_save.checkpointing.sources import Source, Sources
 from hf_safe_save.distributed.coordinator import Coordinator, global_rank
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, Finding, Severity, errors_in, sample, warning
@@ -30,7 +32,7 @@ from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.log import logger
 from hf_safe_save.storage import layout, names
 from hf_safe_save.storage.hashing import share_of
-from hf_safe_save.verification.latest import choose_among, list_checkpoints, newest_first
+from hf_safe_save.verification.latest import Choice, choose_among, list_checkpoints, newest_first
 from hf_safe_save.verification.resume_files import Origin, SavedFiles, apparent_origin
 from hf_safe_save.verification.status import CheckpointStatus, Verdict
 
@@ -44,6 +46,8 @@ class ResumePlan:
     portable: PortableResume | None
     # True if the best checkpoint so far may be of another backend or world size.
     best_may_be_foreign: bool
+    # New values for the loop's record of its best checkpoint, if that is no longer where it was saved.
+    best_changes: dict[str, str | None] = field(default_factory=dict)
 
 
 class ForeignBest(NamedTuple):
@@ -78,20 +82,23 @@ def plan_resume(
 ) -> ResumePlan | None:
     """All ranks call this. `requested` is a checkpoint, or True for the newest in `directory`.
 
-    None if the newest was asked for and there is none at all.
+    None if the newest was asked for and there is none at all, or with `auto_resume` if none was finished.
     """
     named = None if isinstance(requested, bool) else Path(requested)
     with run.coordinate("resume") as coordinator:
         coordinator.in_turn(run.writes, lambda: _settle(directory, named))
-        judge = _Judge(run, coordinator)
-        chosen = judge.newest(directory) if named is None else judge.named(directory, named)
+        judge = _Judge(run, coordinator, directory)
+        chosen = judge.newest() if named is None else judge.named(named)
         if chosen is None:
             return None
         _warn_of_changes(run, coordinator, judge.read[chosen])
         portable = choose_files(run, coordinator, judge.read[chosen].files)
         require_same_configs(run, coordinator, chosen)
-        is_foreign = portable is not None or coordinator.from_leader(lambda: _had_foreign_best(run, chosen))
-    return ResumePlan(chosen, portable, is_foreign)
+        best = coordinator.from_leader(lambda: _best_of(chosen)) if run.loads_best else None
+        changes = judge.find_best(Path(best)) if best and run.options.mirror is not None else {}
+        best = changes.get("best_model_checkpoint", best)
+        is_foreign = portable is not None or coordinator.from_leader(lambda: _is_foreign(run, best))
+    return ResumePlan(chosen, portable, is_foreign, changes)
 
 
 def read_together(coordinator: Coordinator, checkpoint: Path) -> CheckpointStatus:
@@ -187,42 +194,94 @@ def examine_best(backend: Backend, best: CheckpointStatus) -> ForeignBest:
 class _Judge:
     """Gives every rank the same verdict on a checkpoint: the worst that any node comes to on its disk."""
 
-    def __init__(self, run: RunContext, coordinator: Coordinator) -> None:
-        self._leads_node, self._coordinator = run.leads_node, coordinator
+    def __init__(self, run: RunContext, coordinator: Coordinator, directory: Path) -> None:
+        self._run, self._coordinator, self._directory = run, coordinator, directory
+        self._sources = Sources(run, coordinator, directory)
         # What has been read of each checkpoint so far, so that nothing is read twice.
         self.read: dict[Path, CheckpointStatus] = {}
 
     def verdict(self, checkpoint: Path) -> Verdict:
         status = self.read[checkpoint] = read_together(self._coordinator, checkpoint)
         return Verdict(
-            *self._coordinator.decide(lambda: status.verdict if self._leads_node else None, _worst)
+            *self._coordinator.decide(lambda: status.verdict if self._run.leads_node else None, _worst)
         )
 
-    def newest(self, directory: Path) -> Path | None:
-        candidates = self._coordinator.from_leader(lambda: [path.name for path in newest_first(directory)])
-        chosen, skipped = choose_among((directory / name for name in candidates), self.verdict)
-        if chosen is None and skipped:
+    def newest(self, instead_of: Path | None = None) -> Path | None:
+        """With `instead_of`, the mirror's copy of that checkpoint or else the newest before it."""
+        sources, starts = self._sources.newest_first, self._run.options.auto_resume
+        if instead_of is not None:
+            last = names.step_of(instead_of) or 0
+            earlier = (source for source in sources if (names.step_of(Path(source.name)) or 0) <= last)
+            sources = [source for source in earlier if source != Source(instead_of.name)]
+        chosen, skipped = self._choose(sources)
+        if chosen is None and (self._sources.was_any_finished() if starts else skipped):
             reasons = "; ".join(f"{path.name}: {reason}" for path, reason in skipped)
+            reasons = reasons or (
+                f"none is older than {instead_of.name}" if instead_of else "rank 0 has none"
+            )
+            advice = "move them away" if starts else "call train() without resume_from_checkpoint"
             message = (
                 f"None of the checkpoints can be resumed ({reasons}). `hf-safe-save verify` says more. To "
-                "start again from step 0, call train() without resume_from_checkpoint."
+                f"start again from step 0, {advice}."
             )
-            raise fail(Code.NOT_RESUMABLE, message, file=directory)
-        if self._coordinator.leads and chosen is not None:
+            raise fail(Code.NOT_RESUMABLE, message, file=self._directory)
+        if self._coordinator.leads:
             for path, reason in skipped:
                 logger.warning("Skipped %s: %s.", path, reason)
-            logger.info("Resuming from %s", chosen)
+            if chosen is not None:
+                logger.info("Resuming from %s", chosen)
+            elif starts:
+                logger.info("No checkpoint was ever finished, so training starts from step 0.")
         return chosen
 
-    def named(self, directory: Path, checkpoint: Path) -> Path:
+    def named(self, checkpoint: Path) -> Path | None:
+        directory, coordinator = self._directory, self._coordinator
         if layout.real(checkpoint.parent) == layout.real(directory / names.REPLACED):
             # `latest` named it where it waited, and it has just been put back.
             checkpoint = directory / checkpoint.name
-        if obstacle := self.verdict(checkpoint).obstacle:
-            advice = self._coordinator.from_leader(lambda: _instead_of(checkpoint))
-            message = f"The checkpoint cannot be resumed: {obstacle}.{advice}"
-            raise fail(Code.NOT_RESUMABLE, message, file=checkpoint)
-        return checkpoint
+        if not (obstacle := self.verdict(checkpoint).obstacle):
+            return checkpoint
+        if self._run.options.auto_resume and self._is_own(checkpoint):
+            if coordinator.leads:
+                logger.warning("Skipped %s: %s.", checkpoint, obstacle)
+            return self.newest(instead_of=checkpoint)
+        advice = coordinator.from_leader(lambda: _instead_of(checkpoint))
+        raise fail(
+            Code.NOT_RESUMABLE, f"The checkpoint cannot be resumed: {obstacle}.{advice}", file=checkpoint
+        )
+
+    def find_best(self, recorded: Path) -> dict[str, str | None]:
+        """Downloads the best checkpoint if it must. Gives what to change in the loop's record of it."""
+        own = self._directory / recorded.name
+        sources = [source for source in self._sources.newest_first if source.name == recorded.name]
+        if self._choose(sources).checkpoint:
+            return {} if own == recorded else {"best_model_checkpoint": str(own)}
+        # Its adapter may load, although it cannot be resumed.
+        if self._coordinator.from_leader(recorded.is_dir):
+            return {}
+        message = "The best checkpoint so far is lost or damaged, so the best is chosen among the later ones."
+        self._run.warn_once(warning(Code.RESUME_INEXACT, message, file=recorded))
+        return dict.fromkeys(("best_metric", "best_global_step", "best_model_checkpoint"))
+
+    def _choose(self, sources: list[Source]) -> Choice:
+        in_step, verdicts = iter(sources), dict[Path, Verdict]()
+
+        def judge(path: Path) -> Verdict:
+            source = next(in_step)
+            # One that was only doubted may yet be taken, so nothing is downloaded over it.
+            if path not in verdicts or not verdicts[path].resumable:
+                damage = self._sources.bring(source)
+                verdicts[path] = Verdict(damage) if damage else self.verdict(path)
+            return verdicts[path]
+
+        return choose_among((self._directory / source.name for source in sources), judge)
+
+    def _is_own(self, checkpoint: Path) -> bool:
+        """Whether output_dir or the mirror has it. A name that neither has is a mistake, and no damage."""
+        is_inside = self._coordinator.from_leader(
+            lambda: layout.real(checkpoint.parent) == layout.real(self._directory)
+        )
+        return is_inside and any(source.name == checkpoint.name for source in self._sources.newest_first)
 
 
 def _worst(answers: list[Any]) -> Verdict:
@@ -340,6 +399,10 @@ def _require_portable_files(files: SavedFiles, then: Origin, now: Origin) -> Non
         raise fail(Code.PORTABLE_DAMAGED, message + advice, file=checkpoint)
 
 
-def _had_foreign_best(run: RunContext, checkpoint: Path) -> bool:
-    best = read_trainer_state(checkpoint).get("best_model_checkpoint") if run.loads_best else None
-    return isinstance(best, str) and any(examine_best(run.backend, CheckpointStatus(Path(best))))
+def _best_of(checkpoint: Path) -> str | None:
+    best = read_trainer_state(checkpoint).get("best_model_checkpoint")
+    return best if isinstance(best, str) else None
+
+
+def _is_foreign(run: RunContext, best: str | None) -> bool:
+    return best is not None and any(examine_best(run.backend, CheckpointStatus(Path(best))))

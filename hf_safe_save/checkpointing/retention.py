@@ -8,11 +8,13 @@ from __future__ import annotations
 import contextlib
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.output_dir import OutputDir
+from hf_safe_save.formats.seal import Seal
 from hf_safe_save.storage import atomic, names
 from hf_safe_save.storage.names import OF_A_FILE_MANAGER
 from hf_safe_save.verification.latest import list_checkpoints
@@ -26,6 +28,16 @@ _SUPERSEDED = re.compile(
 )
 
 
+class Listed(NamedTuple):
+    """What `expired` asks of a `CheckpointStatus`, for a checkpoint that is not on the disk."""
+
+    path: Path
+    seal: Seal | None
+    sealed: bool
+    finished: bool
+    exploded: bool
+
+
 def delete_expired(run: RunContext, output_dir: OutputDir) -> None:
     """Applies `save_total_limit`, once this step's checkpoint is sealed. Running jobs keep theirs."""
     if run.save_total_limit and run.save_total_limit > 0:
@@ -37,7 +49,7 @@ def delete_expired(run: RunContext, output_dir: OutputDir) -> None:
             atomic.remove_folder(path)
 
 
-def expired(oldest_first: list[CheckpointStatus], limit: int, newest: Path, best: str | None) -> list[Path]:
+def expired(oldest_first: Sequence[CheckpointStatus | Listed], limit: int, newest: Path, best: str | None) -> list[Path]:
     """Like the Trainer, keeps `limit` checkpoints, the newest and the best always among them."""
     kept = {newest.name}
     # By name: the best one's path may be from before the run was moved, or from another node.

@@ -64,6 +64,10 @@ class Seal:
     # Of each file's bytes. Version 1, and the seal of a run's own folder, have only the value head's.
     digests: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def exploded(self) -> bool:
+        return any(adapter.exploded for adapter in self.adapters)
+
 
 def write_seal(checkpoint: Path, seal: Seal, *, syncs: bool = True) -> None:
     atomic.write_bytes(checkpoint / names.SEAL, seal_bytes(seal), syncs=syncs)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from transformers import Trainer
 
 from hf_safe_save.adapter.plan import Contents
-from hf_safe_save.checkpointing.context import Options, checked_subdir
+from hf_safe_save.checkpointing.context import Options, checked_mirror, checked_subdir
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.integrations.llamafactory.trainers import LlamaFactory
@@ -37,6 +37,8 @@ class SafeAdapterSave(Hooks):
         on_changed_model: "warn" allows a resume onto another base model, or with a config that computes
             something else.
         background: Training waits only until a checkpoint is copied in memory, and a thread writes it.
+        auto_resume: `train()` continues from the newest whole checkpoint, and starts if none was finished.
+        mirror: An fsspec URL that receives each checkpoint and the final adapter. Resuming looks there.
     """
 
     def __init__(
@@ -51,6 +53,8 @@ class SafeAdapterSave(Hooks):
         portable: bool = False,
         on_changed_model: Literal["raise", "warn"] = "raise",
         background: bool = False,
+        auto_resume: bool = False,
+        mirror: str | os.PathLike[str] | None = None,
     ) -> None:
         contents = Contents(save_embedding_layers, save_trained_base_weights)
         options = Options(
@@ -62,6 +66,8 @@ class SafeAdapterSave(Hooks):
             portable,
             on_changed_model,
             background,
+            auto_resume,
+            checked_mirror(mirror),
         )
         super().__init__(options, FRAMEWORKS)
 

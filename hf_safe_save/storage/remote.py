@@ -54,6 +54,7 @@ class Storage:
         # For messages.
         self.url = without_secrets(url).rstrip("/")
         self._secrets = _secrets_in_url(url) | _secrets_in_settings(fsspec.config.conf)
+        self._fs: Any = None
         with self._trying("opened"):
             self._fs, root = fsspec.core.url_to_fs(url)
         self._root: str = root.rstrip("/")
@@ -108,10 +109,21 @@ class Storage:
             if self._is_local:
                 atomic.sync_paths([Path(self._path(name)), Path(self._path(name)).parent])
 
-    def remove(self, name: str) -> None:
-        """A file, or a folder with all that is in it. It need not be there."""
-        with self._trying("deleted", name), contextlib.suppress(FileNotFoundError):
-            self._fs.rm(self._path(name), recursive=True)
+    def remove(self, name: str, *, last: str = "") -> None:
+        """A file, or a folder with all that is in it and its file `last` last. It need not be there."""
+        with self._trying("deleted", name):
+            # Not `rm`, which takes a path such as "run[1]" for a pattern, and would delete "run1".
+            path = self._path(name)
+            found = self._fs.find(path, withdirs=True, detail=True)
+            folders = {path} | {entry for entry, about in found.items() if about["type"] == "directory"}
+            files = [entry for entry, about in found.items() if about["type"] != "directory"]
+            late = [file for file in files if last and file.endswith(f"{name}/{last}")]
+            for group in ([file for file in files if file not in late], late):
+                self.side_by_side([functools.partial(self._fs.rm_file, file) for file in group])
+            for folder in sorted(folders, reverse=True) if folders - set(files) and found else ():
+                # In an object store it went with its last file.
+                with contextlib.suppress(OSError, NotImplementedError):
+                    self._fs.rmdir(folder)
 
     def side_by_side(self, transfers: Sequence[Callable[[], T]]) -> list[T]:
         """Runs a few at a time, if the driver allows it. Others share one connection among all threads."""
@@ -150,7 +162,7 @@ class Storage:
     def _trying(self, done: str, name: str = "", *, may_be_absent: bool = False) -> Iterator[None]:
         """Drivers raise anything, and may quote the URL. So their errors are not even kept as the cause."""
         try:
-            if hasattr(self, "_fs"):
+            if self._fs is not None:
                 # Other processes write here too.
                 self._fs.invalidate_cache()
             yield

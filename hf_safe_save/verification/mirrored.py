@@ -41,6 +41,15 @@ class Mirrored(NamedTuple):
         return self.seal.sequence if self.seal else 0
 
     @property
+    def age(self) -> tuple[int, int, bool]:
+        """Sorts the oldest first, and a spare before the checkpoint that it stood in for."""
+        return self.sequence, self.step, self.folder == self.name
+
+    @property
+    def exploded(self) -> bool:
+        return self.seal is not None and self.seal.exploded
+
+    @property
     def whole(self) -> bool:
         """Whether its upload ran to the end. It may have been damaged since."""
         return self.seal is not None and self.seal.state == COMPLETE
@@ -54,7 +63,7 @@ def list_mirrored(storage: Storage) -> list[Mirrored]:
     found = storage.side_by_side(
         [functools.partial(look_at, storage, f) for f in folders if names.step_of(Path(f)) is not None]
     )
-    return sorted(found, key=lambda c: (c.sequence, c.step, c.folder == c.name))
+    return sorted(found, key=lambda checkpoint: checkpoint.age)
 
 
 def look_at(storage: Storage, folder: str) -> Mirrored:

@@ -69,7 +69,7 @@ class CheckpointStatus:
         # Our save ran to its very end.
         self.sealed = state == COMPLETE
         # The save found weights that are finite, and far too large.
-        self.exploded = self.seal is not None and any(adapter.exploded for adapter in self.seal.adapters)
+        self.exploded = self.seal is not None and self.seal.exploded
         self.files = SavedFiles(path, self.seal)
         self._adapters: dict[Path, Examined] = {}
 

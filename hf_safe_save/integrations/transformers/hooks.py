@@ -101,6 +101,7 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
         """`callbacks` are those that run inside the block."""
         if event == "on_train_begin":
             run.memory.restart()
+            run.require_unattended_support()
         if not run.targets:
             if event == "on_train_begin":
                 message = "The model has no PEFT adapter, so SafeAdapterSave leaves its saves to the Trainer."

@@ -41,17 +41,28 @@ class Resuming(Trainer):  # type: ignore[misc]
     """
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        run = protected_run(self) if resume_from_checkpoint else None
-        plan = plan_resume(run, Path(self.args.output_dir), resume_from_checkpoint) if run else None
-        if run is None or plan is None:
-            # If there is no checkpoint at all, the Trainer says so itself.
+        run = protected_run(self)
+        is_automatic = run is not None and run.options.auto_resume
+        if run is None or not (resume_from_checkpoint or is_automatic):
             return super().train(resume_from_checkpoint, *args, **kwargs)
-        run.memory.resume_plan = plan
+        plan = plan_resume(run, Path(self.args.output_dir), resume_from_checkpoint or True)
+        run.memory.resume_plan, run.memory.has_sought_checkpoint = plan, True
         try:
+            if plan is None:
+                # Asked to resume when there is no checkpoint at all, the Trainer says so itself.
+                return super().train(None if is_automatic else resume_from_checkpoint, *args, **kwargs)
             with _dropping_unknown_state(run, plan.checkpoint):
                 return super().train(str(plan.checkpoint), *args, **kwargs)
         finally:
-            run.memory.resume_plan = None
+            run.memory.resume_plan, run.memory.has_sought_checkpoint = None, False
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        # The Trainer looks at max_steps only after a step, so each restart of a finished run would take one.
+        memory = guarded_memory(self) if self.state.global_step >= self.state.max_steps > 0 else None
+        if memory and memory.resume_plan and (run := protected_run(self)) and run.options.auto_resume:
+            self.control.should_training_stop = True
+            return [], None
+        return super().get_batch_samples(*args, **kwargs)
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         # Older Trainers take the batch size from the checkpoint, whatever the arguments say.

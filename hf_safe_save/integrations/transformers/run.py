@@ -82,6 +82,8 @@ class RunMemory:
     resume_plan: ResumePlan | None = None
     # True from the end of a step that the Trainer logs until the next begins.
     was_logged: bool = False
+    # True for the length of a guarded `train()` that has looked for a checkpoint, even in vain.
+    has_sought_checkpoint: bool = False
 
     def restart(self) -> None:
         """For each `train()`. What the user was warned of is not said again."""
@@ -231,6 +233,25 @@ class TrainerRun(RunContext):
 
     def save_extras(self, coordinator: Coordinator, folder: Path) -> bool:
         return companions.save_extras(self, self.trainer, coordinator, folder)
+
+    def require_unattended_support(self) -> None:
+        """When training begins. Nobody would notice that `auto_resume` or `mirror` does nothing."""
+        options = self.options
+        if not options.auto_resume and options.mirror is None:
+            return
+        if not self.targets:
+            message = "auto_resume and mirror need a model with a PEFT adapter, and this one has none."
+        elif self.directory != Path(self.args.output_dir):
+            message = "auto_resume and mirror are for one run, and not for a hyperparameter search."
+        elif options.auto_resume and not self.memory.has_sought_checkpoint:
+            message = (
+                "auto_resume=True had no chance to look for a checkpoint. Give the callback to the Trainer's "
+                "constructor or use attach(), and not add_callback(). A train() that does not call the "
+                "Trainer's own, such as PPO's, cannot resume."
+            )
+        else:
+            return
+        raise fail(Code.UNSUPPORTED_SETUP, message)
 
     def warn_of_ignored_learning_rate(self, optimizer: Any) -> None:
         """When training begins. After a resume, the scheduler's state has the rate of the first run."""

@@ -1,0 +1,185 @@
+"""Keeps a mirror up with a run, without ever making training wait. `uploads` does the writing.
+
+Each sealed checkpoint makes an order: to have that checkpoint and the best one in the mirror. A thread works
+through the orders, and drops each that has a newer one behind it. So at most two orders hold files on the
+disk. If all ranks share a disk, rank 0 works alone, and can finish after the others have died. Otherwise
+every rank's thread takes each order together with the others.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hf_safe_save.checkpointing.background import BackgroundWork
+from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.checkpointing.disks import find_disk
+from hf_safe_save.checkpointing.uploads import Part, Uploads, pin
+from hf_safe_save.distributed.coordinator import Coordinator, coordinate, findings_of
+from hf_safe_save.errors import SafeSaveError, failure
+from hf_safe_save.findings import Code, error, warning
+from hf_safe_save.log import logger
+from hf_safe_save.storage import atomic, layout, names
+from hf_safe_save.storage.remote import Storage
+from hf_safe_save.verification.latest import list_checkpoints
+from hf_safe_save.verification.status import CheckpointStatus
+
+
+@dataclass
+class _Order:
+    # By name, and the best first: a checkpoint is of less use without it.
+    parts: dict[str, Part | None]
+    best: str | None
+    final: Path | None
+    # The folder of links that keeps the parts' files.
+    pins: Path
+    is_dropped: bool = False
+
+
+class Mirror:
+    """Every rank has one for each `train()`, and calls every method. It holds no reference to the model."""
+
+    def __init__(self, run: RunContext, coordinator: Coordinator, url: str) -> None:
+        """Raises unless each disk can write to `url`."""
+        self._directory, self._limit, self._timeout = run.directory, run.save_total_limit, run.timeout
+        self._writes, self._leads = run.writes, coordinator.leads
+        self._disk = disk = find_disk(coordinator, run.directory, run.leads_node)
+        self._uploads = uploads = coordinator.agree(lambda: Uploads(Storage(url)))
+        coordinator.agree(lambda: uploads.require_writable(run.directory) if disk.is_kept_here else None)
+        # New checkpoints must be numbered after those that the mirror has.
+        self.last_sequence = coordinator.from_leader(uploads.survey)
+        self._newest: str | None = None
+        self._lock, self._waiting = threading.Lock(), collections.deque[_Order]()
+        self._work: BackgroundWork | None = None
+        self._is_working = False
+        # Of the last order that was not dropped.
+        self._failure: SafeSaveError | None = None
+
+    def catch_up(self, run: RunContext, coordinator: Coordinator, resumed_from: Path | None) -> None:
+        """The job before may have died between a seal and the end of its upload."""
+
+        def find_unsent() -> str | None:
+            if resumed_from is None or layout.real(resumed_from.parent) != layout.real(self._directory):
+                return None
+            seal = CheckpointStatus(resumed_from).seal if names.step_of(resumed_from) is not None else None
+            return resumed_from.name if seal and seal.sequence > self.last_sequence else None
+
+        if name := coordinator.from_leader(find_unsent):
+            self.send(run, name)
+
+    def send(self, run: RunContext, name: str | None, final: Path | None = None) -> None:
+        """Orders the sealed checkpoint `name`, and returns at once."""
+        self._newest = name
+        if self._disk.is_the_only_one and not self._disk.is_kept_here:
+            return
+        best = Path(run.state.best_model_checkpoint or "")
+        best_name = best.name if names.step_of(best) is not None else None
+        pins = atomic.temporary_name(self._directory)
+        parts = {wanted: self._pin(wanted, pins) for wanted in dict.fromkeys((best_name, name)) if wanted}
+        with self._lock:
+            if self._waiting:
+                self._drop(self._waiting[-1])
+            self._waiting.append(_Order(parts, best_name, final, pins))
+            if not self._is_working:
+                self._is_working, self._work = True, BackgroundWork(self._work_through, "mirror")
+
+    def send_alone(self, run: RunContext, name: str) -> None:
+        """For a rank that cannot know what the others do. Several disks would have to send it together."""
+        if self._disk.is_the_only_one:
+            self.send(run, name)
+
+    def finish(self, run: RunContext, coordinator: Coordinator, final: Path | None) -> None:
+        """Waits until the mirror has the newest checkpoint, the best and the `final` folder, or raises."""
+
+        def send_the_rest() -> None:
+            # First, as the loop may have deleted the newest since it was ordered.
+            self.join()
+            self.send(run, self._newest, final)
+            self.join()
+            if self._failure and self._leads:
+                message = f"The mirror lacks the end of this run. All of it is in {self._directory}."
+                behind = error(Code.MIRROR_BEHIND, message, file=self._uploads.storage.url)
+                raise failure(behind, *self._failure.findings)
+
+        coordinator.agree(send_the_rest)
+
+    def join(self) -> None:
+        """Local to this rank."""
+        if self._work is not None:
+            self._work.join()
+
+    def _pin(self, name: str, pins: Path) -> Part | None:
+        if not self._disk.is_kept_here:
+            return Part({}, None)
+        return pin(self._directory / name, pins / name, is_sealed_here=self._writes)
+
+    def _last_sane(self, order: _Order) -> str | None:
+        """If the weights have exploded since, the disk still has it, and its own order may have been dropped."""
+        if not any(part and part.seal and part.seal.exploded for part in order.parts.values()):
+            return None
+        sane = [c.path.name for c in list_checkpoints(self._directory) if c.sealed and not c.exploded]
+        return sane[-1] if sane and sane[-1] not in order.parts else None
+
+    def _drop(self, order: _Order) -> None:
+        order.is_dropped = True
+        atomic.remove_folder(order.pins)
+        self._warn(f"Uploads are slower than checkpoints, so the mirror skips to {self._newest}.")
+
+    def _work_through(self) -> None:
+        while order := self._next_order():
+            try:
+                self._carry_out(order)
+            except Exception as exception:
+                self._note(failure(*findings_of(exception)), "A checkpoint")
+            finally:
+                atomic.remove_folder(order.pins)
+
+    def _next_order(self) -> _Order | None:
+        with self._lock:
+            self._is_working = bool(self._waiting)
+            return self._waiting.popleft() if self._waiting else None
+
+    def _carry_out(self, order: _Order) -> None:
+        uploads = self._uploads
+        with self._coordinate() as coordinator:
+            if coordinator.decide(lambda: order.is_dropped, any):
+                return
+            self._failure = None
+            if sane := coordinator.from_leader(lambda: self._last_sane(order)):
+                order.parts = {sane: self._pin(sane, order.pins), **order.parts}
+            for name, part in order.parts.items():
+                self._attempt(name, functools.partial(uploads.send_checkpoint, coordinator, name, part))
+        if not self._leads:
+            return
+        if self._failure is None:
+            try:
+                uploads.delete_expired(self._limit, order.best)
+            except SafeSaveError as refusal:
+                logger.warning("An old checkpoint stays in the mirror.\n%s", refusal)
+        if final := order.final:
+            name = final.relative_to(self._directory).as_posix()
+            self._attempt(name, lambda: uploads.send_final(final, name))
+
+    def _coordinate(self) -> contextlib.AbstractContextManager[Coordinator]:
+        if self._disk.is_the_only_one:
+            return contextlib.nullcontext(Coordinator())
+        return coordinate("mirror", self._timeout, "Every node must send its files to the mirror.")
+
+    def _attempt(self, name: str, upload: Callable[[], object]) -> None:
+        try:
+            upload()
+        except SafeSaveError as refusal:
+            self._note(refusal, name)
+
+    def _note(self, refusal: SafeSaveError, what: str) -> None:
+        self._failure = refusal
+        self._warn(f"{what} did not reach the mirror. {refusal}")
+
+    def _warn(self, message: str) -> None:
+        if self._leads:
+            logger.warning("%s", warning(Code.MIRROR_BEHIND, message, file=self._uploads.storage.url))

@@ -1,0 +1,186 @@
+"""All that changes a mirror. At every moment, a checkpoint there is whole or its seal says "writing".
+
+1. The folder gets a seal that says "writing", and loses whatever else it held.
+2. Each disk sends its files. One that several disks have comes from the first.
+3. Rank 0 compares the folder's listing with what was sent, and writes one seal for all of it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hf_safe_save.checkpointing.retention import Listed, expired
+from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.errors import fail
+from hf_safe_save.findings import Code
+from hf_safe_save.formats.seal import WRITING, Seal, seal_bytes
+from hf_safe_save.storage import atomic, names
+from hf_safe_save.storage.hashing import files_in
+from hf_safe_save.storage.remote import Storage
+from hf_safe_save.verification.mirrored import Mirrored, list_mirrored, listing_damage, look_at
+from hf_safe_save.verification.status import CheckpointStatus
+
+
+class Part(NamedTuple):
+    """What one disk has of a checkpoint."""
+
+    # Where to read each file.
+    paths: dict[str, Path]
+    # None on a node that writes no seals, and has only the files of its own ranks.
+    seal: Seal | None
+
+
+def pin(checkpoint: Path, pins: Path, *, is_sealed_here: bool) -> Part | None:
+    """Links the files into `pins`, so that the checkpoint may be deleted. None unless it is sealed."""
+    status = CheckpointStatus(checkpoint)
+    if is_sealed_here and not status.sealed:
+        return None
+    seal = status.seal if is_sealed_here else None
+
+    def link(name: str) -> Path:
+        try:
+            (pins / name).parent.mkdir(parents=True, exist_ok=True)
+            os.link(os.path.realpath(checkpoint / name), pins / name)
+        except OSError:
+            # If it is deleted before it is read, the upload fails, and the mirror stays as it was.
+            return checkpoint / name
+        return pins / name
+
+    return Part({name: link(name) for name in (seal.files if seal else files_in(checkpoint))}, seal)
+
+
+class Uploads:
+    """One run's writing to its mirror, from one thread at a time."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        # On rank 0, by folder. It is listed once, so that an upload's cost does not grow with the run.
+        self._known: dict[str, Mirrored] = {}
+        self._final_sent: dict[str, tuple[int, int]] = {}
+
+    def survey(self) -> int:
+        """Rank 0 calls this first. Gives the highest sequence number of a whole checkpoint."""
+        self._known = {checkpoint.folder: checkpoint for checkpoint in list_mirrored(self.storage)}
+        return max((checkpoint.sequence for checkpoint in self._whole()), default=0)
+
+    def require_writable(self, directory: Path) -> None:
+        name = atomic.temporary_name(Path()).name
+        self.storage.write(name, b"Is this folder writable?")
+        is_directory = (directory / name).exists()
+        self.storage.remove(name)
+        if is_directory:
+            raise fail(Code.BAD_ARGUMENT, "The mirror is output_dir itself.", file=self.storage.url)
+
+    def send_checkpoint(self, coordinator: Coordinator, name: str, part: Part | None) -> None:
+        """All of the coordinator's ranks call this. Does nothing if it is there, or if rank 0 has none."""
+        merged: list[Seal] = []
+
+        def plan(described: list[dict[str, Any] | None]) -> tuple[list[str], dict[str, int]]:
+            if part is None or part.seal is None or self._has(name, part.seal):
+                return [], {}
+            if None in described:
+                raise fail(Code.MIRROR_BEHIND, f"Another node has lost its files of {name}.")
+            files = {
+                file: (rank, size, digest)
+                for rank, found in reversed(list(zip(coordinator.ranks, described, strict=True)))
+                for file, (size, digest) in (found or {}).items()
+            }
+            sizes, digests = ({file: files[file][i] for file in sorted(files)} for i in (1, 2))
+            merged.append(dataclasses.replace(part.seal, files=sizes, digests=digests))
+            # To write over the newest would leave a time without it, and it may be the only one.
+            needs_spare = [newest.folder for newest in self._whole()[-1:]] == [name]
+            folders = [f"{names.REPLACED}/{name}"] * needs_spare + [name]
+            return folders, {file: rank for file, (rank, _, _) in files.items()}
+
+        own = coordinator.agree(lambda: _describe(part) if part else None)
+        folders, senders = coordinator.decide(lambda: own, plan)
+        share = [file for file, rank in senders.items() if rank == coordinator.rank]
+
+        def send(folder: str, file: str) -> None:
+            assert part is not None and own is not None
+            self.storage.upload(part.paths[file], f"{folder}/{file}")
+            # A damaged checkpoint must not displace a sound one.
+            if atomic.file_digest(part.paths[file]) != own[file][1]:
+                raise fail(Code.FILE_CHANGED, "It changed after it was sealed.", file=f"{name}/{file}")
+
+        for folder in folders:
+            transfers = [functools.partial(send, folder, file) for file in share]
+            coordinator.from_leader(lambda: self._open(folder, merged[0]))  # noqa: B023
+            coordinator.agree(functools.partial(self.storage.side_by_side, transfers))
+            coordinator.from_leader(lambda: self._seal(folder, merged[0]))  # noqa: B023
+
+    def send_final(self, folder: Path, name: str) -> None:
+        """On rank 0. As on the disk, the record is absent until all other files are new."""
+        stats = {file: (folder / file).stat() for file in files_in(folder)}
+        stamps = {file: (stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()}
+        if names.FINAL_RECORD not in stamps or stamps == self._final_sent:
+            return
+        sends = {f: functools.partial(self.storage.upload, folder / f, f"{name}/{f}") for f in stamps}
+        send_record = sends.pop(names.FINAL_RECORD)
+        self.storage.remove(f"{name}/{names.FINAL_RECORD}")
+        self.storage.side_by_side(list(sends.values()))
+        send_record()
+        self._final_sent = stamps
+
+    def delete_expired(self, limit: int | None, best: str | None) -> None:
+        """On rank 0, once an upload is whole. It keeps what `retention.expired` keeps on the disk."""
+        # Of a spare and the checkpoint of its name, the newer.
+        by_name = {checkpoint.name: checkpoint for checkpoint in self._whole()}
+        if not (whole := [c for c in self._whole() if by_name[c.name] is c]):
+            return
+        # Without a readable seal it is no upload of ours, so only the limit removes it.
+        kept = sorted((c for c in self._known.values() if c.seal is None), key=lambda c: c.step) + whole
+        if limit and limit > 0:
+            listed = [Listed(Path(c.folder), c.seal, c.whole, c.whole, c.exploded) for c in kept]
+            gone = expired(listed, limit, listed[-1].path, best)
+            kept = [checkpoint for checkpoint in kept if Path(checkpoint.folder) not in gone]
+        for folder in sorted(self._known.keys() - {checkpoint.folder for checkpoint in kept}):
+            if (checkpoint := self._known[folder]).seal and checkpoint.whole:
+                self._mark(folder, checkpoint.seal)
+            self.storage.remove(folder, last=names.SEAL)
+            del self._known[folder]
+
+    def _whole(self) -> list[Mirrored]:
+        return sorted((c for c in self._known.values() if c.whole), key=lambda c: c.age)
+
+    def _has(self, name: str, seal: Seal) -> bool:
+        there = look_at(self.storage, name)
+        return there.whole and _identity(there.seal) == _identity(seal)
+
+    def _mark(self, folder: str, seal: Seal) -> None:
+        mark = dataclasses.replace(seal, state=WRITING, adapters=(), files={}, digests={})
+        self._known[folder] = Mirrored(folder, mark)
+        self.storage.write(f"{folder}/{names.SEAL}", seal_bytes(mark))
+
+    def _open(self, folder: str, seal: Seal) -> None:
+        self._mark(folder, seal)
+        for leftover in self.storage.files(folder).keys() - {names.SEAL}:
+            self.storage.remove(f"{folder}/{leftover}")
+
+    def _seal(self, folder: str, seal: Seal) -> None:
+        where = self.storage.url_of(folder)
+        if damage := listing_damage(self.storage, folder, seal):
+            raise fail(Code.READ_BACK_DIFFERS, f"The upload is not what was sent: {damage}.", file=where)
+        if _identity(look_at(self.storage, folder).seal) != _identity(seal):
+            raise fail(Code.FOLDER_IN_USE, "Another job writes here. Give each its own mirror.", file=where)
+        self.storage.write(f"{folder}/{names.SEAL}", seal_bytes(seal))
+        self._known[folder] = Mirrored(folder, seal)
+
+
+def _identity(seal: Seal | None) -> tuple[str, int] | None:
+    return (seal.run_id, seal.sequence) if seal else None
+
+
+def _describe(part: Part) -> dict[str, tuple[int, str]]:
+    """Each file's size and digest: those that were sealed, where there are any."""
+    sizes, digests = (part.seal.files, part.seal.digests) if part.seal else ({}, {})
+    return {
+        name: (sizes[name], digests[name])
+        if name in digests
+        else (path.stat().st_size, atomic.file_digest(path))
+        for name, path in part.paths.items()
+    }
