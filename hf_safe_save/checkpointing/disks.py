@@ -12,7 +12,6 @@ from hf_safe_save.storage import atomic
 class Disk(NamedTuple):
     """The one that this rank sees."""
 
-    ranks: list[int]
     # True on one of its ranks, which moves its files to and from the mirror.
     is_kept_here: bool
     is_the_only_one: bool
@@ -21,7 +20,7 @@ class Disk(NamedTuple):
 def find_disk(coordinator: Coordinator, directory: Path, leads_node: bool) -> Disk:
     """All ranks call this. Each node leaves a file in `directory`, and each rank says which it sees first."""
     if coordinator.size == 1:
-        return Disk([0], True, True)
+        return Disk(True, True)
     rank, stem = coordinator.rank, coordinator.from_leader(lambda: atomic.temporary_name(Path()).name)
 
     def leave_sign() -> bool:
@@ -38,5 +37,4 @@ def find_disk(coordinator: Coordinator, directory: Path, leads_node: bool) -> Di
         )
     finally:
         atomic.remove_quietly(directory / f"{stem}.{rank}")
-    ranks = [other for other, keeper in enumerate(keepers) if keeper == keepers[rank]]
-    return Disk(ranks, keepers[rank] == rank, len(ranks) == len(keepers))
+    return Disk(keepers[rank] == rank, len(set(keepers)) == 1)

@@ -119,7 +119,7 @@ class Mirror:
         return pin(self._directory / name, pins / name, is_sealed_here=self._writes)
 
     def _last_sane(self, order: _Order) -> str | None:
-        """If the weights have exploded since, the disk still has it, and its own order may have been dropped."""
+        """The last checkpoint before the weights exploded, if they have. Its own order may have failed."""
         if not any(part and part.seal and part.seal.exploded for part in order.parts.values()):
             return None
         sane = [c.path.name for c in list_checkpoints(self._directory) if c.sealed and not c.exploded]

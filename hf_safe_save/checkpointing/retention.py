@@ -49,7 +49,9 @@ def delete_expired(run: RunContext, output_dir: OutputDir) -> None:
             atomic.remove_folder(path)
 
 
-def expired(oldest_first: Sequence[CheckpointStatus | Listed], limit: int, newest: Path, best: str | None) -> list[Path]:
+def expired(
+    oldest_first: Sequence[CheckpointStatus | Listed], limit: int, newest: Path, best: str | None
+) -> list[Path]:
     """Like the Trainer, keeps `limit` checkpoints, the newest and the best always among them."""
     kept = {newest.name}
     # By name: the best one's path may be from before the run was moved, or from another node.

@@ -11,9 +11,9 @@ from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.disks import Disk, find_disk
 from hf_safe_save.checkpointing.retention import set_aside
 from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.formats.seal import Seal
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, names
-from hf_safe_save.storage.hashing import rank_of
 from hf_safe_save.storage.remote import Storage
 from hf_safe_save.verification.latest import list_checkpoints, newest_first
 from hf_safe_save.verification.mirrored import fetch, list_mirrored, look_at
@@ -63,10 +63,10 @@ class Sources:
 
         def download() -> str:
             checkpoint = look_at(storage, source.mirrored)
-            is_same_size = checkpoint.seal is not None and checkpoint.seal.world_size == self._run.world_size
             if coordinator.leads and checkpoint.whole:
                 logger.info("Downloading %s", storage.url_of(source.mirrored))
-            return fetch(storage, checkpoint, staged, lambda name: not is_same_size or _is_read(name, disk))
+            # All of it: DeepSpeed looks for every rank's shard on each node, and FSDP may read any.
+            return fetch(storage, checkpoint, staged)
 
         def put_in_place() -> None:
             set_aside(target, names.step_of(target) or 0)
@@ -93,7 +93,7 @@ class Sources:
         for path in reversed(local):
             # One without a seal stays right after the sealed one before it.
             sequence = seal.sequence if (seal := CheckpointStatus(path).seal) else sequence
-            ages.append((sequence, True, Source(path.name)))
+            ages.append((-1 if seal and _lacks_shards(seal) else sequence, True, Source(path.name)))
         for found in list_mirrored(self._storage):
             # Without a seal it has no place, and no use. It comes first, so that the user hears of it.
             source = Source(found.name, found.folder, found.whole or found.seal_error is not None)
@@ -107,6 +107,6 @@ def _was_finished(status: CheckpointStatus) -> bool:
     return status.finished and not (status.path / names.SIGTERM_MARKER).exists()
 
 
-def _is_read(name: str, disk: Disk) -> bool:
-    """Whether the ranks of `disk` may read this file. Any rank reads any shard of FSDP's."""
-    return rank_of(name) in (None, *disk.ranks) or name.endswith(".distcp")
+def _lacks_shards(seal: Seal) -> bool:
+    """Whether other nodes' disks have the rest. Newer DeepSpeed refuses that, so the mirror comes first."""
+    return 0 < sum(name.endswith("_optim_states.pt") for name in seal.files) < seal.world_size

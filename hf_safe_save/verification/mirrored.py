@@ -5,9 +5,7 @@ A mirror is laid out like an output_dir. A checkpoint in it counts only if its s
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,10 +79,8 @@ def look_at(storage: Storage, folder: str) -> Mirrored:
         return Mirrored(folder, None, refusal)
 
 
-def fetch(
-    storage: Storage, checkpoint: Mirrored, target: Path, wanted: Callable[[str], bool] = lambda name: True
-) -> str:
-    """Downloads the `wanted` files into the new folder `target`, checks each hash, and seals what it took.
+def fetch(storage: Storage, checkpoint: Mirrored, target: Path) -> str:
+    """Downloads the sealed files into the new folder `target`, checks each hash, and writes the seal.
 
     Gives a clause that says how the checkpoint is damaged, or "". Raises if the storage cannot be reached.
     """
@@ -104,12 +100,10 @@ def fetch(
         # Version 1 of the seal has sizes only.
         return name not in seal.digests or atomic.file_digest(target / name) == seal.digests[name]
 
-    files = {name: size for name, size in seal.files.items() if wanted(name)}
-    intact = storage.side_by_side([functools.partial(is_intact, name) for name in files])
-    if changed := [name for name, is_good in zip(files, intact, strict=True) if not is_good]:
+    intact = storage.side_by_side([functools.partial(is_intact, name) for name in seal.files])
+    if changed := [name for name, is_good in zip(seal.files, intact, strict=True) if not is_good]:
         return f"{sample(changed)} changed after it was saved"
-    digests = {name: digest for name, digest in seal.digests.items() if name in files}
-    write_seal(target, dataclasses.replace(seal, files=files, digests=digests))
+    write_seal(target, seal)
     return ""
 
 
