@@ -11,7 +11,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 # It sets the libraries up for CPU ranks, which must happen before they are imported.
 importlib.import_module("conftest")
 
-from benchmarks import base, pauses, rescue  # noqa: E402
+from benchmarks import base, mirror, pauses, rescue  # noqa: E402
 from benchmarks.saving import SCALED, STANDARD, measure  # noqa: E402
 
 SETUPS = {
@@ -114,6 +114,27 @@ def slow_disk():
     )
 
 
+def mirror_pauses():
+    def row(background):
+        without, with_it = mirror.pauses(background)
+        return [f"`background={background}`", ms(without), ms(with_it), times(with_it / without)]
+
+    table(["Pause, one process", "No mirror", "Mirror", "Ratio"], map(row, (False, True)))
+
+
+def mirror_uploads():
+    def row(store, megabytes):
+        results = mirror.upload(store, megabytes)
+        cells = (results.get(name) for name in ("mirror", "put", "put + fsync"))
+        return [
+            f"{store}, {megabytes} MB",
+            *(f"{ms(c[0])}, {c[1] / 1e6:.0f} MB" if c else "-" for c in cells),
+        ]
+
+    cases = itertools.product(["file", "s3"] if mirror.HAS_S3 else ["file"], (240, 960))
+    table(["Upload: time, memory", "Mirror", "`put`", "`put` + fsync"], itertools.starmap(row, cases))
+
+
 def scaling():
     def row(work):
         results = measure("zero3", work, stock=False)
@@ -194,6 +215,8 @@ PARTS = {
     "standard": standard,
     "pauses": pause_table,
     "slow-disk": slow_disk,
+    "mirror-pauses": mirror_pauses,
+    "mirror-uploads": mirror_uploads,
     "base": base_check,
     "scaling": scaling,
     "portable": portable,
