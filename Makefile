@@ -26,6 +26,7 @@ test-stacks: test
 
 test-exhaustive:
 	@$(MAKE) --no-print-directory test PYTEST_ARGS="--exhaustive -m exhaustive"
+	$(MAKE) test-stack STACK=s3 PYTEST_ARGS="--exhaustive tests/checkpointing/test_mirror_on_s3.py"
 
 # With the torch that is installed. Only where there is none is an environment built.
 test-gpu:

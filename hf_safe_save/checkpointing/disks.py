@@ -1,4 +1,4 @@
-"""Which ranks see the same output_dir. `save_on_each_node` does not say, as it also works on one disk."""
+"""The mirror's side on the disks: which ranks see the same output_dir, and folders for files in transit."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_safe_save.distributed.coordinator import Coordinator
-from hf_safe_save.storage import atomic
+from hf_safe_save.storage import atomic, names
 
 
 class Disk(NamedTuple):
@@ -18,7 +18,10 @@ class Disk(NamedTuple):
 
 
 def find_disk(coordinator: Coordinator, directory: Path, leads_node: bool) -> Disk:
-    """All ranks call this. Each node leaves a file in `directory`, and each rank says which it sees first."""
+    """All ranks call this. Each node leaves a file in `directory`, and each rank says which it sees first.
+
+    `save_on_each_node` cannot tell, as it also works on a shared disk.
+    """
     if coordinator.size == 1:
         return Disk(True, True)
     rank, stem = coordinator.rank, coordinator.from_leader(lambda: atomic.temporary_name(Path()).name)
@@ -38,3 +41,13 @@ def find_disk(coordinator: Coordinator, directory: Path, leads_node: bool) -> Di
     finally:
         atomic.remove_quietly(directory / f"{stem}.{rank}")
     return Disk(keepers[rank] == rank, len(set(keepers)) == 1)
+
+
+def transit_folder(directory: Path) -> Path:
+    return Path(f"{atomic.temporary_name(directory)}{names.IN_TRANSIT}")
+
+
+def clear_transit(directory: Path) -> None:
+    """A job that was killed, perhaps on another machine, may have left whole checkpoints in these."""
+    for folder in directory.glob(f"{names.TEMPORARY_PREFIX}*{names.IN_TRANSIT}"):
+        atomic.remove_folder(folder)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from hf_safe_save.checkpointing.background import BackgroundWork
 from hf_safe_save.checkpointing.context import RunContext
-from hf_safe_save.checkpointing.disks import find_disk
+from hf_safe_save.checkpointing.disks import clear_transit, find_disk, transit_folder
 from hf_safe_save.checkpointing.uploads import Part, Uploads, pin
 from hf_safe_save.distributed.coordinator import Coordinator, coordinate, findings_of
 from hf_safe_save.errors import SafeSaveError, failure
@@ -50,6 +50,7 @@ class Mirror:
         self._writes, self._leads = run.writes, coordinator.leads
         self._disk = disk = find_disk(coordinator, run.directory, run.leads_node)
         self._uploads = uploads = coordinator.agree(lambda: Uploads(Storage(url)))
+        coordinator.agree(lambda: clear_transit(run.directory) if disk.is_kept_here else None)
         coordinator.agree(lambda: uploads.require_writable(run.directory) if disk.is_kept_here else None)
         # New checkpoints must be numbered after those that the mirror has.
         self.last_sequence = coordinator.from_leader(uploads.survey)
@@ -79,7 +80,7 @@ class Mirror:
             return
         best = Path(run.state.best_model_checkpoint or "")
         best_name = best.name if names.step_of(best) is not None else None
-        pins = atomic.temporary_name(self._directory)
+        pins = transit_folder(self._directory)
         parts = {wanted: self._pin(wanted, pins) for wanted in dict.fromkeys((best_name, name)) if wanted}
         with self._lock:
             if self._waiting:

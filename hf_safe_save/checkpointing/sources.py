@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_safe_save.checkpointing.context import RunContext
-from hf_safe_save.checkpointing.disks import Disk, find_disk
+from hf_safe_save.checkpointing.disks import Disk, clear_transit, find_disk, transit_folder
 from hf_safe_save.checkpointing.retention import set_aside
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.formats.seal import Seal
@@ -59,9 +59,10 @@ class Sources:
         if storage is None or not source.mirrored:
             return ""
         disk, target = self._disk, self.directory / source.name
-        staged = atomic.temporary_name(self.directory)
+        staged = transit_folder(self.directory)
 
         def download() -> str:
+            clear_transit(self.directory)
             checkpoint = look_at(storage, source.mirrored)
             if coordinator.leads and checkpoint.whole:
                 logger.info("Downloading %s", storage.url_of(source.mirrored))

@@ -29,6 +29,8 @@ INITIAL_WEIGHTS = "initial_adapter.safetensors"
 FAILED = "_failed"
 REPLACED = "_replaced"
 TEMPORARY_PREFIX = "_safe_save_tmp."
+# Ends the temporary name of a folder that is on its way to or from the mirror.
+IN_TRANSIT = ".mirror"
 BACKUP_PREFIX = "_safe_save_previous."
 
 # What Finder and Explorer drop into any folder that they show, and change at will.

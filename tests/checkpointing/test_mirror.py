@@ -313,7 +313,9 @@ def test_the_newest_whole_one_wins_wherever_it_is(base, tmp_path, mirror, kept, 
     local = shutil.copytree(mirror / f"checkpoint-{kept}", tmp_path / f"run/checkpoint-{kept}")
     if is_broken:
         flip(local / "optimizer.pt")
+    shutil.copytree(local, tmp_path / "run/_safe_save_tmp.elsewhere.1.0.mirror")
     outcome = ranks.run(1, lambda: job(base, tmp_path, max_steps=7))[0]
+    assert not list(tmp_path.glob("run/_safe_save_tmp*"))
     assert (outcome.value[0], outcome.logged("Downloading")) == ([7], downloads)
 
 
@@ -354,14 +356,25 @@ def test_a_new_run_outranks_an_old_one_and_deletes_only_checkpoints(base, tmp_pa
     assert ranks.run(1, lambda: job(base, tmp_path, local="new", max_steps=2))[0].value[0] == [2]
 
 
-@pytest.mark.parametrize("has_links", [True, False])
-def test_a_checkpoint_that_changes_under_its_upload_displaces_none(base, tmp_path, has_links):
+def take_over(folder):
+    seal = folder / "safe_save.json"
+    seal.write_text(json.dumps({**json.loads(seal.read_text()), "run_id": "another"}))
+
+
+HARM = {
+    "changed": lambda root: flip(root / "run/checkpoint-4/scheduler.pt"),
+    "deleted, without links": lambda root: shutil.rmtree(root / "run/checkpoint-4"),
+    "dropped by the store": lambda root: (root / "mirror/checkpoint-4/optimizer.pt").unlink(),
+    "taken by another job": lambda root: take_over(root / "mirror/checkpoint-4"),
+}
+
+
+@pytest.mark.parametrize("harm", HARM)
+def test_a_checkpoint_that_is_harmed_during_its_upload_displaces_none(base, tmp_path, harm):
     def damaged():
-        local = tmp_path / "run/checkpoint-4"
-        if not has_links:
+        if "without links" in harm:
             failing(os, "link", 1)
-        harm = (lambda _: flip(local / "optimizer.pt")) if has_links else lambda _: shutil.rmtree(local)
-        watch(harm, "put", containing="checkpoint-4/optimizer.pt")
+        watch(lambda _: HARM[harm](tmp_path), "put", containing="checkpoint-4/scheduler.pt")
         job(base, tmp_path, on("on_step_end", die, 5), save_total_limit=1)
 
     assert ranks.launch(1, damaged)[0].logged("checkpoint-4 did not reach") == 1

@@ -27,6 +27,7 @@ from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.integrations.transformers.hooks import guarded_memory, protected_run
 from hf_safe_save.integrations.transformers.patching import rebind_globals
 from hf_safe_save.integrations.transformers.run import TrainerRun
+from hf_safe_save.log import logger
 from hf_safe_save.storage import names
 
 # The Trainer calls this function, and no method, to load DeepSpeed's files. Older releases do so in
@@ -60,6 +61,8 @@ class Resuming(Trainer):  # type: ignore[misc]
         # The Trainer looks at max_steps only after a step, so each restart of a finished run would take one.
         memory = guarded_memory(self) if self.state.global_step >= self.state.max_steps > 0 else None
         if memory and memory.resume_plan and (run := protected_run(self)) and run.options.auto_resume:
+            if run.writes:
+                logger.info("The run had reached its last step, so it is given no more batches.")
             self.control.should_training_stop = True
             return [], None
         return super().get_batch_samples(*args, **kwargs)
