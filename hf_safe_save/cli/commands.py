@@ -9,7 +9,6 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from hf_safe_save import __version__
 from hf_safe_save.cli import render
@@ -61,7 +60,9 @@ def _parser() -> argparse.ArgumentParser:
         description="Says what is wrong with saved adapters. Never writes.",
         epilog="Exit status: 0 sound, 1 damaged, 2 could not check.",
     )
-    verify.add_argument("paths", nargs="+", metavar="PATH", help="an adapter's file or folder, or a run")
+    verify.add_argument(
+        "paths", nargs="+", metavar="PATH", help="an adapter, a checkpoint or a run: a path, URL or Hub id"
+    )
     verify.add_argument(
         "--base", metavar="MODEL", help="also check against this model's config (folder or Hub id)"
     )
@@ -69,6 +70,9 @@ def _parser() -> argparse.ArgumentParser:
         "--for", dest="server", choices=["vllm"], help="warn of what this server refuses or ignores"
     )
     verify.add_argument("--strict", action="store_true", help="exit 1 on warnings too")
+    verify.add_argument(
+        "--resumable", action="store_true", help="exit 1 too if training cannot resume from it"
+    )
     verify.set_defaults(run=_verify)
 
     repair = commands.add_parser(
@@ -81,7 +85,16 @@ def _parser() -> argparse.ArgumentParser:
     repair.add_argument("--output", "-o", required=True, metavar="DIR", help="a new or empty folder")
     repair.add_argument("--config", metavar="FILE", help="the adapter_config.json that training used")
     repair.set_defaults(run=_repair)
-    for command in (verify, repair):
+
+    listing = commands.add_parser(
+        "list",
+        help="show the checkpoints of a run",
+        description="Shows each checkpoint's step, state, size, time, loss and metric. Reads no tensors.",
+        epilog="Exit status: 0, or 2 if the run cannot be listed.",
+    )
+    listing.add_argument("path", metavar="RUN", help="an output_dir, or a mirror's URL")
+    listing.set_defaults(run=_list)
+    for command in (verify, repair, listing):
         command.add_argument("--json", action="store_true", help="print one JSON document")
 
     latest = commands.add_parser(
@@ -90,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Prints the path of the newest checkpoint that can be resumed, and nothing else.",
         epilog="Exit status: 0, or 1 if there is none.",
     )
-    latest.add_argument("output_dir", metavar="OUTPUT_DIR")
+    latest.add_argument("output_dir", metavar="OUTPUT_DIR", help="a folder, or a mirror's URL")
     latest.set_defaults(run=_latest)
     commands.add_parser(
         "llamafactory", help="run LLaMA-Factory with protection: train CONFIG.yaml [key=value ...]"
@@ -107,11 +120,25 @@ def _verify(arguments: argparse.Namespace) -> int:
         with render.progress_bar("Checking") as begin, contextlib.redirect_stdout(sys.stderr):
             reports.append(verify_with_progress(path, arguments.base, arguments.server, begin))
     code = max(_exit_code(report, strict=arguments.strict) for report in reports)
+    unresumable = [report for report in reports if arguments.resumable and not _can_be_resumed(report)]
+    code = max(code, DAMAGED if unresumable else SOUND)
     if arguments.json:
         render.print_json("verify", reports, code)
     else:
         render.print_verified(reports)
+    for report in unresumable:
+        if render.status_of(report) != "unchecked":
+            print(f"{printable(report.path)} has no checkpoint that can be resumed.", file=sys.stderr)
     return code
+
+
+def _can_be_resumed(report: Report) -> bool:
+    """A run needs only one such checkpoint, since people delete the optimizer state of older ones."""
+    runs: dict[str, list[bool]] = {}
+    for part in report.parts:
+        if part.resumable is not None:
+            runs.setdefault(os.path.dirname(part.path), []).append(part.resumable)
+    return bool(runs) and all(map(any, runs.values())) if report.resumable is None else report.resumable
 
 
 def _exit_code(report: Report, *, strict: bool) -> int:
@@ -135,12 +162,22 @@ def _repair(arguments: argparse.Namespace) -> int:
     return code
 
 
-def _latest(arguments: argparse.Namespace) -> int:
-    from hf_safe_save.verification.latest import choose_checkpoint
+def _list(arguments: argparse.Namespace) -> int:
+    from hf_safe_save.cli import listing
+    from hf_safe_save.verification.listing import list_run
 
-    checkpoint, skipped = choose_checkpoint(Path(arguments.output_dir))
+    (listing.print_json if arguments.json else listing.print_table)(list_run(arguments.path))
+    return SOUND
+
+
+def _latest(arguments: argparse.Namespace) -> int:
+    from hf_safe_save.storage.remote import without_secrets
+    from hf_safe_save.verification.latest import find_latest
+
+    checkpoint, skipped = find_latest(arguments.output_dir)
     if checkpoint is None:
-        print(f"{printable(arguments.output_dir)} has no checkpoint that can be resumed.", file=sys.stderr)
+        run = printable(without_secrets(arguments.output_dir))
+        print(f"{run} has no checkpoint that can be resumed.", file=sys.stderr)
         for path, reason in skipped:
             print(f"{path.name}: {reason}.", file=sys.stderr)
         return DAMAGED

@@ -19,7 +19,9 @@ SCHEMA_VERSION = 1
 SMALLEST_BYTES = 200_000_000
 
 # These say nothing about whether the adapter is sound.
-_NO_VERDICT = frozenset({Code.CANNOT_CHECK, Code.FORMAT_TOO_NEW, Code.OVER_LIMIT, Code.NOT_AN_ADAPTER})
+_NO_VERDICT = frozenset(
+    {Code.CANNOT_CHECK, Code.FORMAT_TOO_NEW, Code.OVER_LIMIT, Code.NOT_AN_ADAPTER, Code.STORAGE_FAILED}
+)
 _STYLES = {
     "sound": "green", "damaged": "bold red", "unchecked": "yellow",
     Severity.ERROR.value: "bold red", Severity.WARNING.value: "yellow", Severity.INFO.value: "dim",

@@ -7,11 +7,12 @@ so that the classes can change and the files cannot.
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
@@ -181,6 +182,8 @@ def _from_fields(fields: dict[str, Any]) -> Seal:
     )
 
 
+# The seals of a run list the same names again and again.
+@functools.lru_cache(maxsize=4096)
 def _inside(relative: str) -> str:
     path = PurePosixPath(relative.replace("\\", "/"))
     # Only on Windows is "C:x" a path on a drive, and not a name.
@@ -207,8 +210,28 @@ class FinalRecord:
     adapters: dict[str, str]
 
 
+def parse_final_record(data: bytes, file: object) -> FinalRecord:
+    """`file` is named in errors."""
+    try:
+        fields = bounded_json.parse(data.removeprefix(b"\xef\xbb\xbf"), file)
+        if (version := fields["format_version"]) > FINAL_RECORD_VERSION:
+            message = f"The record has format version {version}. Upgrade hf_safe_save to read it."
+            raise fail(Code.FORMAT_TOO_NEW, message, file=file)
+        if fields["holds"] not in get_args(Holds):
+            raise ValueError("unknown value of `holds`")
+        return FinalRecord(
+            step=int(fields["step"]),
+            holds=fields["holds"],
+            last_step=int(fields["last_step"]),
+            complete=bool(fields["complete"]),
+            adapters={_inside(folder): str(digest) for folder, digest in fields["adapters"].items()},
+        )
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        message = f"The record is unreadable ({type(error).__name__}: {str(error)[:200]})."
+        raise fail(Code.SEAL_UNREADABLE, message, file=file) from None
+
+
 def write_final_record(folder: Path, record: FinalRecord) -> None:
-    """It is for the user's scripts. Nothing in this package reads it."""
     fields = {
         "format_version": FINAL_RECORD_VERSION,
         "step": record.step,

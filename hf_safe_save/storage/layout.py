@@ -22,6 +22,13 @@ _NAME_OF_A_COPY = re.compile(
 )
 
 
+def is_passed_over(relative_path: str) -> bool:
+    """Whether a file lies in a folder that is hidden, or set aside by a save."""
+    aside = (".", names.TEMPORARY_PREFIX, names.BACKUP_PREFIX)
+    folders = relative_path.split("/")[:-1]
+    return any(name in (names.FAILED, names.REPLACED) or name.startswith(aside) for name in folders)
+
+
 def holds_adapter(folder: Path) -> bool:
     return any(os.path.lexists(folder / n) for n in (names.WEIGHTS, names.PICKLED_WEIGHTS, names.CONFIG))
 

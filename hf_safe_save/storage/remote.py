@@ -34,6 +34,11 @@ def is_url(text: str) -> bool:
     return _URL.match(text) is not None
 
 
+def is_remote(path: object) -> bool:
+    """Whether a user's argument is a URL. A local path that looks like one wins."""
+    return isinstance(path, str) and is_url(path) and not os.path.lexists(path)
+
+
 def without_secrets(text: str) -> str:
     """`text`, with no login and no query in the URLs that it holds."""
     return _QUERY.sub(r"\1", _LOGIN.sub("", text))
@@ -88,6 +93,18 @@ class Storage:
                 return bytes(self._fs.cat_file(self._path(name)))
         message = f"The file is larger than the limit of {size_text(limit)}."
         raise fail(Code.OVER_LIMIT, message, file=self.url_of(name))
+
+    def read_range(self, name: str, start: int, end: int) -> bytes:
+        """Empty if there is no such file."""
+        with self._trying("read", name), contextlib.suppress(FileNotFoundError):
+            return bytes(self._fs.cat_file(self._path(name), start=start, end=end))
+        return b""
+
+    def modified(self, name: str) -> float | None:
+        """In seconds since 1970. None if the driver cannot tell, or there is no such file."""
+        with self._trying("read", name), contextlib.suppress(FileNotFoundError, NotImplementedError):
+            return float(self._fs.modified(self._path(name)).timestamp())
+        return None
 
     def download(self, name: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -98,7 +98,7 @@ def check_checksums(stored: dict[str, StoredTensor], file: Path) -> list[Finding
 
 
 @contextmanager
-def reported(findings: list[Finding], path: Path) -> Iterator[None]:
+def reported(findings: list[Finding], path: Path | str) -> Iterator[None]:
     """Turns a refusal to read into findings."""
     try:
         yield

@@ -7,14 +7,19 @@ copying changes them. So each seal takes the next sequence number of its folder 
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from hf_safe_save.errors import fail
-from hf_safe_save.findings import Code
+from hf_safe_save.findings import Code, printable
 from hf_safe_save.storage import names
+from hf_safe_save.storage.remote import Storage, is_remote
+from hf_safe_save.verification.mirrored import fetch, list_mirrored
 from hf_safe_save.verification.status import CheckpointStatus, Verdict
+
+ONLY_SEALED = "only a sealed checkpoint is resumed from a URL"
 
 
 class Choice(NamedTuple):
@@ -24,13 +29,32 @@ class Choice(NamedTuple):
 
 
 def latest_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
-    """The newest checkpoint in `output_dir` that can be resumed, or None."""
-    chosen = choose_checkpoint(Path(output_dir)).checkpoint
-    return None if chosen is None else str(chosen)
+    """The newest checkpoint in `output_dir` that can be resumed, or None.
+
+    For a mirror's URL it gives a URL without secrets, after downloading that checkpoint to check it.
+    """
+    return find_latest(output_dir)[0]
 
 
-def choose_checkpoint(run: Path) -> Choice:
-    return choose_among(newest_first(run))
+def find_latest(run: str | os.PathLike[str]) -> tuple[str | None, list[tuple[Path, str]]]:
+    """The same, and what was passed over."""
+    if not is_remote(run):
+        chosen, skipped = choose_among(newest_first(Path(run)))
+        return None if chosen is None else str(chosen), skipped
+    storage = Storage(str(run))
+    found = {Path(checkpoint.folder): checkpoint for checkpoint in reversed(list_mirrored(storage))}
+
+    def judge(folder: Path) -> Verdict:
+        if found[folder].seal is None and not found[folder].seal_error:
+            return Verdict(ONLY_SEALED)
+        with tempfile.TemporaryDirectory(prefix="hf_safe_save.") as scratch:
+            copy = Path(scratch, folder.name)
+            damage = printable(fetch(storage, found[folder], copy))
+            verdict = Verdict(damage) if damage else CheckpointStatus(copy).verdict
+        return Verdict(*(text.replace(str(copy), storage.url_of(folder.as_posix())) for text in verdict))
+
+    chosen, skipped = choose_among(found, judge)
+    return None if chosen is None else storage.url_of(chosen.as_posix()), skipped
 
 
 def list_checkpoints(run: Path) -> list[CheckpointStatus]:

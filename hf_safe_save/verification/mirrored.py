@@ -6,6 +6,7 @@ A mirror is laid out like an output_dir. A checkpoint in it counts only if its s
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -109,8 +110,12 @@ def fetch(storage: Storage, checkpoint: Mirrored, target: Path) -> str:
 
 def listing_damage(storage: Storage, folder: str, seal: Seal) -> str:
     """What names and sizes alone show to be wrong with `folder`, as a clause, or ""."""
-    sizes = storage.files(folder)
-    if lost := [name for name in seal.files if name not in sizes]:
+    return size_damage(seal.files, storage.files(folder))
+
+
+def size_damage(sealed: Mapping[str, int], sizes: Mapping[str, int]) -> str:
+    """The same, from each file's size as it was sealed and as it is."""
+    if lost := [name for name in sealed if name not in sizes]:
         return f"it has lost {sample(lost)}"
-    resized = [name for name, size in seal.files.items() if sizes[name] != size]
+    resized = [name for name, size in sealed.items() if sizes[name] != size]
     return f"{sample(resized)} changed size after it was sealed" if resized else ""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from hf_safe_save.checks.completeness import may_be_a_wrong_task
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, errors_in, printable, sample, warning
+from hf_safe_save.formats.adapter_config import read_config
 from hf_safe_save.formats.seal import COMPLETE, SAVED, WRITING, Seal, read_seal
 from hf_safe_save.formats.tensors import Advance
 from hf_safe_save.formats.trainer_state import load_trainer_state
@@ -107,6 +108,23 @@ class CheckpointStatus:
             "from here may not be the one that was interrupted."
         )
         return [warning(Code.FILE_CHANGED, message, file=self.path / names.TRAINER_STATE)]
+
+    def obstacle_in_headers(self) -> str:
+        """Those of `verdict`'s obstacles that show without reading a tensor."""
+        homes = [self.path / a.folder for a in self.seal.adapters if not a.copy] if self.seal else []
+        try:
+            if not homes and layout.holds_adapter(self.path) and not layout.holds_backend_files(self.path):
+                homes = [self.path]
+            for home in homes:
+                open_tensors(layout.weights_in(home) or home / names.WEIGHTS)
+                config = read_config(home / names.CONFIG)
+                if config.fields is None:
+                    return _clause([str(config.problem)])
+            # With portable files, only reading them tells whether the backend's own are needed.
+            backends = [] if self.files.was_portable else self.files.backend_obstacles()
+            return _clause(_trainer_state_obstacles(self.files) + backends)
+        except (SafeSaveError, OSError) as error:
+            return _clause([str(error)])
 
     @functools.cached_property
     def verdict(self) -> Verdict:

@@ -21,8 +21,10 @@ from hf_safe_save.formats.tensors import Advance
 from hf_safe_save.formats.trainer_state import History, read_history
 from hf_safe_save.storage import layout, names
 from hf_safe_save.storage.layout import weights_in
+from hf_safe_save.storage.remote import without_secrets
 from hf_safe_save.verification.adapter import Examined, examine, examine_plain_file, reported
 from hf_safe_save.verification.advice import advise
+from hf_safe_save.verification.copies import is_elsewhere, local_copy, renamed
 from hf_safe_save.verification.discovery import Unit, find_units, not_an_adapter
 from hf_safe_save.verification.resume_files import SavedFiles, is_for_resuming
 from hf_safe_save.verification.status import CheckpointStatus
@@ -65,6 +67,7 @@ class _Row:
 def verify(path: PathLike, *, base: PathLike | None = None, server: str | None = None) -> Report:
     """Says what is wrong with an adapter's file or folder, a checkpoint, or a whole run. Never writes.
 
+    `path` may also be an fsspec URL or, if no such path exists, a Hub id. Their files are downloaded.
     `base` is a model's folder or Hub id, against whose config names and shapes are checked too.
     `server="vllm"` adds warnings for what that server refuses or ignores.
     Whatever is wrong with the files is in the report; only a wrong argument raises.
@@ -82,6 +85,23 @@ def verify_with_progress(
         )
     root = as_path(path, "path")
     base_name = None if base is None else str(as_path(base, "base"))
+    if not is_elsewhere(path):
+        return replace(_verify_here(root, base_name, server, begin, advises=True), path=os.fspath(path))
+    shown, findings = without_secrets(str(path)).rstrip("/"), list[Finding]()
+    with reported(findings, shown), local_copy(str(path)) as copy:
+        # The advice would be a command to repair the copy.
+        return renamed(_verify_here(copy, base_name, server, begin, advises=False), copy, shown)
+    return Report(shown, tuple(findings))
+
+
+def _verify_here(
+    root: Path,
+    base_name: str | None,
+    server: str | None,
+    begin: Callable[[int], Advance | None],
+    *,
+    advises: bool,
+) -> Report:
     findings: list[Finding] = []
     rows: list[_Row] = []
     model = None
@@ -93,7 +113,7 @@ def verify_with_progress(
             model = Base(base_name)
     adapters = [adapter for row in rows for adapter in row.adapters]
     known = {adapter.folder: adapter for adapter in adapters if adapter.weights != root}
-    for adapter in adapters:
+    for adapter in adapters if advises else ():
         advise(adapter, known)
     for adapter in adapters:
         with reported(adapter.findings, adapter.folder):
@@ -103,7 +123,7 @@ def verify_with_progress(
     if unproven := [adapter for adapter in adapters if adapter.ok and not adapter.proven]:
         findings.append(_unproven(unproven, root, has_base=model is not None))
     return Report(
-        os.fspath(path),
+        str(root),
         tuple(findings),
         parts,
         proven=bool(parts) and all(part.proven for part in parts),
@@ -120,9 +140,7 @@ def as_path(value: PathLike, name: str) -> Path:
 
 def _rows_under(root: Path, findings: list[Finding], begin: Callable[[int], Advance | None]) -> list[_Row]:
     if not os.path.lexists(root):
-        raise fail(
-            Code.CANNOT_CHECK, "There is no such file or folder. Download an adapter from the Hub first."
-        )
+        raise fail(Code.CANNOT_CHECK, "There is no such file or folder.")
     if not root.is_dir():
         if root.suffix in _NEVER_WEIGHTS and root.name != names.CONFIG:
             raise fail(Code.CANNOT_CHECK, "This is not a file of weights. Name the adapter's folder.")

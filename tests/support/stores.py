@@ -43,9 +43,9 @@ class Store(fsspec.AbstractFileSystem):
         Store.before("info", path)
         return self.disk.info(path)
 
-    def cat_file(self, path, **options):
+    def cat_file(self, path, start=None, end=None, **options):
         Store.before("read", path)
-        return Path(path).read_bytes()
+        return Path(path).read_bytes()[start:end]
 
     def get_file(self, path, local, **options):
         Store.before("get", path)

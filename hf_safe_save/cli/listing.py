@@ -1,0 +1,100 @@
+"""What `list` shows. Its columns are padded by hand, as `rich` takes seconds for thousands of rows."""
+
+from __future__ import annotations
+
+import json
+import math
+from datetime import datetime, timezone
+from typing import Any
+
+from hf_safe_save.cli.render import SCHEMA_VERSION
+from hf_safe_save.findings import printable, size_text
+from hf_safe_save.verification.listing import Final, Listing, Row
+
+_HOLDS = {"last": "the last", "best": "the best", "modified": "which the script then changed"}
+
+
+def print_table(listing: Listing) -> None:
+    if listing.rows:
+        metric = listing.metric
+        head = ["checkpoint", "step", "state", "size", "time", "loss", printable(metric or "evaluation"), ""]
+        table = [head, *(_cells(row, metric) for row in listing.rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        print("\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table), end="\n\n")
+        if not any(row.is_resumed for row in listing.rows):
+            print("No checkpoint can be resumed.")
+    else:
+        print(f"{printable(listing.path)} has no checkpoints.")
+    if listing.final:
+        print(printable(_sentence(listing.final)))
+    print("No tensors were read. `hf-safe-save verify` checks them.")
+
+
+def print_json(listing: Listing) -> None:
+    final, record = listing.final, listing.final.record if listing.final else None
+    document = {
+        "schema_version": SCHEMA_VERSION,
+        "command": "list",
+        "path": listing.path,
+        "tensors_read": False,
+        "metric": listing.metric,
+        "checkpoints": [_as_dict(row) for row in listing.rows],
+        "final_adapter": final
+        and {
+            "folder": final.folder,
+            "step": record and record.step,
+            "holds": record and record.holds,
+            "reason": final.reason or None,
+        },
+    }
+    print(json.dumps(document, indent=2))
+
+
+def _cells(row: Row, metric: str | None) -> list[str]:
+    value = (row.log.evaluation or {}).get(metric or "")
+    when = "" if value is None or row.log.evaluated_step == row.step else f" (step {row.log.evaluated_step})"
+    marks = [mark for mark, is_set in (("best", row.is_best), ("resume", row.is_resumed)) if is_set]
+    reason = row.verdict.obstacle or row.verdict.doubt
+    time = _time(row)
+    return [
+        printable(row.folder),
+        str(row.step),
+        row.state,
+        size_text(row.size),
+        time.astimezone().strftime("%Y-%m-%d %H:%M") if time else "-",
+        "-" if row.log.loss is None else f"{row.log.loss:.4g}",
+        "-" if value is None else f"{value:.4g}{when}",
+        ", ".join(marks + ([printable(reason)] if reason else [])),
+    ]
+
+
+def _sentence(final: Final) -> str:
+    if final.record is None:
+        return f"{final.folder}/ is of an unknown step: {final.reason}."
+    return f"{final.folder}/ holds step {final.record.step}, {_HOLDS[final.record.holds]}."
+
+
+def _as_dict(row: Row) -> dict[str, Any]:
+    time = _time(row)
+    return {
+        "folder": row.folder,
+        "step": row.step,
+        "state": row.state,
+        "reason": row.verdict.obstacle or row.verdict.doubt or None,
+        "size": row.size,
+        "time": time and time.isoformat(timespec="seconds"),
+        "loss": _number(row.log.loss),
+        "evaluation": {name: _number(value) for name, value in (row.log.evaluation or {}).items()},
+        "evaluated_step": row.log.evaluated_step,
+        "best": row.is_best,
+        "resume": row.is_resumed,
+    }
+
+
+def _time(row: Row) -> datetime | None:
+    return None if row.time is None else datetime.fromtimestamp(row.time, timezone.utc)
+
+
+def _number(value: float | None) -> float | str | None:
+    """JSON has no NaN or infinity."""
+    return value if value is None or math.isfinite(value) else str(value)
