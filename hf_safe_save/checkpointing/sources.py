@@ -110,4 +110,4 @@ def _was_finished(status: CheckpointStatus) -> bool:
 
 def _lacks_shards(seal: Seal) -> bool:
     """Whether other nodes' disks have the rest. Newer DeepSpeed refuses that, so the mirror comes first."""
-    return 0 < sum(name.endswith("_optim_states.pt") for name in seal.files) < seal.world_size
+    return 0 < sum(name.endswith("optim_states.pt") for name in seal.files) < seal.world_size
