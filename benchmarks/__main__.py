@@ -11,7 +11,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 # It sets the libraries up for CPU ranks, which must happen before they are imported.
 importlib.import_module("conftest")
 
-from benchmarks import base, listing, mirror, pauses, rescue  # noqa: E402
+from benchmarks import base, divergence, listing, mirror, pauses, rescue  # noqa: E402
 from benchmarks.saving import SCALED, STANDARD, measure  # noqa: E402
 
 SETUPS = {
@@ -222,6 +222,7 @@ PARTS = {
     "portable": portable,
     "rescue": rescue.main,
     "list": listing.main,
+    "divergence": divergence.main,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

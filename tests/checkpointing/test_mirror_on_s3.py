@@ -9,7 +9,9 @@ import signal
 import fsspec
 import pytest
 
-from hf_safe_save import SafeAdapterSave
+from hf_safe_save import SafeAdapterSave, latest_checkpoint
+from hf_safe_save.cli import main
+from hf_safe_save.verification.listing import list_run
 from support import oracle, ranks
 from support.stores import join_uploads, s3_server, whole_in
 from support.training import on, train
@@ -99,3 +101,24 @@ def test_the_server_stops_in_mid_run(base, tmp_path, server):
 def test_a_mistyped_bucket_is_refused_and_not_made(base, tmp_path, server):
     ranks.refused(1, lambda: job(base, tmp_path, url="s3://buckte/run"), "storage-failed")
     assert ranks.run(1, lambda: fsspec.filesystem("s3").ls(""))[0].value == ["bucket"]
+
+
+def test_the_commands_read_the_bucket(base, tmp_path, server):
+    url = "s3://bucket/run"
+    logs = {"logging_strategy": "steps", "logging_steps": 1}
+    ranks.run(1, lambda: job(base, tmp_path, save_total_limit=2, **logs))
+
+    def ask():
+        here, there = list_run(str(tmp_path)), list_run(url)
+        assert [(r.step, r.state, r.log.loss, r.is_resumed) for r in there.rows] == [
+            (r.step, "sealed", r.log.loss, r.step == 4) for r in here.rows
+        ]
+        assert all(row.time and row.log.loss for row in there.rows) and there.final == here.final
+        assert latest_checkpoint(url) == f"{url}/checkpoint-4"
+        assert main(["verify", "--resumable", "--strict", url]) == 0
+        s3, name = fsspec.filesystem("s3"), f"{url}/checkpoint-4/adapter_model.safetensors"
+        s3.pipe_file(name, s3.cat_file(name)[:-4] + b"oops")
+        assert latest_checkpoint(url) == f"{url}/checkpoint-2"
+        return [main(["verify", path]) for path in (url, name, f"{url}/checkpoint-2", "s3://absent/run")]
+
+    assert ranks.run(1, ask)[0].value == [1, 1, 0, 2]

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from hf_safe_save.storage.hashing import sync_files
+from hf_safe_save.storage.hashing import files_in
 from support.stock_methods import as_if_trained
 
 WEIGHTS, PICKLED, CONFIG = "adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"
@@ -109,7 +109,7 @@ def add_seal(folder, digest, state="complete", inside="."):
     from hf_safe_save.formats import seal
 
     adapters = (seal.SealedAdapter("default", inside, digest, digest),)
-    files = sync_files(folder)
+    files = {name: (folder / name).stat().st_size for name in files_in(folder)}
     seal.write_seal(folder, seal.Seal(state, 2, "run", 1, 1, "single", {}, adapters, files))
 
 
