@@ -52,6 +52,12 @@ class Options:
                 allowed = " or ".join(f'"{choice}"' for choice in get_args(choices))
                 raise fail(Code.BAD_ARGUMENT, f"{name} must be {allowed}, not {value!r}.")
 
+    def as_arguments(self) -> dict[str, object]:
+        """By the names that the callback gives them."""
+        fields = {**vars(self), **vars(self.contents)}
+        del fields["contents"]
+        return fields
+
     @property
     def call_timeout(self) -> float:
         """For a save that the script asks for, where a missing rank is most likely a mistake."""

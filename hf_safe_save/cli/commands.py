@@ -27,6 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         del words[0]
     if words[:1] == ["llamafactory"]:
         return _llamafactory(words[1:])
+    if words[:1] == ["run"]:
+        from hf_safe_save.cli.run import main as run
+
+        return run(words[1:])
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             # A tensor's name may have characters that the terminal's encoding lacks.
@@ -92,6 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     latest.add_argument("output_dir", metavar="OUTPUT_DIR")
     latest.set_defaults(run=_latest)
+    commands.add_parser("run", help="protect every Trainer that a command starts: [OPTIONS] -- COMMAND...")
     commands.add_parser(
         "llamafactory", help="run LLaMA-Factory with protection: train CONFIG.yaml [key=value ...]"
     )

@@ -1,25 +1,23 @@
-"""`hf-safe-save llamafactory train`. LLaMA-Factory's one door for callbacks is `run_exp`."""
+"""`hf-safe-save llamafactory train`: what `hf-safe-save run` does, with the options in the run's config.
+
+It starts the ranks itself, since LLaMA-Factory's launcher refuses our key and does not pass SIGTERM on.
+"""
 
 from __future__ import annotations
 
-import difflib
 import importlib.util
-import inspect
 import os
-import signal
-import subprocess
 import sys
-import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from hf_safe_save.cli.supervisor import supervise
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
+from hf_safe_save.integrations.injection import Request, inject
+from hf_safe_save.integrations.options import options_under, refuse_misspelt
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, names
-
-if TYPE_CHECKING:
-    from hf_safe_save.integrations.callback import SafeAdapterSave
 
 # The one key in a LLaMA-Factory config that is ours.
 KEY = "safe_adapter_save"
@@ -53,18 +51,25 @@ def main(argv: list[str]) -> int:
         )
         raise fail(Code.UNSUPPORTED_SETUP, message)
     config = _read_config(argv[1:])
-    callback = _callback_for(config.pop(KEY, True) if isinstance(config, dict) else True)
-    if callback is not None:
+    options = options_under(KEY, config.pop(KEY, True) if isinstance(config, dict) else True)
+    if options is not None:
+        from hf_safe_save.integrations.callback import SafeAdapterSave
+
+        # Refuses a wrong value before the model is loaded.
+        SafeAdapterSave(**options)
         _refuse_unprotected_modes(config)
     if _needs_torchrun():
         return _run_to_its_end([*_torchrun(), "--no-python", *_python("hf_safe_save"), "llamafactory", *argv])
-    if callback is None and os.environ.get("RANK", "0") == "0":
+    if options is None and os.environ.get("RANK", "0") == "0":
         logger.info("%s is false, so this run's saves are not protected.", KEY)
         _unseal_output(config)
 
     from llamafactory.train.tuner import run_exp
+    from transformers.trainer_callback import CallbackHandler
 
-    run_exp(config, callbacks=[] if callback is None else [callback])
+    if options is not None:
+        inject(CallbackHandler, Request.of_this_process().adding(options))
+    run_exp(config)
     return 0
 
 
@@ -83,30 +88,9 @@ def _read_config(words: list[str]) -> dict[str, Any] | list[str]:
         message = f"The config or its overrides cannot be read: {reason}"
         raise fail(Code.BAD_ARGUMENT, message, file=words[0]) from None
     config: dict[str, Any] = OmegaConf.to_container(merged)
-    # LLaMA-Factory would refuse it too, but with ALLOW_EXTRA_ARGS it would drop the options in silence.
-    for near in difflib.get_close_matches(KEY, [str(key) for key in config if key != KEY], cutoff=0.8):
-        raise fail(Code.BAD_ARGUMENT, f"{near!r} is not a key. Did you mean {KEY!r}?", file=words[0])
+    # LLaMA-Factory would refuse it too, but not with ALLOW_EXTRA_ARGS.
+    refuse_misspelt(KEY, config, words[0])
     return config
-
-
-def _callback_for(setting: object) -> SafeAdapterSave | None:
-    """None if `setting` turns protection off."""
-    if setting is False:
-        return None
-    options = {} if setting is True or setting is None else setting
-    if not isinstance(options, dict):
-        raise fail(Code.BAD_ARGUMENT, f"{KEY} must be a mapping of options, true or false, not {setting!r}.")
-    from hf_safe_save.integrations.callback import SafeAdapterSave
-
-    known = list(inspect.signature(SafeAdapterSave).parameters)
-    if unknown := [str(name) for name in options if name not in known]:
-        guess = "".join(
-            f" Did you mean {near!r}?" for near in difflib.get_close_matches(unknown[0], known, 1)
-        )
-        names = ", ".join(map(repr, unknown))
-        message = f"{KEY} has no option {names}.{guess} The options are: {', '.join(known)}."
-        raise fail(Code.BAD_ARGUMENT, message)
-    return SafeAdapterSave(**options)
 
 
 def _unseal_output(config: dict[str, Any] | list[str]) -> None:
@@ -191,14 +175,5 @@ def _run_to_its_end(command: list[str]) -> int:
         environment.update(
             PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True", TORCH_NCCL_AVOID_RECORD_STREAMS="1"
         )
-    with subprocess.Popen(command, env=environment) as process:
-        if threading.current_thread() is not threading.main_thread():
-            status = process.wait()
-        else:
-            # A scheduler's SIGTERM must reach the ranks, which may save on it.
-            former = signal.signal(signal.SIGTERM, lambda number, _: process.send_signal(number))
-            try:
-                status = process.wait()
-            finally:
-                signal.signal(signal.SIGTERM, former)
+    status = supervise(command, environment)
     return status if status >= 0 else 128 - status

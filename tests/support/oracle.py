@@ -92,12 +92,7 @@ def assert_same_files(ours, theirs):
     for name, value in other.items():
         assert mine[name].dtype == value.dtype, name
         assert torch.equal(mine[name], value), name
-
-    def config(folder):
-        fields = json.loads(Path(folder, "adapter_config.json").read_text())
-        return {key: sorted(v, key=str) if isinstance(v, list) else v for key, v in fields.items()}
-
-    assert config(ours) == config(theirs)
+    assert _config(Path(ours, "adapter_config.json")) == _config(Path(theirs, "adapter_config.json"))
 
 
 def is_wrong(base, folder, observed, **options):
@@ -106,3 +101,19 @@ def is_wrong(base, folder, observed, **options):
         return distance(base, folder, observed["logits"], **options) > 1e-3
     except (RuntimeError, ValueError, KeyError, OSError):
         return True
+
+
+def assert_has_all_of(ours, theirs):
+    """A protected folder has every file that the unprotected one has, and the same adapter configs."""
+    files = [path.relative_to(theirs) for path in sorted(Path(theirs).rglob("*")) if path.is_file()]
+    assert [file for file in files if not (ours / file).is_file()] == []
+    configs = [file for file in files if file.name in ("adapter_config.json", "additional_config.json")]
+    assert configs
+    for file in configs:
+        assert _config(ours / file) == _config(theirs / file), file
+
+
+def _config(path):
+    """PEFT writes its sets in any order."""
+    fields = json.loads(path.read_text())
+    return {key: sorted(v, key=str) if isinstance(v, list) else v for key, v in fields.items()}

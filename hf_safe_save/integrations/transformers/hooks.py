@@ -101,6 +101,7 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             self._guard(run)
             with run.manager.beginning(run, resumed_from(run), run.memory.resume_plan, optimizer):
                 yield
+            run.announce()
             run.warn_of_ignored_learning_rate(optimizer)
             run.warn_of_unsaved_parameters(optimizer)
         elif event == "on_save":

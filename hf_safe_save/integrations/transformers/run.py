@@ -23,12 +23,13 @@ from hf_safe_save.checkpointing.context import Options, RunContext, Target
 from hf_safe_save.checkpointing.manager import CheckpointManager
 from hf_safe_save.checkpointing.resume import ResumePlan
 from hf_safe_save.checkpointing.transaction import CheckpointTransaction
-from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed.coordinator import Coordinator, global_rank
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
+from hf_safe_save.integrations.options import callback_options
 from hf_safe_save.integrations.transformers import companions
 from hf_safe_save.integrations.transformers.patching import overrides
-from hf_safe_save.log import SeenWarnings
+from hf_safe_save.log import SeenWarnings, logger
 
 if TYPE_CHECKING:
     from hf_safe_save.optimizer.live import Optimization
@@ -229,6 +230,17 @@ class TrainerRun(RunContext):
 
     def save_extras(self, coordinator: Coordinator, folder: Path) -> bool:
         return companions.save_extras(self, self.trainer, coordinator, folder)
+
+    def announce(self) -> None:
+        """When training begins. Without this line, a user cannot tell a protected run from any other."""
+        if global_rank() == 0:
+            arguments, known = self.options.as_arguments(), callback_options()
+            chosen = [
+                f"{name}={arguments[name]!r}" for name in known if arguments[name] != known[name].default
+            ]
+            ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
+            options = ", ".join(chosen) or "the default options"
+            logger.info("This run is protected: backend %s, %s, %s.", self.backend.name, ranks, options)
 
     def warn_of_ignored_learning_rate(self, optimizer: Any) -> None:
         """When training begins. After a resume, the scheduler's state has the rate of the first run."""

@@ -128,6 +128,7 @@ def test_torchrun_gets_what_llamafactorys_launcher_would_give_it(base, tmp_path,
     common = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "4", "MASTER_PORT": "29555"}
     monkeypatch.setattr(os, "environ", {**os.environ, **common, **environment})
     monkeypatch.setattr(subprocess, "Popen", record)
+    monkeypatch.setattr("hf_safe_save.cli.llamafactory.supervise", record)
     monkeypatch.setattr(sys, "argv", ["llamafactory-cli", "train", path])
     for start in (launcher.launch, lambda: cli.main(["llamafactory", "train", path])):
         with pytest.raises(Started):
@@ -141,15 +142,10 @@ def test_torchrun_gets_what_llamafactorys_launcher_would_give_it(base, tmp_path,
 
 def test_sigterm_reaches_torchrun(base, tmp_path, monkeypatch):
     signalling = "import os, time; time.sleep(1); os.kill(os.getppid(), 15); time.sleep(60)"
-    start = subprocess.Popen
     line = ["llamafactory", "train", str(config_file(settings("sft", base, tmp_path / "run")))]
     monkeypatch.setenv("FORCE_TORCHRUN", "1")
-
-    def job():
-        subprocess.Popen = lambda _, env: start([sys.executable, "-c", signalling])
-        return cli.main(line)
-
-    assert ranks.run(1, job)[0].value == 128 + 15
+    monkeypatch.setattr("hf_safe_save.cli.llamafactory._torchrun", lambda: [sys.executable, "-c", signalling])
+    assert ranks.run(1, lambda: cli.main(line))[0].value == 128 + 15
 
 
 def test_under_the_users_own_torchrun(base, tmp_path):

@@ -1,0 +1,1 @@
+"""A folder for PYTHONPATH. Any other module in it would hide one of the same name from the command."""

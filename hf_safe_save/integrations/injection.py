@@ -1,0 +1,151 @@
+"""Gives the callback to every Trainer of a process, for commands that run other people's training code.
+
+The way in is transformers' `CallbackHandler`, since some Trainers, such as those for PPO, never call
+`Trainer.__init__`. This module is imported while transformers is, so the callback is imported on first use.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+from hf_safe_save.findings import Code, warning
+from hf_safe_save.log import logger
+
+# DeepSpeed's launcher passes variables whose names begin with PYTHON to other nodes, as it does PYTHONPATH.
+VARIABLE = "PYTHON_HF_SAFE_SAVE"
+
+
+class Request(NamedTuple):
+    """What a command asks of the processes that it starts."""
+
+    # Arguments of `SafeAdapterSave`.
+    options: dict[str, Any]
+    # Files to create once a protected Trainer has begun to train.
+    receipts: list[str]
+
+    def adding(self, options: dict[str, Any], *receipts: str) -> Request:
+        """For a command that runs under another, as inside a job's script."""
+        return Request({**self.options, **options}, [*self.receipts, *receipts])
+
+    def encode(self) -> str:
+        """In characters that pass through a launcher's shell without quotes."""
+        return quote(json.dumps(self), safe="")
+
+    @classmethod
+    def of_this_process(cls) -> Request:
+        text = os.environ.get(VARIABLE)
+        return cls(*json.loads(unquote(text))) if text else cls({}, [])
+
+
+def inject_as_the_command_asked(handler_class: Any) -> None:
+    inject(handler_class, Request.of_this_process())
+
+
+def inject(handler_class: Any, request: Request) -> None:
+    """Changes `handler_class` for the rest of the process. A second call only replaces the request."""
+    if "_safe_save_injector" not in vars(handler_class):
+        for name in ("add_callback", "on_init_end", "on_train_begin"):
+            setattr(handler_class, name, _through_injector(name, getattr(handler_class, name)))
+    handler_class._safe_save_injector = _Injector(request)
+
+
+def _through_injector(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def method(handler: Any, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(stock, handler, *args, **kwargs)
+        return getattr(handler._safe_save_injector, name)(handler, call)
+
+    return method
+
+
+class _Injector:
+    """Each public method surrounds the handler's method of that name, which `call` runs."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._injected: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def add_callback(self, handler: Any, call: functools.partial[Any]) -> Any:
+        if self._injected:
+            self._make_way(handler, [*call.args, *call.keywords.values()])
+        return call()
+
+    def on_init_end(self, handler: Any, call: Callable[[], Any]) -> Any:
+        trainers = _calling_trainers()
+        # Loggers such as W&B build a Trainer inside another's event, to save the model on rank 0 alone.
+        if len(trainers) == 1:
+            self._give_callback(handler, trainers[0])
+        return call()
+
+    def on_train_begin(self, handler: Any, call: Callable[[], Any]) -> Any:
+        """For Trainers that fire no on_init_end, or whose model or list of callbacks has changed since."""
+        trainer = next((t for t in _calling_trainers() if t.callback_handler is handler), None)
+        if trainer is None:
+            return call()
+        is_protected = self._give_callback(handler, trainer)
+        if trainer.args.process_index == 0:
+            self._warn(handler)
+        control = call()
+        for receipt in self._request.receipts if is_protected else ():
+            # On another node there is no such folder.
+            with contextlib.suppress(OSError):
+                Path(receipt).touch()
+        return control
+
+    def _give_callback(self, handler: Any, trainer: Any) -> bool:
+        """Leaves the handler with one callback of ours and gives True, unless the model has no adapters."""
+        from torch import nn
+
+        from hf_safe_save.adapter.peft_root import find_roots
+        from hf_safe_save.integrations.callback import SafeAdapterSave
+
+        if not (isinstance(trainer.model, nn.Module) and find_roots(trainer.model)):
+            return False
+        self._make_way(handler, handler.callbacks)
+        if not _protecting(handler.callbacks):
+            self._injected.add(callback := SafeAdapterSave(**self._request.options))
+            handler.callbacks.append(callback)
+        return True
+
+    def _make_way(self, handler: Any, callbacks: list[Any]) -> None:
+        """If `callbacks` has a SafeAdapterSave of the script's own, that takes the place of ours."""
+        if any(callback not in self._injected for callback in _protecting(callbacks)):
+            for callback in _protecting(handler.callbacks):
+                if callback in self._injected:
+                    handler.callbacks.remove(callback)
+
+    def _warn(self, handler: Any) -> None:
+        present = _protecting(handler.callbacks)
+        if not present:
+            message = "The model has no PEFT adapter, so SafeAdapterSave leaves its saves to the Trainer."
+            logger.warning("%s", warning(Code.NO_ADAPTER, message))
+        elif present[0] not in self._injected:
+            own = present[0]._options.as_arguments()
+            if ignored := [name for name, value in self._request.options.items() if own[name] != value]:
+                message = (
+                    "The Trainer has a SafeAdapterSave of its own, which keeps its options. What the command "
+                    f"asks for has no effect on it: {', '.join(ignored)}."
+                )
+                logger.warning("%s", warning(Code.BAD_ARGUMENT, message))
+
+
+def _protecting(callbacks: list[Any]) -> list[Any]:
+    """`add_callback` also takes a class."""
+    from hf_safe_save.integrations.callback import SafeAdapterSave
+
+    return [c for c in callbacks if issubclass(c if isinstance(c, type) else type(c), SafeAdapterSave)]
+
+
+def _calling_trainers() -> list[Any]:
+    """Innermost first, each once."""
+    from hf_safe_save.integrations.transformers.run import calling_trainers
+
+    return list({id(trainer): trainer for trainer, _ in calling_trainers()}.values())
