@@ -1,4 +1,8 @@
-"""The package's logger. It prints to standard error until the program sets up logging of its own."""
+"""The package's logger. It prints to standard error until the program sets up logging of its own.
+
+Only this logger's level silences it. Frameworks filter the console for their own lines, and a user who did
+not write that set-up would never learn that a run is protected, or that a save is in doubt.
+"""
 
 from __future__ import annotations
 
@@ -41,6 +45,13 @@ class _Fallback(logging.Handler):
                 self.handleError(record)
 
 
+def _is_console(handler: logging.Handler) -> bool:
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        stream = handler.stream  # type: ignore[attr-defined]
+        return stream in (sys.stdout, sys.stderr) or stream.fileno() in (1, 2)
+    return False
+
+
 def _call_handlers(record: logging.LogRecord) -> None:
     """Takes progress bars off their line and draws them again below, for the program's handlers too."""
     redraw = contextlib.ExitStack()
@@ -50,10 +61,17 @@ def _call_handlers(record: logging.LogRecord) -> None:
             # Its lock is not taken: another thread may hold a handler's, and be waiting for this one.
             redraw.enter_context(sys.modules["tqdm"].tqdm.external_write_mode(sys.stderr, nolock=True))
     logging.Logger.callHandlers(logger, record)
+    handlers = logger.handlers + (logging.getLogger().handlers if logger.propagate else [])
+    consoles = [handler for handler in handlers if _is_console(handler)]
+    if consoles and not any(record.levelno >= one.level and one.filter(record) for one in consoles):
+        consoles[0].emit(record)
     with contextlib.suppress(Exception):
         redraw.close()
 
 
+if type(logger) is not logging.Logger:
+    # axolotl's class for new loggers gives them a filter that drops all but warnings.
+    logger.filters.clear()
 logger.addHandler(_Fallback())
 logger.callHandlers = _call_handlers  # type: ignore[method-assign]
 if logger.level == logging.NOTSET:

@@ -69,6 +69,8 @@ class AdapterPlan:
     base_keys: tuple[str, ...]
     embeddings: bool | str
     config: dict[str, Any]
+    # By name, what a subclass of PEFT's config writes beside it.
+    config_files: dict[str, bytes]
 
     @property
     def is_computed(self) -> bool:
@@ -185,7 +187,7 @@ class _Planner:
             tuple(sorted(needs)),
             tuple(base_keys),
             embeddings,
-            shadow_model.config_fields(self.model, adapter),
+            *shadow_model.saved_config(self.model, adapter),
         )
 
     def _of_the_base(self) -> set[str]:

@@ -9,9 +9,11 @@ from __future__ import annotations
 import copy
 import functools
 import json
+import tempfile
 import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import peft
@@ -21,6 +23,7 @@ from torch import nn
 from hf_safe_save.adapter.peft_root import Slot, unwrap
 from hf_safe_save.backends import is_unit
 from hf_safe_save.formats.adapter_config import config_text
+from hf_safe_save.storage import names
 
 PEFT_PREFIX = "base_model.model."
 
@@ -145,3 +148,20 @@ def config_fields(model: Any, adapter: str) -> dict[str, Any]:
             }
     parsed: dict[str, Any] = json.loads(config_text(fields))
     return parsed
+
+
+def saved_config(model: Any, adapter: str) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The fields of adapter_config.json, and by name the other files that saving the config writes.
+
+    A framework's subclass of the config may keep its own fields out of PEFT's file, and in one of its own.
+    """
+    config, fields = copy.copy(model.peft_config[adapter]), config_fields(model, adapter)
+    if getattr(config.save_pretrained, "__func__", None) is peft.PeftConfig.save_pretrained:
+        return fields, {}
+    with tempfile.TemporaryDirectory() as scratch:
+        config.save_pretrained(scratch)
+        paths = (path for path in Path(scratch).rglob("*") if path.is_file())
+        files = {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}
+    theirs = json.loads(files.pop(names.CONFIG)) if names.CONFIG in files else fields
+    # The live values stay: they are what the save is proven against, and PEFT's writer reorders patterns.
+    return {key: fields.get(key, value) for key, value in theirs.items()}, files

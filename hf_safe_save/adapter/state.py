@@ -45,6 +45,8 @@ class AdapterState:
     record: DigestRecord
     # The factors that were taken out of the base, if loading does not take them out again.
     initial: Mapping[str, LazyTensor] = field(default_factory=dict)
+    # By name, what a subclass of PEFT's config writes beside it.
+    config_files: Mapping[str, bytes] = field(default_factory=dict)
 
     @property
     def digest(self) -> str:
@@ -66,7 +68,8 @@ class AdapterState:
         after, config = converted(before, self.config, self.initial if initial is None else initial)
         changed = {key: HostTensor.read(lazy) for key, lazy in after.items() if lazy is not before[key]}
         tensors = self.tensors | changed
-        return AdapterState(tensors, config, converted_record(self.record, describe_all(tensors), config))
+        record = converted_record(self.record, describe_all(tensors), config)
+        return AdapterState(tensors, config, record, config_files=self.config_files)
 
 
 def make_state(
@@ -100,7 +103,7 @@ def make_state(
     )
     known = view.history.base
     initial = known.initial if known and record.base.initial_adapter else {}
-    return AdapterState(tensors, plan.config, record, initial)
+    return AdapterState(tensors, plan.config, record, initial, plan.config_files)
 
 
 def _computed(view: ModelView, plan: AdapterPlan, live: Mapping[str, HostTensor]) -> dict[str, HostTensor]:
@@ -122,6 +125,8 @@ def write_states(transaction: Transaction, states: Mapping[Path, AdapterState], 
     for folder, state in states.items():
         atomic.clear_temporaries(folder)
         transaction.stage_bytes(folder / names.CONFIG, config_text(state.config))
+        for name, data in state.config_files.items():
+            transaction.stage_bytes(folder / name, data)
         if state.initial:
             record = DigestRecord(described(state.initial), state.record.config)
             factors = {key: factor.read() for key, factor in state.initial.items()}

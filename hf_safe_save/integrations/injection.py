@@ -90,6 +90,8 @@ class _Injector:
         trainer = next((t for t in _calling_trainers() if t.callback_handler is handler), None)
         if trainer is None:
             return call()
+        # logging.config disables all loggers that exist, and the script's author did not know of ours.
+        logger.disabled = False
         is_protected = self._give_callback(handler, trainer)
         if trainer.args.process_index == 0:
             self._warn(handler)

@@ -138,9 +138,10 @@ def _save_pretrained(
 def _files_of(view: ModelView, request: Request) -> list[str]:
     """What the save wrote. Times cannot tell: a file that is already right is left alone."""
     weights = names.WEIGHTS if request.safe_serialization else names.PICKLED_WEIGHTS
-    folders = view.folders(request.selected_adapters).values()
     files = [
-        Path(folder, name) for folder in folders for name in (names.CONFIG, weights, names.INITIAL_WEIGHTS)
+        Path(folder, name)
+        for adapter, folder in view.folders(request.selected_adapters).items()
+        for name in (names.CONFIG, weights, names.INITIAL_WEIGHTS, *view.plan.adapters[adapter].config_files)
     ]
     files += [Path(GENERATION_CONFIG_NAME)] if view.model.can_generate() else []
     return [file.as_posix() for file in files]
