@@ -23,6 +23,9 @@ test-stacks: test
 	$(MAKE) test-stack STACK=lf-ppo PYTEST_ARGS=tests/integrations/llamafactory
 	$(MAKE) test-stack STACK=trl-ppo PYTEST_ARGS=tests/integrations/trl
 	$(MAKE) test-stack STACK=trl-step-ppo PYTEST_ARGS=tests/integrations/trl
+	$(MAKE) test-stack STACK=axolotl PYTEST_ARGS=tests/integrations/test_axolotl.py
+	$(MAKE) test-stack STACK=ms-swift PYTEST_ARGS=tests/integrations/test_ms_swift.py
+	$(MAKE) test-stack STACK=sentence-transformers PYTEST_ARGS=tests/integrations/transformers/test_sentence_transformers.py
 
 test-exhaustive:
 	@$(MAKE) --no-print-directory test PYTEST_ARGS="--exhaustive -m exhaustive"

@@ -49,7 +49,7 @@ def training_arguments(
 ):
     """Call it before the model is loaded: ZeRO-3 shards at load."""
     if backend.startswith("zero"):
-        options["deepspeed"] = {**_start_deepspeed(int(backend[-1]), zero or {}), **(deepspeed_config or {})}
+        options["deepspeed"] = {**start_zero(int(backend[-1]), zero or {}), **(deepspeed_config or {})}
     elif backend.startswith("fsdp"):
         options.update(fsdp=True, fsdp_config=_fsdp_config(int(backend[-1]), fsdp or {}))
     elif backend.startswith("tp"):
@@ -143,7 +143,7 @@ def _gather_one_at_a_time():
     deepspeed.zero.Init._allgather_params_coalesced = gather_each
 
 
-def _start_deepspeed(stage, zero):
+def start_zero(stage, zero):
     start_deepspeed()
     # Tensors under the threshold stay whole on every rank, which in a tiny model is all of them.
     defaults = {"stage3_param_persistence_threshold": 0} if stage == 3 else {}

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 PROBE = {"input_ids": torch.arange(4, 28).view(2, 12)}
+_FOR_RESUMING = re.compile(r"optimizer|scheduler|\w+_state\b|rng_state|global_step|latest|zero_to_fp32")
 _WRAPPERS = re.compile(r"_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 
 
@@ -103,9 +104,10 @@ def is_wrong(base, folder, observed, **options):
         return True
 
 
-def assert_has_all_of(ours, theirs):
+def assert_has_all_of(ours, theirs, *, resumable=True):
     """A protected folder has every file that the unprotected one has, and the same adapter configs."""
     files = [path.relative_to(theirs) for path in sorted(Path(theirs).rglob("*")) if path.is_file()]
+    files = [file for file in files if resumable or not _FOR_RESUMING.match(file.parts[0])]
     assert [file for file in files if not (ours / file).is_file()] == []
     configs = [file for file in files if file.name in ("adapter_config.json", "additional_config.json")]
     assert configs
