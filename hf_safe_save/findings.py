@@ -46,6 +46,8 @@ class Code(_Text):
     SAVED_IN_FOREGROUND = "saved-in-foreground"
     NO_ADAPTER = "no-adapter"
     FOLDER_IN_USE = "folder-in-use"
+    STORAGE_FAILED = "storage-failed"
+    MIRROR_BEHIND = "mirror-behind"
 
     # The model that a save gives back
     BASE_UNKNOWN = "base-unknown"
@@ -100,6 +102,7 @@ class Code(_Text):
     DTYPE_MISMATCH = "dtype-mismatch"
     VALUES_DIFFER = "values-differ"
     NOT_FINITE = "not-finite"
+    WEIGHTS_EXPLODED = "weights-exploded"
     TENSORS_ZEROED = "tensors-zeroed"
     NOT_GATHERED = "not-gathered"
     KEYS_MALFORMED = "keys-malformed"

@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         # A later option must not make a script's abbreviation ambiguous.
         allow_abbrev=False,
     )
-    for option in callback_options().values():
+    for option in callback_options():
         meaning = f"{option.meaning} (default: {option.default})".replace("%", "%%")
         parser.add_argument(f"--{option.name.replace('_', '-')}", help=meaning, **_form_of(option))
     parser.add_argument("command", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)

@@ -46,6 +46,9 @@ def _callback_for(cfg: Mapping[str, Any]) -> SafeAdapterSave | None:
     options = options_under(KEY, cfg.get(KEY))
     if options is None:
         return None
-    # axolotl names the checkpoint with the highest number, also if it is half written.
-    implied = {"auto_resume": True} if cfg.get("auto_resume_from_checkpoints") else {}
-    return SafeAdapterSave(**{**implied, **Request.of_this_process().options, **options})
+    if cfg.get("adapter"):
+        options = Request.of_this_process().adding(options).options
+        if cfg.get("auto_resume_from_checkpoints") and options.get("guard_trainer", True):
+            # axolotl names the checkpoint with the highest number, also if it is half written.
+            options.setdefault("auto_resume", True)
+    return SafeAdapterSave(**options)

@@ -90,8 +90,6 @@ class _Injector:
         trainer = next((t for t in _calling_trainers() if t.callback_handler is handler), None)
         if trainer is None:
             return call()
-        # logging.config disables all loggers that exist, and the script's author did not know of ours.
-        logger.disabled = False
         is_protected = self._give_callback(handler, trainer)
         if trainer.args.process_index == 0:
             self._warn(handler)
@@ -109,6 +107,8 @@ class _Injector:
         from hf_safe_save.adapter.peft_root import find_roots
         from hf_safe_save.integrations.callback import SafeAdapterSave
 
+        # logging.config disables all loggers that exist, and the script's author did not know of ours.
+        logger.disabled = False
         if not (isinstance(trainer.model, nn.Module) and find_roots(trainer.model)):
             return False
         self._make_way(handler, handler.callbacks)
@@ -125,18 +125,17 @@ class _Injector:
                     handler.callbacks.remove(callback)
 
     def _warn(self, handler: Any) -> None:
-        present = _protecting(handler.callbacks)
+        """Of a Trainer to which the request does not apply."""
+        present, asked = _protecting(handler.callbacks), self._request.options
+        own = present[0]._options.as_arguments() if present else {}
+        ignored = [name for name in asked if name not in own or own[name] != asked[name]]
+        sequel = f" These options have no effect: {', '.join(ignored)}." if ignored else ""
         if not present:
             message = "The model has no PEFT adapter, so SafeAdapterSave leaves its saves to the Trainer."
-            logger.warning("%s", warning(Code.NO_ADAPTER, message))
-        elif present[0] not in self._injected:
-            own = present[0]._options.as_arguments()
-            if ignored := [name for name, value in self._request.options.items() if own[name] != value]:
-                message = (
-                    "The Trainer has a SafeAdapterSave of its own, which keeps its options. What the command "
-                    f"asks for has no effect on it: {', '.join(ignored)}."
-                )
-                logger.warning("%s", warning(Code.BAD_ARGUMENT, message))
+            logger.warning("%s", warning(Code.NO_ADAPTER, message + sequel))
+        elif ignored and present[0] not in self._injected:
+            message = "The Trainer has a SafeAdapterSave of its own, which the command does not change."
+            logger.warning("%s", warning(Code.BAD_ARGUMENT, message + sequel))
 
 
 def _protecting(callbacks: list[Any]) -> list[Any]:

@@ -29,23 +29,24 @@ class Option(NamedTuple):
 
 
 @functools.cache
-def callback_options() -> dict[str, Option]:
-    """By name, in the order of the signature."""
+def callback_options() -> tuple[Option, ...]:
+    """In the order of the signature."""
     source = resources.files("hf_safe_save.integrations").joinpath("callback.py").read_text(encoding="utf-8")
     callback = _definition(ast.parse(source).body, "SafeAdapterSave")
     signature = _definition(callback.body, "__init__").args
     meanings = dict(re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", ast.get_docstring(callback) or "", re.M))
-    options = {}
+    options = []
     for argument, default in zip(signature.kwonlyargs, signature.kw_defaults, strict=True):
         nodes = list(ast.walk(argument.annotation))
-        options[argument.arg] = Option(
+        option = Option(
             argument.arg,
             ast.literal_eval(default),
             frozenset(node.id for node in nodes if isinstance(node, ast.Name)),
             tuple(n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)),
             " ".join(meanings.get(argument.arg, "").split()),
         )
-    return options
+        options.append(option)
+    return tuple(options)
 
 
 def _definition(statements: Iterable[ast.stmt], name: str) -> Any:
@@ -59,7 +60,7 @@ def options_under(key: str, setting: object) -> dict[str, Any] | None:
     options = {} if setting is True or setting is None else setting
     if not isinstance(options, Mapping):
         raise fail(Code.BAD_ARGUMENT, f"{key} must be a mapping of options, true or false, not {setting!r}.")
-    known = list(callback_options())
+    known = [option.name for option in callback_options()]
     if unknown := [str(name) for name in options if name not in known]:
         guesses = difflib.get_close_matches(unknown[0], known, 1)
         guess = f" Did you mean {guesses[0]!r}?" if guesses else ""

@@ -101,6 +101,12 @@ def test_false_turns_it_off_and_says_so(base, tmp_path):
     assert not list(tmp_path.rglob("safe_save*"))
 
 
+def test_a_full_model_is_left_to_axolotl(base, tmp_path):
+    (outcome,) = ranks.run(1, lambda: train(base, tmp_path / "run", adapter=None, max_steps=2))
+    assert (outcome.logged("[no-adapter]"), outcome.logged(launchers.STARTED)) == (1, 0)
+    assert (tmp_path / "run/model.safetensors").exists()
+
+
 def test_the_example_under_our_command_has_one_callback_with_both_options(base, tmp_path):
     (tmp_path / "examples").symlink_to(launchers.ROOT / "examples")
     line = ["axolotl", "train", "examples/axolotl.yaml", "--base-model", base]

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging.config
 
 import pytest
 import torch
@@ -30,8 +31,8 @@ def ours(trainer):
 
 def test_each_option_of_the_callback_is_a_flag_with_its_meaning(capsys):
     defaults = {name: p.default for name, p in inspect.signature(SafeAdapterSave).parameters.items()}
-    assert {name: option.default for name, option in callback_options().items()} == defaults
-    assert all(option.meaning.endswith(".") for option in callback_options().values())
+    assert {option.name: option.default for option in callback_options()} == defaults
+    assert all(option.meaning.endswith(".") for option in callback_options())
     assert SafeAdapterSave()._options.as_arguments() == defaults
     with pytest.raises(SystemExit):
         cli.main(["run", "--help"])
@@ -69,7 +70,7 @@ def test_the_scripts_own_callback_is_the_only_one(base, tmp_path, way):
 
     (outcome,) = ranks.run(1, injected(tmp_path, body, subdir="copy", portable=False))
     assert outcome.logged(f"{STARTED}: backend single, 1 rank, the default options.") == 1
-    assert outcome.logged("has no effect on it: subdir.") == 1
+    assert outcome.logged("no effect: subdir.") == 1
     assert not outcome.logged("already one")
     assert verify(tmp_path / "run/final_adapter").proven
     assert not list(tmp_path.rglob("copy"))
@@ -85,8 +86,9 @@ def test_a_model_without_adapters_is_left_alone(base, tmp_path):
             [],
         )
 
-    (outcome,) = ranks.run(1, injected(tmp_path, body))
+    (outcome,) = ranks.run(1, injected(tmp_path, body, auto_resume=True))
     assert (outcome.logged("[no-adapter]"), outcome.logged(STARTED)) == (1, 0)
+    assert outcome.logged("no effect: auto_resume.")
     assert not list(tmp_path.rglob("safe_save*"))
     assert not (tmp_path / "receipt").exists()
 
@@ -134,3 +136,22 @@ def test_training_is_unchanged(base, tmp_path):
     protected = ranks.run(1, injected(tmp_path, lambda: body("run")))[0].value
     assert all(torch.equal(value, protected[name]) for name, value in stock.items())
     oracle.assert_has_all_of(tmp_path / "run", tmp_path / "stock")
+
+
+def test_the_first_line_keeps_a_mirrors_password_to_itself(base, tmp_path):
+    def body():
+        train("single", base, tmp_path / "run", max_steps=2)
+
+    (outcome,) = ranks.run(1, injected(tmp_path, body, mirror="memory://me:hunter2@bucket/run"))
+    assert "bucket/run" in next(line for line in outcome.log.splitlines() if STARTED in line)
+    assert not outcome.logged("hunter2")
+
+
+def test_a_scripts_logging_config_does_not_hide_our_lines(base, tmp_path):
+    def body():
+        console = {"class": "logging.StreamHandler", "level": "ERROR"}
+        logging.config.dictConfig({"version": 1, "handlers": {"c": console}, "root": {"handlers": ["c"]}})
+        train("single", base, tmp_path / "run", max_steps=2)
+
+    (outcome,) = ranks.run(1, injected(tmp_path, body))
+    assert (outcome.logged("This run is protected"), outcome.logged("Saved and verified")) == (1, 2)

@@ -69,6 +69,8 @@ def test_other_kinds_of_adapter(base, tmp_path, changes):
     (outcome,) = ranks.run(
         1, launchers.spied("single", lambda: train(base, tmp_path / "run", True, **changes))
     )
+    # PEFT's conversion of PiSSA rewrites this one with inference_mode=False, which loading ignores.
+    (tmp_path / "stock/initial_model/adapter_config.json").unlink(missing_ok=True)
     oracle.assert_has_all_of(tmp_path / "run", tmp_path / "stock")
     final = tmp_path / "run/final_adapter"
     assert verify(final).proven

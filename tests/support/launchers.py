@@ -109,8 +109,7 @@ def train_kill_and_resume(backend, tmp_path, train, **options):
     assert first.value["began"] == 2
     assert first.logged(f"{STARTED} {backend}, ") == 1
     assert not any(other.logged(STARTED) for other in others)
-    # The warning about the checkpoint that was passed over.
-    assert any("checkpoint-4" in line and "checkpoint-incomplete" in line for line in first.log.splitlines())
+    assert first.logged("checkpoint-4: its save did not finish.") == 1
     oracle.assert_has_all_of(folder, stock)
     for saved in ("checkpoint-4", "checkpoint-6", "final_adapter"):
         assert verify(folder / saved).proven

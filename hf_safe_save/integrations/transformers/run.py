@@ -30,6 +30,7 @@ from hf_safe_save.integrations.options import callback_options
 from hf_safe_save.integrations.transformers import companions
 from hf_safe_save.integrations.transformers.patching import overrides
 from hf_safe_save.log import SeenWarnings, logger
+from hf_safe_save.storage.remote import without_secrets
 
 if TYPE_CHECKING:
     from hf_safe_save.optimizer.live import Optimization
@@ -81,11 +82,15 @@ class RunMemory:
     saving: TrainerSave | None = None
     # Set for the length of a guarded `train()` that resumes.
     resume_plan: ResumePlan | None = None
+    # True from the end of a step that the Trainer logs until the next begins.
+    was_logged: bool = False
+    # True for the length of a guarded `train()` that has looked for a checkpoint, even in vain.
+    has_sought_checkpoint: bool = False
 
     def restart(self) -> None:
         """For each `train()`. What the user was warned of is not said again."""
         self.manager.close()
-        self.manager, self.backend = CheckpointManager(), None
+        self.manager, self.backend, self.was_logged = CheckpointManager(), None, False
 
 
 @dataclass(frozen=True)
@@ -234,13 +239,31 @@ class TrainerRun(RunContext):
     def announce(self) -> None:
         """When training begins. Without this line, a user cannot tell a protected run from any other."""
         if global_rank() == 0:
-            arguments, known = self.options.as_arguments(), callback_options()
-            chosen = [
-                f"{name}={arguments[name]!r}" for name in known if arguments[name] != known[name].default
-            ]
+            given = self.options.as_arguments()
+            given["mirror"] = self.options.mirror and without_secrets(self.options.mirror)
+            chosen = [f"{o.name}={given[o.name]!r}" for o in callback_options() if given[o.name] != o.default]
             ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
             options = ", ".join(chosen) or "the default options"
             logger.info("This run is protected: backend %s, %s, %s.", self.backend.name, ranks, options)
+
+    def require_unattended_support(self) -> None:
+        """When training begins. Nobody would notice that `auto_resume` or `mirror` does nothing."""
+        options = self.options
+        if not options.auto_resume and options.mirror is None:
+            return
+        if not self.targets:
+            message = "auto_resume and mirror need a model with a PEFT adapter, and this one has none."
+        elif self.directory != Path(self.args.output_dir):
+            message = "auto_resume and mirror are for one run, and not for a hyperparameter search."
+        elif options.auto_resume and not self.memory.has_sought_checkpoint:
+            message = (
+                "auto_resume=True had no chance to look for a checkpoint. Give the callback to the Trainer's "
+                "constructor or use attach(), and not add_callback(). A train() that does not call the "
+                "Trainer's own, such as PPO's, cannot resume."
+            )
+        else:
+            return
+        raise fail(Code.UNSUPPORTED_SETUP, message)
 
     def warn_of_ignored_learning_rate(self, optimizer: Any) -> None:
         """When training begins. After a resume, the scheduler's state has the rate of the first run."""
