@@ -54,3 +54,4 @@ bench:
 	@scripts/make-env new
 	.venvs/new/bin/python -m benchmarks
 	.venvs/new/bin/python -m benchmarks.coordination
+	.venvs/new/bin/python -m benchmarks.startup

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import re
 import sys
 
@@ -48,7 +49,9 @@ class _Fallback(logging.Handler):
 def _is_console(handler: logging.Handler) -> bool:
     with contextlib.suppress(AttributeError, OSError, ValueError):
         stream = handler.stream  # type: ignore[attr-defined]
-        return stream in (sys.stdout, sys.stderr) or stream.fileno() in (1, 2)
+        return stream in (sys.stdout, sys.stderr) or any(
+            os.path.sameopenfile(stream.fileno(), n) for n in (1, 2)
+        )
     return False
 
 

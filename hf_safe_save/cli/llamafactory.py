@@ -15,6 +15,7 @@ from hf_safe_save.cli.supervisor import supervise
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.integrations.injection import Request, inject
+from hf_safe_save.integrations.llamafactory.modes import is_enabled, refuse_unprotected_modes
 from hf_safe_save.integrations.options import options_under, refuse_misspelt
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, names
@@ -26,16 +27,6 @@ _USAGE = f"""usage: hf-safe-save llamafactory train CONFIG.yaml [key=value ...]
 Runs `llamafactory-cli train` with SafeAdapterSave. Its options go in the config under `{KEY}:`.
 For everything but training, use llamafactory-cli itself."""
 
-# By the variable or key that selects them. These save through code that is not the Trainer's.
-_UNPROTECTED_MODES = {
-    "USE_RAY": "Ray",
-    "USE_MCA": "the Megatron backend",
-    "USE_KT": "KTransformers",
-    "use_mca": "the Megatron backend",
-    "use_kt": "KTransformers",
-    "use_hyper_parallel": "HyperParallel",
-}
-
 
 def main(argv: list[str]) -> int:
     """Gives the exit status. LLaMA-Factory's own errors pass through, as from its own command."""
@@ -45,7 +36,7 @@ def main(argv: list[str]) -> int:
         return 0 if asks_for_help else 2
     if importlib.util.find_spec("llamafactory") is None:
         raise fail(Code.UNSUPPORTED_SETUP, "LLaMA-Factory is not installed in this environment.")
-    if _is_enabled("USE_V1"):
+    if is_enabled("USE_V1"):
         message = (
             "Saves cannot be proven under LLaMA-Factory's v1 trainer. Unset USE_V1, or use llamafactory-cli."
         )
@@ -57,7 +48,7 @@ def main(argv: list[str]) -> int:
 
         # Refuses a wrong value before the model is loaded.
         SafeAdapterSave(**options)
-        _refuse_unprotected_modes(config)
+        refuse_unprotected_modes(config, f"set `{KEY}: false`")
     if _needs_torchrun():
         return _run_to_its_end([*_torchrun(), "--no-python", *_python("hf_safe_save"), "llamafactory", *argv])
     if options is None and os.environ.get("RANK", "0") == "0":
@@ -99,37 +90,15 @@ def _unseal_output(config: dict[str, Any] | list[str]) -> None:
         atomic.remove_quietly(Path(str(config["output_dir"]), names.SEAL))
 
 
-def _is_enabled(variable: str, default: str = "0") -> bool:
-    return os.environ.get(variable, default).lower() in ("true", "y", "1")
-
-
-def _is_on(config: dict[str, Any] | list[str], key: str) -> bool:
-    if isinstance(config, dict):
-        return bool(config.get(key))
-    words = [part for word in config for part in word.split("=", 1)]
-    values = [value for word, value in zip(words, [*words[1:], ""], strict=True) if word == f"--{key}"]
-    return bool(values) and values[-1].lower() not in ("false", "no", "f", "n", "0")
-
-
-def _refuse_unprotected_modes(config: dict[str, Any] | list[str]) -> None:
-    for switch, mode in _UNPROTECTED_MODES.items():
-        if _is_enabled(switch) if switch.isupper() else _is_on(config, switch):
-            message = (
-                f"Saves cannot be proven under {mode} ({switch}). Turn it off, or set "
-                f"`{KEY}: false` to train without protection."
-            )
-            raise fail(Code.UNSUPPORTED_SETUP, message)
-
-
 def _needs_torchrun() -> bool:
     # Set by torchrun, deepspeed and accelerate, whether we started them or the user did.
     if "LOCAL_RANK" in os.environ:
         return False
     from llamafactory.extras.misc import get_device_count
 
-    if _is_enabled("FORCE_TORCHRUN") or _is_enabled("USE_MCA"):
+    if is_enabled("FORCE_TORCHRUN") or is_enabled("USE_MCA"):
         return True
-    return get_device_count() > 1 and not _is_enabled("USE_RAY") and not _is_enabled("USE_KT")
+    return get_device_count() > 1 and not is_enabled("USE_RAY") and not is_enabled("USE_KT")
 
 
 def _torchrun() -> list[str]:
@@ -171,7 +140,7 @@ def _python(module: str) -> list[str]:
 
 def _run_to_its_end(command: list[str]) -> int:
     environment = dict(os.environ)
-    if _is_enabled("OPTIM_TORCH", "1"):
+    if is_enabled("OPTIM_TORCH", "1"):
         environment.update(
             PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True", TORCH_NCCL_AVOID_RECORD_STREAMS="1"
         )

@@ -69,7 +69,7 @@ def test_its_own_resuming_survives_a_kill_and_its_merge_gives_the_live_model(bas
 
     folder, logits = launchers.train_kill_and_resume(backend, tmp_path, start)
     log = (folder / "debug.log").read_text()
-    assert log.count(launchers.STARTED) == 1
+    assert log.count(launchers.STARTED) == 2
     assert "on_checkpoint_failure='continue', auto_resume=True" in log
 
     def merge():

@@ -12,12 +12,14 @@ from transformers import Trainer
 from hf_safe_save.adapter.value_head import has_value_head
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code
+from hf_safe_save.integrations.llamafactory.modes import refuse_unprotected_modes
 from hf_safe_save.integrations.llamafactory.pissa import PissaOnEveryRank
 from hf_safe_save.integrations.llamafactory.value_head import HeadCallback, WithValueHead, prepare_to_resume
 from hf_safe_save.integrations.llamafactory.workflow import (
     chose_checkpoint_itself,
     coordinate_save,
     resealing_output,
+    running_config,
     unseal_output,
 )
 from hf_safe_save.integrations.transformers import patching
@@ -40,6 +42,7 @@ class LlamaFactory(Framework):
         return patching.derives_from(trainer, "trl", "PPOTrainer")
 
     def guard(self, run: TrainerRun) -> None:
+        refuse_unprotected_modes(running_config() or {}, "start LLaMA-Factory by itself")
         has_head = has_value_head(run.targets[0].root)
         patching.wrap(run.trainer, front=_ValueHeadFront if has_head else _PlainFront, back=Back)
         if has_head:

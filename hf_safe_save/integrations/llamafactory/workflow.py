@@ -30,7 +30,7 @@ def calling_run(args: Any) -> TrainerRun | None:
 
 def chose_checkpoint_itself() -> bool:
     """Its parser takes the highest number in output_dir, and passes that on as if the user had named it."""
-    config = _running_config()
+    config = running_config()
     if isinstance(config, dict):
         return config.get("resume_from_checkpoint") is None
     return config is not None and not any(word.replace("-", "_").startswith("__resume") for word in config)
@@ -40,13 +40,13 @@ def coordinate_save(
     run: TrainerRun, *, is_sharded: bool = False
 ) -> contextlib.AbstractContextManager[Coordinator]:
     """The workflow saves on every rank. A script that drives a trainer itself may save on one."""
-    if _running_config() is not None:
+    if running_config() is not None:
         return run.coordinate("llamafactory")
     advice = every_rank_advice("trainer.save_model()")
     return coordinate("llamafactory", run.options.call_timeout, advice, together=is_sharded)
 
 
-def _running_config() -> Any:
+def running_config() -> Any:
     for frame in running_frames():
         is_theirs = frame.f_globals.get("__name__") == "llamafactory.train.tuner"
         if is_theirs and frame.f_code.co_name == "_training_function" and "args" in frame.f_locals:
