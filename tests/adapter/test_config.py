@@ -1,5 +1,9 @@
 """The saved config must build the live adapter's layers again."""
 
+import dataclasses
+import json
+from pathlib import Path
+
 import peft
 import pytest
 import torch
@@ -106,3 +110,30 @@ def test_a_trained_base_weight_under_another_adapters_wrapper_is_told(base, tmp_
     (finding,) = [finding for finding in findings if finding.code == "config-differs"]
     assert "'default'" in finding.message
     assert finding.tensors == ("model.layers.0.self_attn.o_proj.weight",)
+
+
+@dataclasses.dataclass
+class FrameworkConfig(peft.LoraConfig):
+    """Keeps a field of its own out of PEFT's file, as ms-swift's config does."""
+
+    lr_ratio: float = 2.0
+
+    def save_pretrained(self, save_directory, **options):
+        fields = dataclasses.asdict(self)
+        own = {"lr_ratio": fields.pop("lr_ratio")}
+        peft.LoraConfig(**fields).save_pretrained(save_directory, **options)
+        Path(save_directory, "additional_config.json").write_text(json.dumps(own))
+
+
+def test_a_subclass_of_the_config_keeps_its_own_files_and_fields(base, tmp_path):
+    def job(name, *callbacks):
+        config = FrameworkConfig(r=4, target_modules=["q_proj"], rank_pattern={"1.*q_proj": 2, ".*q_proj": 3})
+        train("single", base, tmp_path / name, callbacks, adapt=lambda m: peft.get_peft_model(m, config))
+
+    ranks.run(1, lambda: job("stock"))
+    ranks.run(1, lambda: job("run", SafeAdapterSave()))
+    oracle.assert_has_all_of(tmp_path / "run", tmp_path / "stock")
+    oracle.assert_has_all_of(tmp_path / "run/final_adapter", tmp_path / "stock/checkpoint-4", resumable=False)
+    saved = json.loads((tmp_path / "run/final_adapter/adapter_config.json").read_text())
+    assert "lr_ratio" not in saved
+    assert list(saved["rank_pattern"]) == ["1.*q_proj", ".*q_proj"]

@@ -162,6 +162,8 @@ def test_the_users_sitecustomize_runs_once_in_each_process(tmp_path):
 
 
 def test_a_python_without_this_package_says_so_and_goes_on(tmp_path):
+    # The hook outlives its module, whose place the user's takes.
+    (tmp_path / "sitecustomize.py").touch()
     (tmp_path / "transformers").mkdir()
     (tmp_path / "transformers/__init__.py").touch()
     (tmp_path / "transformers/trainer_callback.py").write_text("class CallbackHandler: ...")

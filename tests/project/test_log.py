@@ -1,6 +1,9 @@
 """What the log looks like on a terminal, and which warnings it repeats."""
 
 import logging
+import subprocess
+import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -67,3 +70,31 @@ def test_a_warning_is_new_for_another_subject_and_not_for_another_save():
     assert is_new("2 tensors (1.5 kB) changed.", tensors=["a", "b"])
     assert not is_new("1 tensors (750 bytes) changed.", tensors=["a"])
     assert is_new("1 tensors (750 bytes) changed.", tensors=["c"])
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("set_up", "shown"),
+    [
+        ("logging.basicConfig()", 1),
+        ("logging.basicConfig(); logging.root.handlers[0].setLevel('ERROR')", 1),
+        ("logging.basicConfig(stream=sys.stdout); logging.root.handlers[0].addFilter(lambda _: False)", 1),
+        ("logging.setLoggerClass(Filtering)", 1),
+        ("logging.basicConfig(filename=os.devnull)", 0),
+        ("logging.basicConfig(); logging.getLogger('hf_safe_save').setLevel('WARNING')", 0),
+    ],
+)
+def test_only_the_loggers_own_level_or_a_log_file_keeps_a_line_from_the_console(set_up, shown):
+    code = f"""
+import logging, os, sys
+class Filtering(logging.Logger):
+    def __init__(self, name):
+        super().__init__(name)
+        self.addFilter(lambda record: record.levelno >= logging.WARNING)
+{set_up}
+from hf_safe_save.log import logger
+logger.info("a line")
+"""
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=root, check=True)
+    assert (done.stdout + done.stderr).count("a line") == shown

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 PROBE = {"input_ids": torch.arange(4, 28).view(2, 12)}
-_FOR_RESUMING = re.compile(r"optimizer|scheduler|\w+_state\b|rng_state|global_step|latest|zero_to_fp32")
+_FOR_RESUMING = re.compile(r"optimizer|scheduler|\w+_state\b|rng_state|global_step|latest|zero_to_")
 _WRAPPERS = re.compile(r"_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 
 
