@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hf_safe_save import SafeAdapterSave, verify
-from support import oracle, ranks, reinforcement
+from support import launchers, oracle, ranks, reinforcement
 from support.backends import world_of
 from support.reinforcement import build_ppo
 from support.training import lora, on
@@ -129,3 +129,13 @@ def test_portable_is_refused_when_training_begins(base, tmp_path):
         1, lambda: build_ppo("single", base, tmp_path, callbacks).train(), "unsupported-setup"
     )
     assert "cannot resume" in outcome.error
+
+
+def test_our_command_reaches_it_although_it_builds_its_own_handler(base, tmp_path):
+    def job():
+        launchers.as_under_run()
+        return train_and_save("ddp", base, tmp_path / "run", [])
+
+    first, _ = ranks.run(2, job)
+    assert first.logged(launchers.STARTED) == 1
+    oracle.assert_holds(base, tmp_path / "run/final_adapter", first.value)
