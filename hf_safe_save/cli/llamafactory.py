@@ -56,10 +56,9 @@ def main(argv: list[str]) -> int:
         _unseal_output(config)
 
     from llamafactory.train.tuner import run_exp
-    from transformers.trainer_callback import CallbackHandler
 
     if options is not None:
-        inject(CallbackHandler, Request.of_this_process().adding(options))
+        inject(Request.of_this_process().adding(options))
     run_exp(config)
     return 0
 

@@ -45,16 +45,14 @@ class Request(NamedTuple):
         return cls(*json.loads(unquote(text))) if text else cls({}, [])
 
 
-def inject_as_the_command_asked(handler_class: Any) -> None:
-    inject(handler_class, Request.of_this_process())
+def inject(request: Request) -> None:
+    """Changes `CallbackHandler` for the rest of the process. A second call only replaces the request."""
+    from transformers.trainer_callback import CallbackHandler
 
-
-def inject(handler_class: Any, request: Request) -> None:
-    """Changes `handler_class` for the rest of the process. A second call only replaces the request."""
-    if "_safe_save_injector" not in vars(handler_class):
+    if "_safe_save_injector" not in vars(CallbackHandler):
         for name in ("add_callback", "on_init_end", "on_train_begin"):
-            setattr(handler_class, name, _through_injector(name, getattr(handler_class, name)))
-    handler_class._safe_save_injector = _Injector(request)
+            setattr(CallbackHandler, name, _through_injector(name, getattr(CallbackHandler, name)))
+    CallbackHandler._safe_save_injector = _Injector(request)
 
 
 def _through_injector(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:

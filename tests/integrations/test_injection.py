@@ -19,7 +19,7 @@ STARTED = "hf_safe_save: This run is protected"
 
 def injected(tmp_path, body, **options):
     def job():
-        inject(CallbackHandler, Request(options, [str(tmp_path / "gone/receipt"), str(tmp_path / "receipt")]))
+        inject(Request(options, [str(tmp_path / "gone/receipt"), str(tmp_path / "receipt")]))
         return body()
 
     return job

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 import transformers
 from transformers import trainer as trainer_module
-from transformers.trainer_callback import CallbackHandler
 
 from hf_safe_save import verify
 from hf_safe_save.integrations.injection import Request, inject
@@ -42,7 +41,7 @@ def run(*words, **options):
 
 def as_under_run(**options):
     """In a forked rank: what `hf-safe-save run` does to a new process."""
-    inject(CallbackHandler, Request(options, []))
+    inject(Request(options, []))
 
 
 def write_chats(folder):

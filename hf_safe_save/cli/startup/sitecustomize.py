@@ -14,16 +14,16 @@ if TYPE_CHECKING:
 _AWAITED = "transformers.trainer_callback"
 
 
-def _protect(module: "Any") -> None:
+def _protect() -> None:
     try:
-        from hf_safe_save.integrations.injection import inject_as_the_command_asked
+        from hf_safe_save.integrations.injection import Request, inject
     except ImportError as error:
         sys.stderr.write(
             "hf-safe-save: No Trainer is protected in " + sys.executable + ": " + str(error) + ". "
             "Install hf-safe-save in that environment.\n"
         )
     else:
-        inject_as_the_command_asked(module.CallbackHandler)
+        inject(Request.of_this_process())
 
 
 class _Loader:
@@ -36,7 +36,7 @@ class _Loader:
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _protect(module)
+        _protect()
 
 
 class _Finder:
@@ -66,7 +66,7 @@ def _run_the_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     if _AWAITED in sys.modules:
-        _protect(sys.modules[_AWAITED])
+        _protect()
     else:
         sys.meta_path.insert(0, _Finder())
     _run_the_hidden_sitecustomize()
