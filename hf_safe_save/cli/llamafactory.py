@@ -1,25 +1,24 @@
-"""`hf-safe-save llamafactory train`. LLaMA-Factory's one door for callbacks is `run_exp`."""
+"""`hf-safe-save llamafactory train`: what `hf-safe-save run` does, with the options in the run's config.
+
+It starts the ranks itself, since LLaMA-Factory's launcher refuses our key and does not pass SIGTERM on.
+"""
 
 from __future__ import annotations
 
-import difflib
 import importlib.util
-import inspect
 import os
-import signal
-import subprocess
 import sys
-import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from hf_safe_save.cli.supervisor import supervise
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
+from hf_safe_save.integrations.injection import Request, inject
+from hf_safe_save.integrations.llamafactory.modes import is_enabled, refuse_unprotected_modes
+from hf_safe_save.integrations.options import options_under, refuse_misspelt
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, names
-
-if TYPE_CHECKING:
-    from hf_safe_save.integrations.callback import SafeAdapterSave
 
 # The one key in a LLaMA-Factory config that is ours.
 KEY = "safe_adapter_save"
@@ -27,16 +26,6 @@ _USAGE = f"""usage: hf-safe-save llamafactory train CONFIG.yaml [key=value ...]
 
 Runs `llamafactory-cli train` with SafeAdapterSave. Its options go in the config under `{KEY}:`.
 For everything but training, use llamafactory-cli itself."""
-
-# By the variable or key that selects them. These save through code that is not the Trainer's.
-_UNPROTECTED_MODES = {
-    "USE_RAY": "Ray",
-    "USE_MCA": "the Megatron backend",
-    "USE_KT": "KTransformers",
-    "use_mca": "the Megatron backend",
-    "use_kt": "KTransformers",
-    "use_hyper_parallel": "HyperParallel",
-}
 
 
 def main(argv: list[str]) -> int:
@@ -47,24 +36,30 @@ def main(argv: list[str]) -> int:
         return 0 if asks_for_help else 2
     if importlib.util.find_spec("llamafactory") is None:
         raise fail(Code.UNSUPPORTED_SETUP, "LLaMA-Factory is not installed in this environment.")
-    if _is_enabled("USE_V1"):
+    if is_enabled("USE_V1"):
         message = (
             "Saves cannot be proven under LLaMA-Factory's v1 trainer. Unset USE_V1, or use llamafactory-cli."
         )
         raise fail(Code.UNSUPPORTED_SETUP, message)
     config = _read_config(argv[1:])
-    callback = _callback_for(config.pop(KEY, True) if isinstance(config, dict) else True)
-    if callback is not None:
-        _refuse_unprotected_modes(config)
+    options = options_under(KEY, config.pop(KEY, True) if isinstance(config, dict) else True)
+    if options is not None:
+        from hf_safe_save.integrations.callback import SafeAdapterSave
+
+        # Refuses a wrong value before the model is loaded.
+        SafeAdapterSave(**options)
+        refuse_unprotected_modes(config, f"set `{KEY}: false`")
     if _needs_torchrun():
         return _run_to_its_end([*_torchrun(), "--no-python", *_python("hf_safe_save"), "llamafactory", *argv])
-    if callback is None and os.environ.get("RANK", "0") == "0":
+    if options is None and os.environ.get("RANK", "0") == "0":
         logger.info("%s is false, so this run's saves are not protected.", KEY)
         _unseal_output(config)
 
     from llamafactory.train.tuner import run_exp
 
-    run_exp(config, callbacks=[] if callback is None else [callback])
+    if options is not None:
+        inject(Request.of_this_process().adding(options))
+    run_exp(config)
     return 0
 
 
@@ -83,30 +78,9 @@ def _read_config(words: list[str]) -> dict[str, Any] | list[str]:
         message = f"The config or its overrides cannot be read: {reason}"
         raise fail(Code.BAD_ARGUMENT, message, file=words[0]) from None
     config: dict[str, Any] = OmegaConf.to_container(merged)
-    # LLaMA-Factory would refuse it too, but with ALLOW_EXTRA_ARGS it would drop the options in silence.
-    for near in difflib.get_close_matches(KEY, [str(key) for key in config if key != KEY], cutoff=0.8):
-        raise fail(Code.BAD_ARGUMENT, f"{near!r} is not a key. Did you mean {KEY!r}?", file=words[0])
+    # LLaMA-Factory would refuse it too, but not with ALLOW_EXTRA_ARGS.
+    refuse_misspelt(KEY, config, words[0])
     return config
-
-
-def _callback_for(setting: object) -> SafeAdapterSave | None:
-    """None if `setting` turns protection off."""
-    if setting is False:
-        return None
-    options = {} if setting is True or setting is None else setting
-    if not isinstance(options, dict):
-        raise fail(Code.BAD_ARGUMENT, f"{KEY} must be a mapping of options, true or false, not {setting!r}.")
-    from hf_safe_save.integrations.callback import SafeAdapterSave
-
-    known = list(inspect.signature(SafeAdapterSave).parameters)
-    if unknown := [str(name) for name in options if name not in known]:
-        guess = "".join(
-            f" Did you mean {near!r}?" for near in difflib.get_close_matches(unknown[0], known, 1)
-        )
-        names = ", ".join(map(repr, unknown))
-        message = f"{KEY} has no option {names}.{guess} The options are: {', '.join(known)}."
-        raise fail(Code.BAD_ARGUMENT, message)
-    return SafeAdapterSave(**options)
 
 
 def _unseal_output(config: dict[str, Any] | list[str]) -> None:
@@ -115,37 +89,15 @@ def _unseal_output(config: dict[str, Any] | list[str]) -> None:
         atomic.remove_quietly(Path(str(config["output_dir"]), names.SEAL))
 
 
-def _is_enabled(variable: str, default: str = "0") -> bool:
-    return os.environ.get(variable, default).lower() in ("true", "y", "1")
-
-
-def _is_on(config: dict[str, Any] | list[str], key: str) -> bool:
-    if isinstance(config, dict):
-        return bool(config.get(key))
-    words = [part for word in config for part in word.split("=", 1)]
-    values = [value for word, value in zip(words, [*words[1:], ""], strict=True) if word == f"--{key}"]
-    return bool(values) and values[-1].lower() not in ("false", "no", "f", "n", "0")
-
-
-def _refuse_unprotected_modes(config: dict[str, Any] | list[str]) -> None:
-    for switch, mode in _UNPROTECTED_MODES.items():
-        if _is_enabled(switch) if switch.isupper() else _is_on(config, switch):
-            message = (
-                f"Saves cannot be proven under {mode} ({switch}). Turn it off, or set "
-                f"`{KEY}: false` to train without protection."
-            )
-            raise fail(Code.UNSUPPORTED_SETUP, message)
-
-
 def _needs_torchrun() -> bool:
     # Set by torchrun, deepspeed and accelerate, whether we started them or the user did.
     if "LOCAL_RANK" in os.environ:
         return False
     from llamafactory.extras.misc import get_device_count
 
-    if _is_enabled("FORCE_TORCHRUN") or _is_enabled("USE_MCA"):
+    if is_enabled("FORCE_TORCHRUN") or is_enabled("USE_MCA"):
         return True
-    return get_device_count() > 1 and not _is_enabled("USE_RAY") and not _is_enabled("USE_KT")
+    return get_device_count() > 1 and not is_enabled("USE_RAY") and not is_enabled("USE_KT")
 
 
 def _torchrun() -> list[str]:
@@ -187,18 +139,9 @@ def _python(module: str) -> list[str]:
 
 def _run_to_its_end(command: list[str]) -> int:
     environment = dict(os.environ)
-    if _is_enabled("OPTIM_TORCH", "1"):
+    if is_enabled("OPTIM_TORCH", "1"):
         environment.update(
             PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True", TORCH_NCCL_AVOID_RECORD_STREAMS="1"
         )
-    with subprocess.Popen(command, env=environment) as process:
-        if threading.current_thread() is not threading.main_thread():
-            status = process.wait()
-        else:
-            # A scheduler's SIGTERM must reach the ranks, which may save on it.
-            former = signal.signal(signal.SIGTERM, lambda number, _: process.send_signal(number))
-            try:
-                status = process.wait()
-            finally:
-                signal.signal(signal.SIGTERM, former)
+    status = supervise(command, environment)
     return status if status >= 0 else 128 - status
