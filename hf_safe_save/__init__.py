@@ -11,6 +11,7 @@ from hf_safe_save.findings import Finding, Report
 if TYPE_CHECKING:
     from hf_safe_save.adapter.save import save_adapter
     from hf_safe_save.integrations.callback import SafeAdapterSave
+    from hf_safe_save.merging.merge import merge
     from hf_safe_save.recovery.repair import repair
     from hf_safe_save.verification.latest import latest_checkpoint
     from hf_safe_save.verification.verify import verify
@@ -22,6 +23,7 @@ __all__ = [
     "SafeAdapterSave",
     "SafeSaveError",
     "latest_checkpoint",
+    "merge",
     "repair",
     "save_adapter",
     "verify",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "SafeAdapterSave": "integrations.callback",
     "latest_checkpoint": "verification.latest",
+    "merge": "merging.merge",
     "repair": "recovery.repair",
     "save_adapter": "adapter.save",
     "verify": "verification.verify",

@@ -120,6 +120,13 @@ class Code(_Text):
     SOURCE_REJECTED = "source-rejected"
     NOT_REPAIRABLE = "not-repairable"
 
+    # Merging
+    NOT_MERGEABLE = "not-mergeable"
+    LOADED_WHOLE = "loaded-whole"
+    UNTIED = "untied"
+    ROUNDING = "rounding"
+    TRAINED_QUANTIZED = "trained-quantized"
+
 
 @dataclass(frozen=True)
 class Finding:

@@ -36,6 +36,7 @@ _ZERO = "deepspeed.runtime.zero"
 RELIED_ON = (
     Names("torch.nn.Module", "_parameters _buffers _modules _non_persistent_buffers_set"),
     Names("torch.nn.Module", "_compiled_call_impl _load_state_dict_post_hooks"),
+    Names("torch.nn.Module", "_register_load_state_dict_pre_hook"),
     Names("torch.amp.GradScaler", "_growth_tracker"),
     Names("torch.distributed.distributed_c10d", "_get_default_store"),
     Names("torch.distributed.PrefixStore", "underlying_store"),
@@ -93,6 +94,9 @@ RELIED_ON = (
     Names(f"{_LOADING}.WeightConverter", "operations source_patterns target_patterns", ">=5"),
     Names(f"{_LOADING}.WeightConverter", "rename_source_key add_tensor convert", ">=5"),
     Names("transformers.conversion_mapping", "get_checkpoint_conversion_mapping", ">=5"),
+    Names("transformers.conversion_mapping", "get_model_conversion_mapping", ">=5"),
+    Names(_LOADING, "revert_weight_conversion", ">=5"),
+    Names(f"{_LOADING}.WeightTransform", "was_used", ">5.6"),
     Names("transformers.integrations.deepspeed", "_hf_deepspeed_config_weak_ref"),
 
     Names("peft.PeftModel", "_peft_config"),

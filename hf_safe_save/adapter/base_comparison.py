@@ -62,7 +62,7 @@ class Comparison:
         self.rebuilt = rebuild(view, adapter, files)
         has_quantizer = getattr(getattr(base, "config", None), "quantization_config", None) is not None
         self._is_quantized = has_quantizer or any(tensor.is_quantized for tensor in self._tensors.values())
-        self.live_settings = dict(_settings_in(base.config.to_dict())) if self.rebuilt else {}
+        self.live_settings = dict(settings_in(base.config.to_dict())) if self.rebuilt else {}
         # What loading gives, where that is known, and the tensors that it takes from the file as they are.
         self.stored: dict[str, Sample] = {}
         self.in_files: dict[str, StoredTensor] = {}
@@ -155,7 +155,7 @@ class Comparison:
         if self._is_quantized:
             # Quantizers add, fuse and drop tensors as they like.
             self.misfits.clear()
-        stored, live = dict(_settings_in(rebuilt.config)), self.live_settings
+        stored, live = dict(settings_in(rebuilt.config)), self.live_settings
         # A field that the script added counts only inside one that the stored config has, such as rope's.
         keys = [key for key in live if key in stored or key.rpartition(".")[0] in stored]
         self.other_settings = [
@@ -199,14 +199,14 @@ def _has_module(base: Any, path: str) -> bool:
         return False
 
 
-def _settings_in(
+def settings_in(
     config: Mapping[str, Any], prefix: str = "", counts: bool = False
 ) -> Iterator[tuple[str, str]]:
     """The fields of a model's config that change its arithmetic, as text, by their paths."""
     for key, value in config.items():
         is_arithmetic = counts or bool(_ARITHMETIC.fullmatch(str(key)))
         if isinstance(value, dict) and key != "quantization_config":
-            yield from _settings_in(value, f"{prefix}{key}.", is_arithmetic)
+            yield from settings_in(value, f"{prefix}{key}.", is_arithmetic)
         elif is_arithmetic and isinstance(value, (str, int, float, list, type(None))):
             yield f"{prefix}{key}", repr(float(value) if type(value) is int else value)[:100]
 
@@ -387,6 +387,12 @@ def _effect_of_loading(fields: Mapping[str, Any], layer: LoraLayer) -> _Loading:
     if first is None or second is None or not torch.equal(first, second):
         return _Loading.VARIES
     return _Loading.KEEPS if torch.equal(first, weight) else _Loading.REPEATS
+
+
+def is_loaded_at_random(fields: Mapping[str, Any]) -> bool:
+    """Whether loading a LoRA with this config rewrites the base differently each time, or fails to."""
+    layer = LoraLayer("", "", rank=4, alpha=4, scaling=1, is_transposed=False)
+    return _effect_of_loading(fields, layer) is _Loading.VARIES
 
 
 def _loading_gives(fields: Mapping[str, Any], layer: LoraLayer, weight: torch.Tensor, live: Sample) -> bool:

@@ -12,7 +12,7 @@ import json
 import random
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -226,6 +226,58 @@ def read_stored(stored: StoredTensor, index: Any = ..., frame: tuple[int, ...] |
     return torch.from_numpy(selected.view(f"<i{dtype.itemsize}")).view(dtype)
 
 
+class Conversion(NamedTuple):
+    """Stored tensors that transformers joins, splits or reshapes as it loads."""
+
+    # The tensors of the model that they become.
+    names: tuple[str, ...]
+    # Each key, with the converter's pattern that it matches.
+    keys: dict[str, str]
+    converter: Any
+
+    def run(self, stored: Mapping[str, StoredTensor], base: Any) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for key, pattern in self.keys.items():
+            converter.add_tensor(self.names[0], key, pattern, read_stored(stored[key]))
+        tensors = converter.convert(self.names[0], model=base, config=base.config)
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in tensors.items()}
+
+
+class KeyMap:
+    """Which keys of a model's files transformers loads into which of the model's tensors.
+
+    `fresh` is the state dict of a new base model, and `base` is one that knows its conversions.
+    """
+
+    def __init__(self, keys: Iterable[str], base: Any, fresh: Mapping[str, Any]) -> None:
+        # By the name in the model: keys that are loaded as they are, and those that are converted.
+        self.plain: dict[str, str] = {}
+        self.conversions: dict[str, Conversion] = {}
+        # Keys that are neither, by the name that they would have.
+        self.unclaimed: dict[str, str] = {}
+        # transformers' renamings and converters. Each notes whether a key matched it.
+        self.steps = copy.deepcopy(getattr(base, "_weight_conversions", None) or [])
+        rename = _renamer(base, fresh, self.steps)
+        for key in sorted(keys, key=_natural_order):
+            name, pattern, converter = rename(key)
+            if name not in fresh:
+                self.unclaimed[name] = key
+            elif converter is None:
+                self.plain[name] = key
+            else:
+                if name not in self.conversions:
+                    targets = converter.target_patterns
+                    names = tuple(name.replace(targets[0], other) for other in targets)
+                    self.conversions.update(dict.fromkeys(names, Conversion(names, {}, converter)))
+                self.conversions[name].keys[key] = pattern
+
+    def keys_of(self, name: str) -> list[str]:
+        """Empty if the files lack the tensor."""
+        if name in self.conversions:
+            return list(self.conversions[name].keys)
+        return [self.plain[name]] if name in self.plain else []
+
+
 class StoredWeights:
     """The tensors in the base's files, under the names that transformers gives them as it loads.
 
@@ -233,30 +285,23 @@ class StoredWeights:
     """
 
     def __init__(self, stored: Mapping[str, StoredTensor], base: Any, fresh: Mapping[str, Any]) -> None:
+        keys = KeyMap(stored, base, fresh)
         # Tensors that are loaded as they are stored.
-        self.plain: dict[str, StoredTensor] = {}
+        self.plain = {name: stored[key] for name, key in keys.plain.items()}
         # Tensors that transformers computes from stored ones, with a sample unless that costs too much.
-        self.converted: dict[str, Sample | None] = {}
+        self.converted: dict[str, Sample | None] = dict.fromkeys(keys.conversions)
         # Stored tensors that are neither, by the name that they would have.
-        self.unclaimed: dict[str, StoredTensor] = {}
-        groups: dict[str, list[tuple[str, str, Any]]] = {}
-        rename = _renamer(base, fresh)
-        for key in sorted(stored, key=_natural_order):
-            name, pattern, converter = rename(key)
-            if name not in fresh:
-                self.unclaimed[name] = stored[key]
-            elif converter is None:
-                self.plain[name] = stored[key]
-            else:
-                groups.setdefault(name, []).append((key, pattern, converter))
+        self.unclaimed = {name: stored[key] for name, key in keys.unclaimed.items()}
         budget = _CONVERTED_BYTES
-        for name in in_fixed_shuffle(groups):
-            targets = groups[name][0][2].target_patterns
-            self.converted.update(dict.fromkeys(name.replace(targets[0], other) for other in targets))
-            size = sum(stored[key].size for key, *_ in groups[name])
-            if size <= budget and all(stored[key].dtype in FLOATS for key, *_ in groups[name]):
+        for name in in_fixed_shuffle({conversion.names[0] for conversion in keys.conversions.values()}):
+            sources = [stored[key] for key in keys.keys_of(name)]
+            size = sum(source.size for source in sources)
+            if size <= budget and all(source.dtype in FLOATS for source in sources):
                 budget -= size
-                self.converted.update(_converted(name, groups[name], stored, base))
+                # Some conversions need more than loading leaves behind. They go unchecked.
+                with contextlib.suppress(Exception):
+                    tensors = keys.conversions[name].run(stored, base)
+                    self.converted.update({target: sample_of(tensor) for target, tensor in tensors.items()})
 
     def __contains__(self, name: str) -> bool:
         return name in self.plain or name in self.converted
@@ -274,10 +319,9 @@ def _natural_order(key: str) -> list[tuple[int, int, str]]:
     return [(0, int(part), "") if part.isdigit() else (1, 0, part) for part in key.split(".")]
 
 
-def _renamer(base: Any, fresh: Mapping[str, Any]) -> Callable[[str], tuple[str, Any, Any]]:
+def _renamer(base: Any, fresh: Mapping[str, Any], steps: list[Any]) -> Callable[[str], tuple[str, Any, Any]]:
     """Gives a stored key's name in the model, and the pattern and converter that transformers applies."""
     prefix = f"{base.base_model_prefix}."
-    steps = copy.deepcopy(getattr(base, "_weight_conversions", None) or [])
     converters = {p: step for step in steps if hasattr(step, "operations") for p in step.source_patterns}
     older = getattr(base, "_checkpoint_conversion_mapping", None) or {}
 
@@ -300,17 +344,3 @@ def _renamer(base: Any, fresh: Mapping[str, Any]) -> Callable[[str], tuple[str, 
         return name, None, None
 
     return rename
-
-
-def _converted(
-    name: str, group: list[tuple[str, str, Any]], stored: Mapping[str, StoredTensor], base: Any
-) -> Iterator[tuple[str, Sample]]:
-    converter = copy.deepcopy(group[0][2])
-    for key, pattern, _ in group:
-        converter.add_tensor(name, key, pattern, read_stored(stored[key]))
-    try:
-        tensors = converter.convert(name, model=base, config=base.config)
-    except Exception:  # Some conversions need more than loading leaves behind. They go unchecked.
-        return
-    for target, tensor in tensors.items():
-        yield target, sample_of(tensor[0] if isinstance(tensor, list) else tensor)

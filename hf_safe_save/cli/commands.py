@@ -81,7 +81,21 @@ def _parser() -> argparse.ArgumentParser:
     repair.add_argument("--output", "-o", required=True, metavar="DIR", help="a new or empty folder")
     repair.add_argument("--config", metavar="FILE", help="the adapter_config.json that training used")
     repair.set_defaults(run=_repair)
-    for command in (verify, repair):
+
+    merge = commands.add_parser(
+        "merge",
+        help="merge an adapter into its base model, in little memory",
+        description="Verifies an adapter and its base, and merges them in a new folder. Changes neither.",
+        epilog="Exit status: 0 merged and read back, 1 refused, 2 could not check or write.",
+    )
+    merge.add_argument("adapter", metavar="ADAPTER", help="an adapter's folder or Hub id")
+    merge.add_argument("--output", "-o", required=True, metavar="DIR", help="a new or empty folder")
+    merge.add_argument("--base", metavar="MODEL", help="folder or Hub id; by default the adapter's own")
+    merge.add_argument(
+        "--dtype", choices=["bfloat16", "float16", "float32"], help="of the weights; by default the base's"
+    )
+    merge.set_defaults(run=_merge)
+    for command in (verify, repair, merge):
         command.add_argument("--json", action="store_true", help="print one JSON document")
 
     latest = commands.add_parser(
@@ -132,6 +146,21 @@ def _repair(arguments: argparse.Namespace) -> int:
         render.print_json("repair", [report], code)
     else:
         render.print_repaired(report)
+    return code
+
+
+def _merge(arguments: argparse.Namespace) -> int:
+    # Some libraries print to standard output, which is the report's.
+    with render.progress_bar("Merging") as begin, contextlib.redirect_stdout(sys.stderr):
+        from hf_safe_save.merging.merge import merge_with_progress
+
+        given = arguments.adapter, arguments.output, arguments.base, arguments.dtype
+        report = merge_with_progress(*given, begin)
+    code = _exit_code(report, strict=False)
+    if arguments.json:
+        render.print_json("merge", [report], code)
+    else:
+        render.print_merged(report)
     return code
 
 

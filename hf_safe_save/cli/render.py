@@ -65,6 +65,12 @@ def print_repaired(report: Report) -> None:
     print(f"Rebuilt and verified: {path}" if report.ok else f"Not repaired, and nothing was written: {path}")
 
 
+def print_merged(report: Report) -> None:
+    _print_findings(report.findings)
+    done = "Merged and proven" if report.proven else "Merged, but unproven"
+    print(f"{done if report.ok else 'Not merged, and nothing was written'}: {printable(report.path)}")
+
+
 def _as_dict(report: Report) -> dict[str, Any]:
     return {
         "path": report.path,

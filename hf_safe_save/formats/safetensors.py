@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -19,7 +20,7 @@ from hf_safe_save.findings import Code, size_text
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.digests import DigestRecord
 from hf_safe_save.formats.tensors import BITS, TensorInfo, check_names
-from hf_safe_save.storage.atomic import READ_BLOCK, Transaction, write_eagerly
+from hf_safe_save.storage.atomic import READ_BLOCK, Chunks, Transaction, write_eagerly
 
 # safetensors' own limit.
 MAX_HEADER_BYTES = 100_000_000
@@ -148,9 +149,24 @@ def write_tensors(
     return len(header) + sum(tensor.size for tensor in tensors), digest
 
 
-def _lay_out(tensors: Iterable[TensorInfo], metadata: Mapping[str, str]) -> tuple[list[TensorInfo], bytes]:
+def stream_tensors(
+    transaction: Transaction, path: Path, tensors: Iterable[TensorInfo], chunks_of: Callable[[str], Chunks]
+) -> tuple[int, str]:
+    """For tensors that do not fit into memory together. Gives the size and the digest of the file.
+
+    `chunks_of` is asked for one tensor's bytes at a time, in the given order among those of one width.
+    """
+    tensors, header = _lay_out(tensors, {"format": "pt"}, by_name=False)
+    chunks = chain([header], chain.from_iterable(chunks_of(tensor.name) for tensor in tensors))
+    digest = transaction.stage_chunks(path, chunks, eagerly=True)
+    return len(header) + sum(tensor.size for tensor in tensors), digest
+
+
+def _lay_out(
+    tensors: Iterable[TensorInfo], metadata: Mapping[str, str], *, by_name: bool = True
+) -> tuple[list[TensorInfo], bytes]:
     """The tensors in file order, and the header. Widest type first keeps every tensor aligned."""
-    tensors = sorted(tensors, key=lambda tensor: (-BITS[tensor.dtype], tensor.name))
+    tensors = sorted(tensors, key=lambda tensor: (-BITS[tensor.dtype], tensor.name if by_name else ""))
     entries: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
     offset = 0
     for tensor in tensors:

@@ -90,14 +90,21 @@ class Transaction:
 
         self._unproven.append(sync_and_prove)
 
-    def stage_chunks(self, path: Path, chunks: Chunks) -> str:
-        """Gives the digest of the file."""
+    def stage_chunks(self, path: Path, chunks: Chunks, *, eagerly: bool = False) -> str:
+        """Gives the digest of the file. With `eagerly`, the disk starts on it while it is being written."""
         written = xxhash.xxh3_64()
 
-        def write(file: BinaryIO) -> None:
+        def hashed() -> Iterator[bytes | memoryview]:
             for chunk in chunks:
                 written.update(chunk)
-                file.write(chunk)
+                yield chunk
+
+        def write(file: BinaryIO) -> None:
+            if eagerly:
+                write_eagerly(file, hashed())
+            else:
+                for chunk in hashed():
+                    file.write(chunk)
 
         self.stage(path, write, lambda temporary: _prove(temporary, written.hexdigest(), path))
         return written.hexdigest()

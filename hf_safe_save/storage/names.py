@@ -17,6 +17,7 @@ SIGTERM_MARKER = "checkpoint-is-incomplete.txt"
 SEAL = "safe_save.json"
 FINAL_ADAPTER = "final_adapter"
 FINAL_RECORD = "safe_save_final.json"
+MERGE_RECORD = "safe_save_merged.json"
 PORTABLE = "portable"
 PORTABLE_INDEX = f"{PORTABLE}/index.json"
 # Where the adapter goes when the folder holds a full model, to which transformers would apply it.

@@ -53,7 +53,7 @@ class Base:
     def hint(self) -> BaseHint:
         return BaseHint(self._config.to_dict())
 
-    def describe_for(self, subject: Subject) -> BaseModel:
+    def model_for(self, subject: Subject) -> Any:
         """One config serves several classes, whose module names differ. The adapter's own fit best."""
         config = subject.config
         classes = [
@@ -69,7 +69,10 @@ class Base:
                 Code.CANNOT_CHECK, "transformers cannot build a model from its config.", file=self.name
             )
         adapted = adapted_modules(subject)
-        model = max(models, key=lambda model: len(adapted & dict(model.named_modules()).keys()))
+        return max(models, key=lambda model: len(adapted & dict(model.named_modules()).keys()))
+
+    def describe_for(self, subject: Subject) -> BaseModel:
+        model = self.model_for(subject)
         modules = dict(model.named_modules(remove_duplicate=False))
         ends = []
         for getter in ("get_input_embeddings", "get_output_embeddings"):

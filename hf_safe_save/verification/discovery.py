@@ -41,12 +41,13 @@ _PEFT_KEY = re.compile(r"(^|\.)(base_model|base_layer|default|prompt_encoder|lor
 
 @dataclass
 class Unit:
-    """A checkpoint with all the adapters in it, or one adapter outside any checkpoint."""
+    """A checkpoint with all the adapters in it, one adapter outside any checkpoint, or a merged model."""
 
     folder: Path
     is_checkpoint: bool
     adapters: list[Path] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    is_merged: bool = False
 
 
 def find_units(root: Path, findings: list[Finding]) -> list[Unit]:
@@ -86,6 +87,8 @@ def find_units(root: Path, findings: list[Finding]) -> list[Unit]:
                 units.append(Unit(folder, False, [folder]))
         elif not checkpoint and layout.holds_backend_files(folder) and not is_foreign(folder):
             units.append(Unit(folder, False))
+        if os.path.lexists(folder / names.MERGE_RECORD):
+            units.append(Unit(folder, False, is_merged=True))
         if children and depth == layout.MAX_DEPTH:
             message = f"Its subfolders were not searched: they are over {layout.MAX_DEPTH} levels down."
             findings.append(warning(Code.OVER_LIMIT, message, file=folder))
@@ -95,7 +98,7 @@ def find_units(root: Path, findings: list[Finding]) -> list[Unit]:
             visit(child, checkpoint, depth + 1)
 
     visit(root, None, 0)
-    units = [unit for unit in units if unit.adapters or not is_foreign(unit.folder)]
+    units = [unit for unit in units if unit.adapters or unit.is_merged or not is_foreign(unit.folder)]
     if not units and not foreign and not is_foreign(root):
         units = [Unit(root, is_checkpoint=False)]
     findings += [replace(f, severity=Severity.INFO) if units else f for f in foreign.values()]

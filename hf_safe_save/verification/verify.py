@@ -24,6 +24,7 @@ from hf_safe_save.storage.layout import weights_in
 from hf_safe_save.verification.adapter import Examined, examine, examine_plain_file, reported
 from hf_safe_save.verification.advice import advise
 from hf_safe_save.verification.discovery import Unit, find_units, not_an_adapter
+from hf_safe_save.verification.merged import check_merged
 from hf_safe_save.verification.resume_files import SavedFiles, is_for_resuming
 from hf_safe_save.verification.status import CheckpointStatus
 from hf_safe_save.verification.surroundings import (
@@ -51,13 +52,15 @@ class _Row:
     findings: list[Finding] = field(default_factory=list)
     # None unless it is a checkpoint.
     status: CheckpointStatus | None = None
+    # Whether it is a merged model whose weights match their digests.
+    is_proven_merge: bool = False
 
     def report(self) -> Report:
         findings = (*self.findings, *(f for adapter in self.adapters for f in adapter.findings))
         return Report(
             str(self.folder),
             findings,
-            proven=bool(self.adapters) and all(adapter.proven for adapter in self.adapters),
+            proven=self.is_proven_merge or (bool(self.adapters) and all(a.proven for a in self.adapters)),
             resumable=self.status.verdict.resumable if self.status else None,
         )
 
@@ -137,7 +140,9 @@ def _rows_under(root: Path, findings: list[Finding], begin: Callable[[int], Adva
             )
         return [_Row(root, read_history(root.parent), [examined])]
     units = find_units(root, findings)
-    advance = begin(sum(_size(weights_in(folder)) for unit in units for folder in unit.adapters))
+    files = [weights_in(folder) for unit in units for folder in unit.adapters]
+    files += [file for unit in units if unit.is_merged for file in unit.folder.glob("*.safetensors")]
+    advance = begin(sum(map(_size, files)))
     rows = [_row_of(unit, advance) for unit in units]
     _check_successive([row for row in rows if row.status])
     return rows
@@ -184,6 +189,9 @@ def _unproven(adapters: list[Examined], root: Path, *, has_base: bool) -> Findin
 
 def _row_of(unit: Unit, advance: Advance | None) -> _Row:
     folder = unit.folder
+    if unit.is_merged:
+        findings = check_merged(folder, advance)
+        return _Row(folder, read_history(folder), [], findings, is_proven_merge=not errors_in(findings))
     above = layout.folder_above(folder)
     in_checkpoint = not unit.is_checkpoint and layout.is_checkpoint(above)
     history = read_history(above if in_checkpoint else folder)
