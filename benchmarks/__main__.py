@@ -11,7 +11,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 # It sets the libraries up for CPU ranks, which must happen before they are imported.
 importlib.import_module("conftest")
 
-from benchmarks import base, pauses, rescue  # noqa: E402
+from benchmarks import base, merging, pauses, rescue  # noqa: E402
 from benchmarks.saving import SCALED, STANDARD, measure  # noqa: E402
 
 SETUPS = {
@@ -198,6 +198,7 @@ PARTS = {
     "scaling": scaling,
     "portable": portable,
     "rescue": rescue.main,
+    "merge": merging.main,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -129,9 +129,9 @@ class BaseWeights:
             self.model, outcome = type(self.model).from_pretrained(
                 self.folder,
                 config=self.model.config,
-                torch_dtype=torch.float32,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
+                **{dtype_field(self.model.config): torch.float32},
             )
         except MemoryError:
             raise
@@ -144,6 +144,11 @@ class BaseWeights:
 def reason_of(error: BaseException) -> str:
     """Another library's exception, as a sentence of bounded length."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}."
+
+
+def dtype_field(config: Any) -> str:
+    """What this release of transformers calls a model's type, in its config and in `from_pretrained`."""
+    return "dtype" if hasattr(config, "dtype") else "torch_dtype"
 
 
 def tied_groups(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:

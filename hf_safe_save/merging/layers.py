@@ -10,8 +10,10 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from hf_safe_save.adapter.peft_root import is_pefts
 from hf_safe_save.adapter.stored_base import config_from, read_stored
@@ -24,6 +26,8 @@ from hf_safe_save.formats.tensors import LazyTensor
 from hf_safe_save.merging.base import Adapter, BaseWeights, CannotStream, name_in_model, reason_of
 from hf_safe_save.merging.placeholders import PlaceholderWatch
 
+# Of a layer's output. In fp32, the order of operations changes it by about a millionth.
+_TOLERANCE = 1e-3
 _WRONG_BASE = "Likely cause: the adapter was trained on another model. Name that with --base."
 
 
@@ -39,6 +43,7 @@ class MergedWeights:
         # Tensors of the base that the adapter's file brings with it.
         self._carried: dict[str, torch.Tensor] = {}
         self._merged: dict[str, torch.Tensor] = {}
+        self._probed: set[tuple[type, type]] = set()
         watch = PlaceholderWatch(base.tensors.values())
         model = self._build(watch)
         self._tuner = model.base_model
@@ -121,7 +126,10 @@ class MergedWeights:
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             message = f"The adapter does not fit the base. {reason_of(error)} {_WRONG_BASE}"
             raise fail(Code.BASE_SHAPE, message, file=file) from None
-        if unused:
+        live = model.state_dict()
+        # Older PEFT saves some tensors that it does not load: a saved module's original, VeRA's projections.
+        drawn = {key for key in unused if key in state and _are_equal(state[key], live.get(f"{key}.default"))}
+        if unused := [key for key in unused if key not in drawn and not methods.is_redundant(key)]:
             message = f"{len(unused)} tensors of the adapter have no place in the base. {_WRONG_BASE}"
             raise fail(Code.BASE_LACKS_MODULE, message, file=file, tensors=unused)
         # Of a saved module's original, PEFT may leave a bias trainable that nothing uses.
@@ -182,18 +190,42 @@ class MergedWeights:
             memo[id(own)] = (
                 nn.Parameter(value, requires_grad=False) if isinstance(own, nn.Parameter) else value
             )
-        tuner = copy.copy(self._tuner)
+        tuner, layer = copy.copy(self._tuner), copy.deepcopy(layer, memo)
+        tuner._modules = {**tuner._modules, "model": nn.ModuleDict({"0": layer})}
+        probe = self._probe(layer)
         try:
-            tuner._modules = {**tuner._modules, "model": nn.ModuleDict({"0": copy.deepcopy(layer, memo)})}
-            merged = tuner.merge_and_unload()["0"].state_dict(prefix=f"{path}.")
+            result = tuner.merge_and_unload()["0"]
         except MemoryError:
             raise
         except Exception as error:  # Methods refuse with all kinds.
             raise self._refusal(f"PEFT cannot merge this adapter: {reason_of(error)}") from None
+        merged = result.state_dict(prefix=f"{path}.")
         shapes = {name: self.base.tensors[name].shape for name in names}
         if {name: tensor.shape for name, tensor in merged.items()} != shapes:
             raise self._refusal(f"Merging gives {path} tensors for which the base's class has no place.")
+        if probe and (result(probe[0]) - probe[1]).norm() > _TOLERANCE * probe[1].norm():
+            raise self._refusal(
+                f"Merged by PEFT {peft.__version__}, {path} does not compute what it did with the adapter. "
+                "A newer release may merge it correctly."
+            )
         return dict(merged)
+
+    def _probe(self, layer: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """An input and the unmerged layer's output, for the first layer of each kind, if it takes one."""
+        inner = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else None
+        if (kind := (type(layer), type(inner))) in self._probed:
+            return None
+        self._probed.add(kind)
+        if isinstance(inner, nn.Embedding):
+            given = torch.randint(inner.num_embeddings, (1, 8))
+        elif isinstance(inner, (nn.Linear, Conv1D)):
+            given = torch.randn(1, 8, inner.weight.shape[isinstance(inner, nn.Linear)])
+        else:
+            return None
+        try:
+            return given, layer(given).detach()
+        except Exception:  # It takes more than one tensor.
+            return None
 
     def _refusal(self, message: str) -> SafeSaveError:
         return fail(Code.NOT_MERGEABLE, message, file=self.adapter.folder)
@@ -209,6 +241,10 @@ def _layers_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mo
 
 def _parents_of(name: str) -> Iterator[str]:
     return (name[: dot.start()] for dot in re.finditer(r"\.", name))
+
+
+def _are_equal(saved: torch.Tensor, live: torch.Tensor | None) -> bool:
+    return live is not None and torch.equal(saved, live.to(saved.dtype))
 
 
 def _as_tensor(tensor: LazyTensor) -> torch.Tensor:

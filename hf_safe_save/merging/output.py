@@ -16,7 +16,7 @@ from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, note
 from hf_safe_save.formats.fingerprint import FLOATS
 from hf_safe_save.formats.tensors import BITS, StoredTensor, TensorInfo
-from hf_safe_save.merging.base import CannotStream, tied_groups
+from hf_safe_save.merging.base import CannotStream, dtype_field, tied_groups
 from hf_safe_save.merging.layers import MergedWeights
 from hf_safe_save.merging.placeholders import FROM_VALUES
 from hf_safe_save.merging.rounding import RoundingCost
@@ -40,7 +40,7 @@ class Output:
         self.config = copy.deepcopy(self.base.model.config)
         self.config.architectures = [type(self.base.model).__name__]
         for config in _configs_in(self.config):
-            config.torch_dtype = TORCH_TYPES[self._dtype]
+            setattr(config, dtype_field(config), TORCH_TYPES[self._dtype])
         empty = {
             name: torch.empty(self.base.tensors[name].shape, dtype=self._type_of(name), device="meta")
             for name in self._untied_names()

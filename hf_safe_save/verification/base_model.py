@@ -68,6 +68,9 @@ class Base:
             raise fail(
                 Code.CANNOT_CHECK, "transformers cannot build a model from its config.", file=self.name
             )
+        # An adapter from before the modules were renamed may have more names in common with another class.
+        if models[0] is self._models[classes[0]] and _renames_modules(models[0]):
+            return models[0]
         adapted = adapted_modules(subject)
         return max(models, key=lambda model: len(adapted & dict(model.named_modules()).keys()))
 
@@ -105,8 +108,12 @@ class Base:
                 kind, config = getattr(transformers, class_name), copy.deepcopy(self._config)
                 if class_name in _AUTO_CLASSES.values():
                     self._models[class_name] = kind.from_config(config, trust_remote_code=False)
-                elif issubclass(kind, transformers.PreTrainedModel) and isinstance(config, kind.config_class):
-                    self._models[class_name] = kind(config)
+                elif issubclass(kind, transformers.PreTrainedModel):
+                    # One tower of a model, such as CLIPVisionModel, takes its own part of the config.
+                    parts = (config, *vars(config).values())
+                    self._models[class_name] = kind(
+                        next(c for c in parts if isinstance(c, kind.config_class))
+                    )
         return self._models[class_name]
 
 
@@ -123,7 +130,7 @@ def _renames_modules(model: Any) -> bool:
         from transformers.conversion_mapping import get_checkpoint_conversion_mapping
     except ImportError:
         return bool(getattr(model, "_checkpoint_conversion_mapping", None))
-    return bool(get_checkpoint_conversion_mapping(model.config.model_type))
+    return any(map(get_checkpoint_conversion_mapping, (model.config.model_type, type(model).__name__)))
 
 
 def _shapes_that_peft_builds(model: Any, subject: Subject) -> dict[str, Shape]:

@@ -257,6 +257,17 @@ def test_a_tower_with_torchs_own_attention(tmp_path):
     torch.testing.assert_close(*pooled, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("tower", ["CLIPVisionModel", "CLIPTextModelWithProjection"])
+def test_one_tower_of_a_base_with_two(tmp_path, tower):
+    kind, inputs = getattr(transformers, tower), PIXELS if "Vision" in tower else PROBE
+    base = stored(
+        tmp_path, transformers.AutoModel, transformers.CLIPConfig(text_config=TEXT, vision_config=VISION)
+    )
+    model = trained(kind.from_pretrained(base), peft.LoraConfig(target_modules=["q_proj"]))
+    assert "tensors-unexpected" in codes(check(tmp_path, model, kind, inputs), "info")
+    assert verify(tmp_path / "adapter", base=base).ok
+
+
 def test_an_initialization_that_loading_cannot_repeat(base, tmp_path):
     model = peft.get_peft_model(
         CAUSAL.from_pretrained(base), peft.LoraConfig(r=4, init_lora_weights="pissa_niter_2")
