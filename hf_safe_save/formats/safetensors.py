@@ -20,7 +20,7 @@ from hf_safe_save.findings import Code, size_text
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.digests import DigestRecord
 from hf_safe_save.formats.tensors import BITS, TensorInfo, check_names
-from hf_safe_save.storage.atomic import READ_BLOCK, Chunks, Transaction, write_eagerly
+from hf_safe_save.storage.atomic import READ_BLOCK, Transaction, write_eagerly
 
 # safetensors' own limit.
 MAX_HEADER_BYTES = 100_000_000
@@ -150,15 +150,16 @@ def write_tensors(
 
 
 def stream_tensors(
-    transaction: Transaction, path: Path, tensors: Iterable[TensorInfo], chunks_of: Callable[[str], Chunks]
+    transaction: Transaction, path: Path, tensors: Iterable[TensorInfo], bytes_of: Callable[[str], memoryview]
 ) -> tuple[int, str]:
     """For tensors that do not fit into memory together. Gives the size and the digest of the file.
 
-    `chunks_of` is asked for one tensor's bytes at a time, in the given order among those of one width.
+    `bytes_of` is asked for each tensor while the one before it is written, in the given order among those of
+    one width.
     """
     tensors, header = _lay_out(tensors, {"format": "pt"}, by_name=False)
-    chunks = chain([header], chain.from_iterable(chunks_of(tensor.name) for tensor in tensors))
-    digest = transaction.stage_chunks(path, chunks, eagerly=True)
+    chunks = chain([header], (bytes_of(tensor.name) for tensor in tensors))
+    digest = transaction.stage_chunks(path, chunks, overlapped=True)
     return len(header) + sum(tensor.size for tensor in tensors), digest
 
 

@@ -28,7 +28,10 @@ from hf_safe_save.merging.placeholders import PlaceholderWatch
 
 # Of a layer's output. In fp32, the order of operations changes it by about a millionth.
 _TOLERANCE = 1e-3
-_WRONG_BASE = "Likely cause: the adapter was trained on another model. Name that with --base."
+_WRONG_BASE = (
+    "Likely cause: the adapter was trained on another model, which you can name with --base, or with a "
+    "release of transformers that names the modules otherwise."
+)
 
 
 class MergedWeights:
@@ -182,8 +185,13 @@ class MergedWeights:
     def _merge(self, path: str) -> dict[str, torch.Tensor]:
         """Runs `merge_and_unload` on a model that has only a copy of this layer, with real weights."""
         layer, names = self._layers[path], self._names[path]
-        # The copy shares the adapter's tensors.
-        memo: dict[int, Any] = {id(tensor): tensor for tensor in (*layer.parameters(), *layer.buffers())}
+        # The copy shares the adapter's tensors, and the tables of hooks, which would take most of the time.
+        hooks = (
+            table for m in layer.modules() for key, table in vars(m).items() if "_hooks" in key and not table
+        )
+        memo: dict[int, Any] = {
+            id(shared): shared for shared in (*layer.parameters(), *layer.buffers(), *hooks)
+        }
         for name in (name for name in names if not self._is_replaced(name)):
             own = self.base.tensors[name]
             value = self._unmerged(name).to(own.dtype, memory_format=torch.contiguous_format, copy=True)

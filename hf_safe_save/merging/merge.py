@@ -136,18 +136,18 @@ def _check_room(folder: Path, needed: int, target: Path) -> None:
 def _write_weights(folder: Path, model: Output, advance: Advance | None) -> dict[str, tuple[int, str]]:
     """Gives the size and the digest of each shard, as read back."""
 
-    def chunks_of(key: str) -> Iterator[memoryview]:
-        for chunk in model.chunks_of(key):
-            yield chunk
-            if advance:
-                advance(len(chunk))
+    def bytes_of(key: str) -> memoryview:
+        data = model.bytes_of(key)
+        if advance:
+            advance(len(data))
+        return data
 
     shards = list(_shards(model.tensors))
     files = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
     written = {}
     for name, tensors in zip(files if len(shards) > 1 else [_ONE_FILE], shards, strict=True):
         with atomic.Transaction() as transaction:
-            written[name] = stream_tensors(transaction, folder / name, tensors, chunks_of)
+            written[name] = stream_tensors(transaction, folder / name, tensors, bytes_of)
             transaction.commit()
     if len(shards) > 1:
         index = {

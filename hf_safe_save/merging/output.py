@@ -15,7 +15,7 @@ from hf_safe_save.distributed.host_memory import TORCH_TYPES, dtype_name, host_b
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, note
 from hf_safe_save.formats.fingerprint import FLOATS
-from hf_safe_save.formats.tensors import BITS, StoredTensor, TensorInfo
+from hf_safe_save.formats.tensors import BITS, StoredTensor, TensorInfo, as_bytes, mapped
 from hf_safe_save.merging.base import CannotStream, dtype_field, tied_groups
 from hf_safe_save.merging.layers import MergedWeights
 from hf_safe_save.merging.placeholders import FROM_VALUES
@@ -25,7 +25,6 @@ from hf_safe_save.storage.atomic import digest_of
 _TIE = "tie_word_embeddings"
 # From this version on, tensors stay apart if the files give them different values, whatever the config says.
 _KEEPS_APART = int(transformers.__version__.split(".")[0]) >= 5
-_COPIED_BLOCK = 1 << 20
 
 
 class Output:
@@ -60,21 +59,19 @@ class Output:
         ]
         self._types = {tensor.name: tensor.dtype for tensor in self.tensors}
         self._converted: Mapping[str, torch.Tensor] = {}
-        self._block = memoryview(bytearray(_COPIED_BLOCK))
 
-    def chunks_of(self, key: str) -> Iterator[memoryview]:
-        """The bytes of one of `tensors`. Each chunk is valid until the next."""
+    @torch.no_grad()
+    def bytes_of(self, key: str) -> memoryview:
+        """Those of one of `tensors`."""
         names = self._names[key]
         if stored := self._unchanged(key):
-            with open(stored.path, "rb", buffering=0) as file:
-                yield from stored.blocks(file, self._block)
-        elif key in self._converted_keys:
-            if key not in self._converted:
-                self._converted = {}
-                self._converted = _as_stored(self.base.model, {name: self._rounded(name) for name in names})
-            yield host_bytes(self._converted[key]).data
-        else:
-            yield host_bytes(self._rounded(names[0])).data
+            return as_bytes(mapped(stored))
+        if key not in self._converted_keys:
+            return host_bytes(self._rounded(names[0])).data
+        if key not in self._converted:
+            self._converted = {}
+            self._converted = _as_stored(self.base.model, {name: self._rounded(name) for name in names})
+        return host_bytes(self._converted[key]).data
 
     def findings(self) -> list[Finding]:
         """Once all is written."""

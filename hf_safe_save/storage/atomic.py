@@ -90,23 +90,32 @@ class Transaction:
 
         self._unproven.append(sync_and_prove)
 
-    def stage_chunks(self, path: Path, chunks: Chunks, *, eagerly: bool = False) -> str:
-        """Gives the digest of the file. With `eagerly`, the disk starts on it while it is being written."""
+    def stage_chunks(self, path: Path, chunks: Chunks, *, overlapped: bool = False) -> str:
+        """Gives the digest of the file. With `overlapped`, a thread writes each chunk as the next is made."""
         written = xxhash.xxh3_64()
 
-        def hashed() -> Iterator[bytes | memoryview]:
+        def write(file: BinaryIO) -> None:
             for chunk in chunks:
                 written.update(chunk)
-                yield chunk
+                file.write(chunk)
 
-        def write(file: BinaryIO) -> None:
-            if eagerly:
-                write_eagerly(file, hashed())
-            else:
-                for chunk in hashed():
-                    file.write(chunk)
+        def write_overlapped(file: BinaryIO) -> None:
+            def put(chunk: bytes | memoryview) -> None:
+                written.update(chunk)
+                write_eagerly(file, [chunk])
 
-        self.stage(path, write, lambda temporary: _prove(temporary, written.hexdigest(), path))
+            with ThreadPoolExecutor(1, "hf_safe_save disk") as pool:
+                writing = pool.submit(put, b"")
+                for chunk in chunks:
+                    writing.result()
+                    writing = pool.submit(put, chunk)
+                writing.result()
+
+        self.stage(
+            path,
+            write_overlapped if overlapped else write,
+            lambda temporary: _prove(temporary, written.hexdigest(), path),
+        )
         return written.hexdigest()
 
     def stage_copy(self, source: Path, path: Path) -> None:
@@ -166,7 +175,7 @@ def sync_paths(paths: Iterable[Path]) -> set[Path]:
 
 def write_eagerly(file: BinaryIO, chunks: Chunks) -> None:
     """Sets the disk to work while later bytes are still being copied, so that the fsync has little left."""
-    sent = written = 0
+    sent = written = file.tell()
     for chunk in chunks:
         for start in range(0, len(chunk), _WRITE_BLOCK):
             written += file.write(chunk[start : start + _WRITE_BLOCK])

@@ -260,7 +260,7 @@ def test_too_little_disk_is_found_before_the_work(adapter, tmp_path, monkeypatch
 @pytest.mark.parametrize("code", ["write-failed", "read-back-differs"])
 def test_faulty_storage(adapter, tmp_path, monkeypatch, code):
     def write(file, chunks):
-        file.write(b"".join(bytes(chunk) for chunk in chunks)[:-1] + b"?")
+        file.write(b"".join(chunks)[::-1])
         if code == "write-failed":
             raise OSError(errno.ENOSPC, "No space left on device")
 
