@@ -187,7 +187,7 @@ class MergedWeights:
         layer, names = self._layers[path], self._names[path]
         # The copy shares the adapter's tensors, and the tables of hooks, which would take most of the time.
         hooks = (
-            table for m in layer.modules() for key, table in vars(m).items() if "_hooks" in key and not table
+            table for m in layer.modules() for key, table in vars(m).items() if "hooks" in key and not table
         )
         memo: dict[int, Any] = {
             id(shared): shared for shared in (*layer.parameters(), *layer.buffers(), *hooks)

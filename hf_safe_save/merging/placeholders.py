@@ -20,11 +20,11 @@ FROM_VALUES = "PEFT computes a part of this adapter from the base's values"
 
 
 def put_placeholders(model: nn.Module) -> None:
-    """In place of all that is in the model's state dict. Tied tensors stay tied."""
+    """In place of all its parameters and buffers. Tied tensors stay tied."""
     made: dict[int, Any] = {}
     # It keeps the old tensors alive, and so their ids apart.
-    state = model.state_dict(keep_vars=True)
-    for tensor in state.values():
+    tensors = [*model.parameters(), *model.buffers()]
+    for tensor in tensors:
         fill, dtype = (math.nan, torch.float32) if tensor.is_floating_point() else (0, tensor.dtype)
         value = torch.full((), fill, dtype=dtype, device="cpu").expand(tensor.shape)
         made[id(tensor)] = nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value

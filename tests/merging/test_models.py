@@ -94,6 +94,20 @@ def test_a_resized_vocabulary(tmp_path, is_tied, rows, settings, ours):
     assert load(tmp_path / "merged").config.vocab_size == rows
 
 
+@needs_newest
+@pytest.mark.parametrize(
+    "settings", [{"modules_to_save": ["embed_tokens"]}, {"target_modules": ["embed_tokens"]}]
+)
+def test_embeddings_with_a_buffer_that_is_not_stored(tmp_path, settings):
+    config = transformers.Gemma3TextConfig(head_dim=8, num_key_value_heads=4, **TEXT)
+    check(tmp_path, lora(stored(tmp_path, CAUSAL, config), **settings))
+
+
+def test_a_saved_head_beside_tensors_that_come_from_a_seed(base, tmp_path):
+    config = peft.FourierFTConfig(task_type="SEQ_CLS", n_frequency=50, target_modules=["q_proj"])
+    check(tmp_path, trained(CLASSIFIER.from_pretrained(base), config), CLASSIFIER)
+
+
 def test_trained_weights_of_the_base(base, tmp_path):
     model = lora(base)
     for name, parameter in model.named_parameters():
