@@ -24,7 +24,9 @@ def generate(folder, gigabytes):
     import torch
     import transformers
 
-    width = 1024 if gigabytes < 2 else 2048
+    if gigabytes:
+        generate(folder / "tiny", 0)
+    width = 64 if not gigabytes else 1024 if gigabytes < 2 else 2048
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": 32000}
     layers = max(1, round((gigabytes * 1e9 / 2 - 64000 * width) / (16 * width**2)))
     with torch.device("meta"):
@@ -49,6 +51,13 @@ def resident(field):
 
 def run(folder, way):
     """The seconds and the peak of memory, both after the imports."""
+    # PEFT and transformers import much on first use.
+    once(folder / "tiny", way)
+    Path("/proc/self/clear_refs").write_text("5")
+    return once(folder, way)
+
+
+def once(folder, way):
     if way != "copy":
         import peft
         import torch
@@ -78,6 +87,7 @@ def in_new_process(function, folder, argument):
     code = f"from benchmarks.merging import *; print(json.dumps({call})); os.sync()"
     # The tests' set-up, which the other parts use, leaves torch one thread.
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    environment["HF_HUB_OFFLINE"] = "1"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, capture_output=True)
     if done.returncode:
         raise SystemExit(done.stderr.decode())

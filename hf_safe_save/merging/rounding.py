@@ -11,8 +11,8 @@ from hf_safe_save.findings import Code, Finding, note, warning
 
 # The shares past which it is a warning: of all changed weights together, and of any one.
 _LARGE, _LARGE_IN_ONE = 0.1, 0.5
-# Of a large tensor, every so many values are measured. It is a prime, so that no column is favoured.
-_STRIDE, _MEASURED_IN_FULL = 127, 1 << 16
+# About this many evenly spaced values of a larger tensor are measured.
+_MEASURED = 16384
 
 
 class RoundingCost:
@@ -23,7 +23,8 @@ class RoundingCost:
 
     def add(self, name: str, before: torch.Tensor, exact: torch.Tensor, stored: torch.Tensor) -> None:
         """`before` is the base's tensor, `exact` the merged one, and `stored` that one rounded."""
-        step = 1 if exact.numel() <= _MEASURED_IN_FULL else _STRIDE
+        # An even step would keep to a few columns.
+        step = exact.numel() // _MEASURED | 1
         before, exact, stored = (tensor.reshape(-1)[::step].float() for tensor in (before, exact, stored))
         error, update = (step * float((other - exact).square().sum()) for other in (stored, before))
         if update:
