@@ -158,7 +158,7 @@ def stream_tensors(
     one width.
     """
     tensors, header = _lay_out(tensors, {"format": "pt"}, by_name=False)
-    chunks = chain([header], (bytes_of(tensor.name) for tensor in tensors))
+    chunks = chain([memoryview(header)], (bytes_of(tensor.name) for tensor in tensors))
     digest = transaction.stage_chunks(path, chunks, overlapped=True)
     return len(header) + sum(tensor.size for tensor in tensors), digest
 
