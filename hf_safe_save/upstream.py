@@ -38,6 +38,7 @@ RELIED_ON = (
     Names("torch.nn.Module", "_compiled_call_impl _load_state_dict_post_hooks"),
     Names("torch", "_foreach_norm"),
     Names("fsspec.asyn.AsyncFileSystem", "_put_file"),
+    Names("torch.nn.Module", "_register_load_state_dict_pre_hook"),
     Names("torch.amp.GradScaler", "_growth_tracker"),
     Names("torch.distributed.distributed_c10d", "_get_default_store"),
     Names("torch.distributed.PrefixStore", "underlying_store"),
@@ -95,6 +96,9 @@ RELIED_ON = (
     Names(f"{_LOADING}.WeightConverter", "operations source_patterns target_patterns", ">=5"),
     Names(f"{_LOADING}.WeightConverter", "rename_source_key add_tensor convert", ">=5"),
     Names("transformers.conversion_mapping", "get_checkpoint_conversion_mapping", ">=5"),
+    Names("transformers.conversion_mapping", "get_model_conversion_mapping", ">=5"),
+    Names(_LOADING, "revert_weight_conversion", ">=5"),
+    Names(f"{_LOADING}.WeightTransform", "was_used", ">5.6"),
     Names("transformers.integrations.deepspeed", "_hf_deepspeed_config_weak_ref"),
 
     Names("peft.PeftModel", "_peft_config"),
