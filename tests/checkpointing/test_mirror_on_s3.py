@@ -57,7 +57,8 @@ def test_zero3_goes_on_without_its_folder_to_the_weights_of_an_unbroken_run(base
     oracle.assert_same_lora(copy / "final_adapter", unbroken[0].value)
 
 
-def test_a_kill_at_any_request_that_changes_the_bucket(base, tmp_path, server):
+@pytest.mark.parametrize("first", range(3))
+def test_a_kill_at_any_request_that_changes_the_bucket(base, tmp_path, server, first):
     def killed(place, url):
         s3, count = fsspec.get_filesystem_class("s3"), itertools.count()
         call = s3._call_s3
@@ -71,7 +72,7 @@ def test_a_kill_at_any_request_that_changes_the_bucket(base, tmp_path, server):
         job(base, tmp_path / f"{place}/old", url=url, tokenizer=False)
 
     live, newest = ranks.run(1, lambda: job(base, tmp_path / "run", tokenizer=False))[0].value, [0]
-    for place in itertools.count():
+    for place in itertools.count(first, 3):
         url, root = f"s3://bucket/{place}", tmp_path / str(place)
         if ranks.launch(1, lambda: killed(place, url))[0].ending != "killed":  # noqa: B023
             break
