@@ -313,7 +313,7 @@ class CheckpointManager:
     def _seal_and_send(self, checkpoint: CheckpointTransaction) -> None:
         checkpoint.seal()
         if checkpoint.state is State.SEALED and self._mirror:
-            self._mirror.send(checkpoint.run, checkpoint.folder.name)
+            self._mirror.send(checkpoint.run, checkpoint.coordinator, checkpoint.folder.name)
         if checkpoint.state is State.SEALED and checkpoint.guarded and checkpoint.run.pushes_checkpoints:
             checkpoint.coordinator.agree(checkpoint.push)
 
@@ -349,12 +349,13 @@ class CheckpointManager:
             self._remember_best(checkpoint.run.state)
         elif checkpoint.state in (State.SET_ASIDE, State.ANOTHER_JOBS):
             self._abandoned_step = step
-            # Newer Trainers know the best step before they save it, and its folder only after.
-            best_step = getattr(live, "best_global_step", None) or step_of(
-                Path(live.best_model_checkpoint or "")
-            )
-            if best_step == step:
+            is_named = step_of(Path(live.best_model_checkpoint or "")) == step
+            # Newer Trainers note the best step at each evaluation, and its folder only when they save.
+            best_step = getattr(live, "best_global_step", None)
+            if best_step == step or (is_named and best_step is None):
                 vars(live).update(self._best)
+            elif is_named:
+                live.best_model_checkpoint = self._best["best_model_checkpoint"]
 
     def _remember_best(self, state: TrainingState) -> None:
         self._best = {name: getattr(state, name) for name in _BEST_FIELDS if hasattr(state, name)}

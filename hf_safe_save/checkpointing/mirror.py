@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ from hf_safe_save.verification.status import CheckpointStatus
 
 @dataclass
 class _Order:
+    # Every rank that gets orders counts them alike.
+    number: int
     # By name, and the best first: a checkpoint is of less use without it.
     parts: dict[str, Part | None]
     best: str | None
@@ -55,6 +58,7 @@ class Mirror:
         # New checkpoints must be numbered after those that the mirror has.
         self.last_sequence = coordinator.from_leader(uploads.survey)
         self._newest: str | None = None
+        self._numbers = itertools.count()
         self._lock, self._waiting = threading.Lock(), collections.deque[_Order]()
         self._work: BackgroundWork | None = None
         self._is_working = False
@@ -71,36 +75,25 @@ class Mirror:
             return resumed_from.name if seal and seal.sequence > self.last_sequence else None
 
         if name := coordinator.from_leader(find_unsent):
-            self.send(run, name)
+            self.send(run, coordinator, name)
 
-    def send(self, run: RunContext, name: str | None, final: Path | None = None) -> None:
-        """Orders the sealed checkpoint `name`, and returns at once."""
-        self._newest = name
-        if self._disk.is_the_only_one and not self._disk.is_kept_here:
-            return
-        best = Path(run.state.best_model_checkpoint or "")
-        best_name = best.name if names.step_of(best) is not None else None
-        pins = transit_folder(self._directory)
-        parts = {wanted: self._pin(wanted, pins) for wanted in dict.fromkeys((best_name, name)) if wanted}
-        with self._lock:
-            if self._waiting:
-                self._drop(self._waiting[-1])
-            self._waiting.append(_Order(parts, best_name, final, pins))
-            if not self._is_working:
-                self._is_working, self._work = True, BackgroundWork(self._work_through, "mirror")
+    def send(self, run: RunContext, coordinator: Coordinator, name: str) -> None:
+        """Orders the sealed checkpoint `name`, and does not wait for the mirror."""
+        self._order(name, self._best(run, coordinator))
 
     def send_alone(self, run: RunContext, name: str) -> None:
         """For a rank that cannot know what the others do. Several disks would have to send it together."""
         if self._disk.is_the_only_one:
-            self.send(run, name)
+            self.send(run, Coordinator(), name)
 
     def finish(self, run: RunContext, coordinator: Coordinator, final: Path | None) -> None:
         """Waits until the mirror has the newest checkpoint, the best and the `final` folder, or raises."""
+        best = self._best(run, coordinator)
 
         def send_the_rest() -> None:
             # First, as the loop may have deleted the newest since it was ordered.
             self.join()
-            self.send(run, self._newest, final)
+            self._order(self._newest, best, final)
             self.join()
             if self._failure and self._leads:
                 message = f"The mirror lacks the end of this run. All of it is in {self._directory}."
@@ -113,6 +106,25 @@ class Mirror:
         """Local to this rank."""
         if self._work is not None:
             self._work.join()
+
+    def _best(self, run: RunContext, coordinator: Coordinator) -> str | None:
+        """Rank 0's. The Trainer changes a rank's own only if it finds the new best on that rank's disk."""
+        best = Path(run.state.best_model_checkpoint or "")
+        name = best.name if names.step_of(best) is not None else None
+        return name if self._disk.is_the_only_one else coordinator.from_leader(lambda: name)
+
+    def _order(self, name: str | None, best: str | None, final: Path | None = None) -> None:
+        self._newest = name
+        if self._disk.is_the_only_one and not self._disk.is_kept_here:
+            return
+        pins = transit_folder(self._directory)
+        parts = {wanted: self._pin(wanted, pins) for wanted in dict.fromkeys((best, name)) if wanted}
+        with self._lock:
+            if self._waiting:
+                self._drop(self._waiting[-1])
+            self._waiting.append(_Order(next(self._numbers), parts, best, final, pins))
+            if not self._is_working:
+                self._is_working, self._work = True, BackgroundWork(self._work_through, "mirror")
 
     def _pin(self, name: str, pins: Path) -> Part | None:
         if not self._disk.is_kept_here:
@@ -134,7 +146,8 @@ class Mirror:
     def _work_through(self) -> None:
         while order := self._next_order():
             try:
-                self._carry_out(order)
+                while self._carry_out(order):
+                    pass
             except Exception as exception:
                 self._note(failure(*findings_of(exception)), "A checkpoint")
             finally:
@@ -145,18 +158,27 @@ class Mirror:
             self._is_working = bool(self._waiting)
             return self._waiting.popleft() if self._waiting else None
 
-    def _carry_out(self, order: _Order) -> None:
+    def _carry_out(self, order: _Order) -> bool:
+        """True if it must be tried again, as another node was still at an order that this one gave up."""
         uploads = self._uploads
         with self._coordinate() as coordinator:
-            if coordinator.decide(lambda: order.is_dropped, any):
-                return
+            numbers, is_dropped = coordinator.decide(
+                lambda: (order.number, order.is_dropped),
+                lambda orders: (sorted({n for n, _ in orders}), any(dropped for _, dropped in orders)),
+            )
+            if len(numbers) > 1 or is_dropped:
+                return len(numbers) > 1 and order.number == numbers[-1]
             self._failure = None
             if sane := coordinator.from_leader(lambda: self._last_sane(order)):
                 order.parts = {sane: self._pin(sane, order.pins), **order.parts}
             for name, part in order.parts.items():
                 self._attempt(name, functools.partial(uploads.send_checkpoint, coordinator, name, part))
-        if not self._leads:
-            return
+        if self._leads:
+            self._conclude(order)
+        return False
+
+    def _conclude(self, order: _Order) -> None:
+        uploads = self._uploads
         if self._failure is None:
             try:
                 uploads.delete_expired(self._limit, order.best)

@@ -164,6 +164,9 @@ class CheckpointTransaction:
                 (self.folder / names.TRAINER_STATE).unlink()
             return all(self.proofs.get(target.folder) for target in run.targets)
 
+        if self._plan.others_write:
+            # On a shared disk, another node may still be writing that file.
+            coordinator.agree(lambda: None)
         if not coordinator.decide(hold_back_state if run.writes else lambda: True, all):
             run.warn_of_foreground("the Trainer or the model saves it in a way of its own", "The adapter is")
             self._confirm_or_mend()

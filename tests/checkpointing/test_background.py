@@ -377,3 +377,39 @@ def test_without_the_guard_it_says_so_once(base, tmp_path):
 
     assert ranks.run(1, job)[0].logged(FOREGROUND) == 1
     assert latest_checkpoint(tmp_path) == str(tmp_path / "checkpoint-4")
+
+
+def test_a_push_that_saves_the_model_runs_at_its_own_step(base, tmp_path):
+    class SavesToPush(Trainer):
+        def init_hf_repo(self, *args, **kwargs):
+            pass
+
+        def _push_from_checkpoint(self, folder):
+            self.save_model(f"{folder}-pushed", _internal_call=True)
+
+    def job():
+        callbacks = [SafeAdapterSave(background=True)]
+        train("single", base, tmp_path, callbacks, trainer_class=SavesToPush, push_to_hub=True)
+
+    assert ranks.run(1, job, limit=30)[0].logged(FOREGROUND) == 1
+    oracle.assert_same_files(tmp_path / "checkpoint-2-pushed", tmp_path / "checkpoint-2")
+
+
+@needs_newest
+def test_a_failed_best_gives_way_although_an_unsaved_step_was_better_since(base, tmp_path):
+    class Improving(Trainer):
+        def evaluate(self, *args, **kwargs):
+            super().evaluate(*args, **kwargs)
+            return {"eval_loss": abs(5 - self.state.global_step)}
+
+    def job():
+        fail_checkpoint(4)
+        callback = SafeAdapterSave(background=True, on_checkpoint_failure="continue")
+        options = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss", "max_steps": 6}
+        trainer = train(
+            "single", base, tmp_path, [callback], trainer_class=Improving, save_total_limit=1, **options
+        )
+        return trainer.state.best_model_checkpoint
+
+    assert ranks.run(1, job)[0].value == str(tmp_path / "checkpoint-2")
+    assert checkpoints(tmp_path) == ["checkpoint-2"]

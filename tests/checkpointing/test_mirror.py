@@ -17,7 +17,7 @@ from support import oracle, ranks
 from support.backends import needs_newest
 from support.faults import failing
 from support.stores import CHANGES, join_uploads, watch, whole_in
-from support.training import build_trainer, checkpoints, join_writer, on, own_slice, train
+from support.training import Trainer, build_trainer, checkpoints, join_writer, on, own_slice, train
 
 LONG = pytest.mark.exhaustive
 BOTH_MODES = pytest.mark.parametrize("background", [False, True])
@@ -440,3 +440,21 @@ def test_without_the_guard_and_with_memory_as_the_store(base, tmp_path):
 
     oracle.assert_same_lora(tmp_path / "copy/final_adapter", ranks.run(1, unguarded)[0].value)
     assert whole_in(tmp_path / "copy") == [4]
+
+
+def test_nodes_send_the_same_best_although_one_does_not_see_it(base, tmp_path):
+    scores = iter([2.0, 3.0, 1.0])
+
+    class Scored(Trainer):
+        def evaluate(self, *args, **kwargs):
+            super().evaluate(*args, **kwargs)
+            return {"eval_loss": next(scores)}
+
+    def on_node():
+        callback = SafeAdapterSave(mirror=str(tmp_path / "mirror"), timeout=20)
+        options = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "max_steps": 6}
+        train("ddp", base, tmp_path / str(ranks.rank()), [callback], trainer_class=Scored, **options)
+
+    ranks.run(2, on_node, ranks_per_node=1, limit=40)
+    sent, own = (tmp_path / folder / "checkpoint-6/rng_state_1.pth" for folder in ("mirror", "1"))
+    assert sent.read_bytes() == own.read_bytes()

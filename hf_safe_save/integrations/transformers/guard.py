@@ -85,20 +85,31 @@ def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any,
             outer.failure = error
     else:
         readers = listeners(trainer.callback_handler.callbacks, "on_save")
-        is_followed = runs_code_after(trainer, "_save_checkpoint")
-        if readers:
-            run.warn_of_foreground(f"the on_save of {', '.join(readers)} may read them")
-        elif is_followed:
-            run.warn_of_foreground(f"the _save_checkpoint of {type(trainer).__name__} may read them")
+        if obstacle := _obstacle_to_staging(run, readers):
+            run.warn_of_foreground(obstacle)
         run.manager.save(
             run,
             functools.partial(_write_checkpoint, run, functools.partial(save, *args, **kwargs)),
             others_follow=bool(readers),
             # Unless the loop asked for it, as on SIGTERM, the caller counts on finding it on the disk.
-            may_stage=trainer.control.should_save and not is_followed,
+            may_stage=trainer.control.should_save and not obstacle,
             # A subclass may count on finding no folder where there was none. Its `super()` marks it then.
             marks_new_folder=not overrides(trainer, "_save_checkpoint"),
         )
+
+
+def _obstacle_to_staging(run: TrainerRun, readers: list[str]) -> str | None:
+    """Why a thread must not finish the checkpoint, if other code would need it or the model of its step."""
+    trainer, name = run.trainer, type(run.trainer).__name__
+    if readers:
+        return f"the on_save of {', '.join(readers)} may read them"
+    if runs_code_after(trainer, "_save_checkpoint"):
+        return f"the _save_checkpoint of {name} may read them"
+    if run.pushes_checkpoints and overrides(trainer, "_push_from_checkpoint"):
+        return f"the _push_from_checkpoint of {name} may use the model"
+    if run.pushes_checkpoints and (told := listeners(trainer.callback_handler.callbacks, "on_push_begin")):
+        return f"the on_push_begin of {', '.join(told)} may use the model"
+    return None
 
 
 def _write_checkpoint(run: TrainerRun, save: Callable[[], object], checkpoint: CheckpointTransaction) -> bool:

@@ -193,7 +193,7 @@ def _listens(callback: Any, event: str) -> bool:
     if event == "on_save" and getattr(method, "__module__", "").startswith("transformers.integrations."):
         with contextlib.suppress(KeyError, AttributeError):
             return bool(_UPLOADS[getattr(method, "__qualname__", "").partition(".")[0]](callback))
-    return method is not getattr(TrainerCallback, event)
+    return method is not getattr(TrainerCallback, event, None)
 
 
 def _is_logged_step(args: Any, state: Any) -> bool:
