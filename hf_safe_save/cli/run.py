@@ -43,7 +43,8 @@ def main(argv: list[str]) -> int:
         try:
             status = supervise(command, {**os.environ, "PYTHONPATH": path, VARIABLE: request.encode()})
         except OSError as error:
-            _say(f"Cannot run {printable(command[0])}: {error.strerror}.")
+            advice = " Put `python` in front of a script." if command[0].endswith(".py") else ""
+            _say(f"Cannot run {printable(command[0])}: {error.strerror}.{advice}")
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
         if not receipt.exists():
             _say(_NONE_PROTECTED)

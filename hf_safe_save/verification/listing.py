@@ -99,7 +99,12 @@ def list_run(run: str) -> Listing:
     folder = Path(os.path.expanduser(run))
     if not run or not folder.is_dir():
         raise fail(Code.CANNOT_CHECK, "There is no such folder.", file=run)
-    return _listing(run, list(_in_folder(folder)), _final_in_folder(folder))
+    found = list(_in_folder(folder))
+    if not found and names.step_of(folder) is not None:
+        raise fail(
+            Code.CANNOT_CHECK, "This is one checkpoint. List the folder above, or verify it.", file=run
+        )
+    return _listing(run, found, _final_in_folder(folder))
 
 
 def _listing(path: str, checkpoints: list[_Found], final: Final | None) -> Listing:

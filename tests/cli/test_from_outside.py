@@ -350,3 +350,9 @@ def test_of_a_repository_only_adapters_and_their_checkpoints_are_downloaded(run,
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("It asked the Hub"))
     for mistyped in ("outputs", "./someone/tuned", "a/b/c", Path("someone/tuned")):
         assert damage.codes(verify(mistyped)) == {"cannot-check"}
+
+
+def test_list_of_one_checkpoint_points_to_the_folder_above(command, tmp_path):
+    (tmp_path / "checkpoint-4").mkdir()
+    code, _, err = command("list", tmp_path / "checkpoint-4")
+    assert code == 2 and "the folder above" in err

@@ -125,6 +125,7 @@ def test_killing_it_kills_the_command():
     ("words", "status", "message"),
     [
         (["--", "no-such-command"], 127, "Cannot run no-such-command"),
+        (["train.py"], 127, "Put `python` in front"),
         (["--", __file__], 126, "Permission denied"),
         (["--portable", "--"], 2, "no command"),
         (["--portabel", "--", "true"], 2, "--portabel"),
