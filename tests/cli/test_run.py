@@ -108,7 +108,11 @@ def test_the_command_has_the_terminal_and_gets_one_ctrl_c():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGPIPE])
 def test_it_dies_of_the_signal_that_ended_the_command(number):
-    done = run("sh", "-c", f"kill -{number} $$")
+    def as_in_the_foreground():
+        # A shell's background job ignores SIGINT, and the command would inherit that.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    done = run("sh", "-c", f"kill -{number} $$", preexec_fn=as_in_the_foreground)
     assert done.returncode == -number
     assert done.stderr.startswith(NOTICE)
 
