@@ -13,6 +13,10 @@ from hf_safe_save.findings import Code, Finding, error, warning
 Shape = tuple[int, ...]
 _LAYER_INDEX = re.compile(r"\.\d+\.")
 _WRONG_BASE = "Likely cause: the adapter was trained on another model."
+# These end in one output for each label, and the number of labels is for the adapter's user to choose.
+_HEADS = methods.HEADS | {
+    "class_embed", "class_labels_classifier", "class_predictor", "classification_head", "logits_proj",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -160,20 +164,39 @@ def _check_biases(subject: Subject, base: BaseModel, saved: set[str]) -> Iterato
         yield error(Code.TENSORS_MISSING, message, file=subject.file, tensors=missing)
 
 
+def _label_layers(base: BaseModel) -> set[str]:
+    """A head may have other layers before its last, as RoBERTa's does."""
+    heads = [module for module in base.widths if _HEADS.intersection(module.split("."))]
+    return {module for module in heads if base.widths[module][1] == base.widths[heads[-1]][1]}
+
+
 def _comparisons(
     subject: Subject, base: BaseModel, others: Mapping[str, str]
 ) -> Iterator[tuple[str, Shape, Shape, int | None]]:
     """Each tensor's key, its shape, the shape that the base calls for, and its axis of tokens if any."""
+    label_layers = _label_layers(base) & adapted_modules(subject)
+    saved_rows: dict[str, int] = {}
     for key, name in others.items():
         found, expected = subject.tensors[key].info.shape, base.shapes.get(name)
         if expected is not None:
-            # The number of labels is for the adapter's user to choose.
-            if expected and methods.HEADS.intersection(name.split(".")):
+            if expected and found and _HEADS.intersection(name.split(".")):
                 expected = found[:1] + expected[1:]
+                saved_rows[name.rpartition(".")[0]] = found[0]
             yield key, found, expected, 0 if name.rpartition(".")[0] in base.embeddings else None
     for key, expected in base.adapter_shapes.items():
-        if key in subject.tensors and key not in others:
-            yield key, subject.tensors[key].info.shape, expected, None
+        if key not in subject.tensors or key in others:
+            continue
+        found = subject.tensors[key].info.shape
+        module = methods.in_base(key.rpartition(f".{subject.config.prefix}")[0])
+        if module in label_layers and len(found) == len(expected):
+            # Methods split the outputs into factors, or cap a rank at them: no such size is over the labels.
+            inputs, labels = base.widths[module]
+            sizes = zip(found, expected, strict=True)
+            expected = tuple(own if size <= labels and size != inputs else size for own, size in sizes)
+        elif label_layers and module == "base_model" and key.endswith("_B"):
+            # A projection that all layers share, as VeRA's, has rows for the widest, which may be the head.
+            expected = found[:1] + expected[1:]
+        yield key, found, expected, None
     width = subject.config.number("token_dim")
     if subject.config.method in ("PROMPT_TUNING", "P_TUNING") and width and base.hidden_size:
         yield methods.PROMPT, (width,), (base.hidden_size,), None
@@ -186,6 +209,8 @@ def _comparisons(
             if module not in base.widths or len(found) != 2 or factor not in ("lora_A", "lora_B"):
                 continue
             inputs, outputs = base.widths[module]
+            if module in label_layers:
+                outputs = saved_rows.get(module, found[0])
             expected = (found[0], inputs) if factor == "lora_A" else (outputs, found[1])
             axis = (
                 {"lora_embedding_A": 1, "lora_B.weight": 0}.get(part) if module in base.embeddings else None
