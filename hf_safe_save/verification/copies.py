@@ -23,6 +23,7 @@ _FROM_THE_HUB = (
     "*adapter_model*", "*.json", f"*{names.MODEL_CARD}", f"*{names.INITIAL_WEIGHTS}", "*value_head.*",
     "*scheduler.pt", "*rng_state*.pth",
 )  # fmt: skip
+_OF_ONE_FILE = (".safetensors", ".bin", ".ckpt", ".pt", ".pth")
 
 
 def is_elsewhere(path: object) -> bool:
@@ -65,7 +66,7 @@ def _download(url: str, scratch: Path) -> Path:
     # A folder's name may say that it is a checkpoint, and of which step.
     name = Path(without_secrets(url)).name
     copy = scratch / (name if name.strip(".") else "copy")
-    if copy.suffix in (".safetensors", ".bin") and url.endswith(f"/{name}") and not storage.files():
+    if copy.suffix in _OF_ONE_FILE and url.endswith(f"/{name}") and not storage.files():
         storage = Storage(url.removesuffix(f"/{name}"))
         storage.download(name, copy)
         with contextlib.suppress(FileNotFoundError):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -32,6 +33,16 @@ _KINDS = {
     "adapter.safetensors": "an adapter of AdapterHub's `adapters`",
     "*.gguf": "a GGUF adapter or model, for llama.cpp",
 }
+# What the Trainer pickles beside an adapter. Unlike those above, they show that a folder may have had one.
+_OF_A_TRAINER = {
+    "optimizer*": "an optimizer's state",
+    "scheduler*": "the state of a learning rate's scheduler",
+    "scaler*": "the state of a loss scaler",
+    "rng_state*": "the state of random generators",
+    names.TRAINING_ARGUMENTS: "a Trainer's file of arguments",
+}
+# How torch.save begins a file: as an archive, or in its legacy format.
+_TORCH_MAGIC = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 # Only a save of a PEFT adapter leaves these, or a protected save of any kind.
 _OF_AN_ADAPTER = ("adapter_model*", names.SEAL, f"{names.TEMPORARY_PREFIX}*", f"{names.BACKUP_PREFIX}*")
 # These show that a model's save had begun.
@@ -112,7 +123,7 @@ def not_an_adapter(path: Path) -> Finding | None:
         return None
     message = f"This is {kind}. There is no PEFT adapter here to check."
     if path.is_dir() and _has_adapter_in_state(path):
-        message += " The model's weights have one among them, which repair takes out if given --config."
+        message += " The model's weights may have one among them, which repair takes out if given --config."
     return error(Code.NOT_AN_ADAPTER, message, file=path)
 
 
@@ -141,16 +152,22 @@ def _kind_of_folder(folder: Path) -> str | None:
         return None
     if layout.full_model_files(folder):
         return "a full model, such as a base or one into which an adapter was merged"
-    is_pefts_card = _is_pefts_card(folder / names.MODEL_CARD)
     others = [name for name in present if name not in _OF_A_SAVE]
-    if not others or is_pefts_card or names.TRAINING_ARGUMENTS in present or layout.is_checkpoint(folder):
+    if not others or _is_pefts_card(folder / names.MODEL_CARD) or names.TRAINING_ARGUMENTS in present:
+        return None
+    pickles = (name for name in others if name.endswith((".ckpt", ".pt", ".pth")))
+    # Only the first is read, as a folder may have thousands.
+    state = next((name for name in pickles if not _known_kind([name], _OF_A_TRAINER)), None)
+    if state and names.TRAINER_STATE not in present and (kind := _kind_of_pickle(folder / state)):
+        return f"a folder with {kind}"
+    if layout.is_checkpoint(folder):
         return None
     return f"a folder with {sample(others)}, and with no {names.WEIGHTS} or {names.CONFIG}"
 
 
-def _known_kind(present: list[str]) -> str | None:
+def _known_kind(present: list[str], kinds: Mapping[str, str] = _KINDS) -> str | None:
     found = (
-        (kind, name) for pattern, kind in _KINDS.items() for name in present if fnmatchcase(name, pattern)
+        (kind, name) for pattern, kind in kinds.items() for name in present if fnmatchcase(name, pattern)
     )
     return next((f"{kind} ({name})" for kind, name in found), None)
 
@@ -197,9 +214,42 @@ def _kind_of_file(path: Path) -> str | None:
         return _kind_of_folder(path.parent)
     if path.name.startswith("adapter_model"):
         return None
-    if kind := _known_kind([path.name]):
+    if kind := _known_kind([path.name]) or _kind_of_pickle(path):
         return kind
     # Beside an adapter's config, a file under another name is judged as that adapter's.
     if layout.holds_adapter(path.parent) or _may_be_of_peft(path):
         return None
     return "a file whose tensors are not named as PEFT names an adapter's"
+
+
+def _kind_of_pickle(path: Path) -> str | None:
+    """What torch.save wrote, unless that is a file of named tensors or is damaged."""
+    if path.suffix == ".safetensors" or not path.is_file():
+        return None
+    # Imported here so that checking a safetensors file starts sooner.
+    from hf_safe_save.formats.torch_archive import TorchFile
+
+    remark = ""
+    try:
+        with open(path, "rb") as stream:
+            if not (start := stream.read(4096)).startswith(_TORCH_MAGIC):
+                return None
+        file = TorchFile(path)
+        if isinstance(file.root, dict):
+            has_pefts_keys = any(
+                type(key) is str and "." in key and _PEFT_KEY.search(key) for key in file.root
+            )
+            if has_pefts_keys or all(map(file.tensor, file.root.values())):
+                return None
+    except OSError:
+        return None
+    except SafeSaveError as refusal:
+        # Hyperparameters and arguments are often of a script's own classes.
+        if refusal.findings[0].code is not Code.PICKLE_REFUSED:
+            return None
+        remark = ". " + refusal.findings[0].message.partition(". Likely cause")[0]
+    # Lightning writes this key before anything large, so it shows even if the pickle is refused.
+    if b"pytorch-lightning_version" in start:
+        return f"a checkpoint of PyTorch Lightning ({path.name}), from which PEFT loads nothing{remark}"
+    other = f"a training state or another object from torch.save ({path.name}), not a file of named tensors"
+    return (_known_kind([path.name], _OF_A_TRAINER) or other) + remark

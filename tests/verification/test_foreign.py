@@ -1,11 +1,13 @@
 """Healthy files that are not a current PEFT's are named for what they are, and are not called damaged."""
 
+import fractions
 import json
 import shutil
 
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from hf_safe_save import SafeSaveError, cli, repair, verify
@@ -93,6 +95,75 @@ def test_accelerates_state(base, tmp_path, has_lora):
     if has_lora:
         assert repair(folder, tmp_path / "out", config=tmp_path / "stock").ok
         damage.assert_same_tensors(tmp_path / "out", damage.tensors_in(tmp_path / "stock"))
+
+
+def lightning(model, **hyper_parameters):
+    """The keys of Lightning 2.6, in its order."""
+    return {
+        "epoch": 0,
+        "global_step": 2,
+        "pytorch-lightning_version": "2.6.6",
+        "state_dict": {f"model.{key}": value for key, value in model.state_dict().items()},
+        "loops": {"fit_loop": {"state_dict": {}}},
+        "optimizer_states": [torch.optim.AdamW(model.parameters()).state_dict()],
+        "hyper_parameters": hyper_parameters,
+    }
+
+
+def own_state(model, **more):
+    optimizer = torch.optim.AdamW(model.parameters())
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict(), **more}
+
+
+UNLISTED = fractions.Fraction(1, 3)
+STATES = {
+    "lora.ckpt": ("PyTorch Lightning", lightning),
+    "full.ckpt": ("PyTorch Lightning", lambda model: lightning(model.merge_and_unload())),
+    "classes.ckpt": ("PyTorch Lightning", lambda model: lightning(model, rate=UNLISTED)),
+    "state.pt": ("a training state", lambda model: own_state(model, base_model="some/name")),
+    "classes.pt": ("fractions.Fraction, which is not on the", lambda model: own_state(model, rate=UNLISTED)),
+    "optimizer.pt": ("an optimizer's state", lambda model: own_state(model)["optimizer"]),
+    "rng_state_1.pth": ("random generators", lambda _: {"python": (3, ()), "cpu": torch.get_rng_state()}),
+    "training_args.bin": ("arguments", lambda _: transformers.TrainingArguments("out", use_cpu=True)),
+}
+
+
+@pytest.mark.parametrize("is_archive", [True, False])
+@pytest.mark.parametrize("name", STATES)
+def test_a_training_state_is_named_wherever_it_lies(base, adapter, tmp_path, name, is_archive):
+    words, build = STATES[name]
+    (folder := tmp_path / "checkpoint-2").mkdir()
+    torch.save(build(damage.lora_model(base)), folder / name, _use_new_zipfile_serialization=is_archive)
+    for path in (folder / name, (folder / name).as_uri(), shutil.copy(folder / name, adapter)):
+        assert_named(path, words)
+    damage.assert_clean(verify(adapter))
+    if name.startswith(("optimizer", "rng_state", "training_args")):
+        # This is what is left of a Trainer's checkpoint.
+        assert "weights-missing" in codes(verify(folder))
+    else:
+        assert_named(folder, words)
+        damage.write_state(folder, 2)
+        assert "weights-missing" in codes(verify(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "code"), [("lora.ckpt", "wrong-format"), ("classes.ckpt", "pickle-refused")]
+)
+def test_a_training_state_under_pefts_name_is_damage(base, adapter, name, code):
+    damage.as_pickle(adapter, STATES[name][1](damage.lora_model(base)))
+    assert codes(verify(adapter)) == codes(verify(adapter / damage.PICKLED)) == {code}
+
+
+def test_a_state_that_is_cut_short_and_an_adapter_without_data_are_damage(base, adapter):
+    torch.save(lightning(damage.lora_model(base)), adapter / "last.ckpt")
+    damage.in_bytes(lambda data: data[:-100], "last.ckpt")(adapter)
+    assert codes(verify(adapter / "last.ckpt")) == {"file-truncated"}
+    torch.save(damage.tensors_in(adapter), adapter / "lora.pt")
+    damage.assert_clean(verify(adapter / "lora.pt"))
+    torch.save(
+        {key: value.to("meta") for key, value in damage.tensors_in(adapter).items()}, adapter / "lora.pt"
+    )
+    assert codes(verify(adapter / "lora.pt")) == {"wrong-format"}
 
 
 def test_a_config_above_checkpoints_is_a_run_in_progress(adapter, tmp_path):
