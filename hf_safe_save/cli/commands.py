@@ -210,7 +210,7 @@ def _latest(arguments: argparse.Namespace) -> int:
     checkpoint, skipped = find_latest(arguments.output_dir)
     if checkpoint is None:
         run = printable(without_secrets(arguments.output_dir))
-        print(f"{run} has no checkpoint that can be resumed.", file=sys.stderr)
+        print(f"{run} has no checkpoint that a Trainer can resume.", file=sys.stderr)
         for path, reason in skipped:
             print(f"{path.name}: {reason}.", file=sys.stderr)
         return DAMAGED

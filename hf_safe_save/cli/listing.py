@@ -22,7 +22,8 @@ def print_table(listing: Listing) -> None:
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         print("\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table), end="\n\n")
         if not any(row.is_resumed for row in listing.rows):
-            print("No checkpoint can be resumed.")
+            has_others = any(row.state == "accelerate" for row in listing.rows)
+            print(f"No checkpoint can be resumed{' by a Trainer' if has_others else ''}.")
     else:
         print(f"{printable(listing.path)} has no checkpoints.")
     if listing.final:

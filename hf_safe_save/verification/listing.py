@@ -28,10 +28,12 @@ from hf_safe_save.storage.remote import Storage, is_remote
 from hf_safe_save.verification.latest import ONLY_SEALED, choose_among, list_checkpoints
 from hf_safe_save.verification.mirrored import list_mirrored, size_damage
 from hf_safe_save.verification.resume_files import is_for_resuming
-from hf_safe_save.verification.status import CheckpointStatus, Verdict
+from hf_safe_save.verification.status import FOR_ACCELERATE, CheckpointStatus, Verdict
 
 _WEIGHTS = re.compile(r"(adapter_model|initial_adapter|value_head)\.(safetensors|bin)")
-_WRITTEN_LAST = (names.SEAL, names.TRAINER_STATE)
+# save_state writes it after the models and optimizers. Another rank's may be there before those are.
+_END_OF_SAVE_STATE = "random_states_0.pkl"
+_WRITTEN_LAST = (names.SEAL, names.TRAINER_STATE, _END_OF_SAVE_STATE)
 
 
 @dataclass
@@ -120,9 +122,8 @@ def _listing(path: str, checkpoints: list[_Found], final: Final | None) -> Listi
     if chosen:
         rows[chosen].is_resumed = True
     # The newest knows the best, even if it has nothing to resume from.
-    newest = next(
-        (by_folder[f] for f in reversed(rows) if rows[f].state not in ("unfinished", "damaged")), None
-    )
+    unlogged = ("unfinished", "damaged", "accelerate")
+    newest = next((by_folder[f] for f in reversed(rows) if rows[f].state not in unlogged), None)
     best, best_metric = read_best(newest.read, newest.state_size) if newest else (None, None)
     # By name: the path may be from another machine.
     name = re.split(r"[/\\]", (best or "").rstrip("/\\"))[-1]
@@ -137,6 +138,8 @@ def _judge(found: _Found) -> tuple[str, Verdict]:
     seal = found.seal
     if found.seal_error:
         return "damaged", Verdict(found.seal_error.findings[0].message.rstrip("."))
+    if not seal and names.TRAINER_STATE not in found.sizes and found.sizes.get(_END_OF_SAVE_STATE):
+        return "accelerate", Verdict(FOR_ACCELERATE)
     if seal.state == WRITING if seal else not found.state_size or names.SIGTERM_MARKER in found.sizes:
         return "unfinished", Verdict("its save did not finish")
     if found.status is None and (seal is None or seal.state != COMPLETE):

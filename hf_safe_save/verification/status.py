@@ -27,6 +27,7 @@ from hf_safe_save.verification.resume_files import SavedFiles
 _OTHER_WEIGHTS = re.compile(
     r"(\d+_\w+/)?(model|pytorch_model|value_head)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
+FOR_ACCELERATE = "accelerate's save_state wrote it, so it is for accelerator.load_state and not for a Trainer"
 
 
 class Verdict(NamedTuple):
@@ -188,7 +189,7 @@ def _clause(reasons: list[str]) -> str:
 def _resume_files_obstacles(files: SavedFiles) -> list[str]:
     """The backend's own files will do without the portable ones, and these without those."""
     if not files.is_present(names.TRAINER_STATE) and any(files.folder.glob("random_states_*.pkl")):
-        return ["accelerate's save_state wrote it, so it is for accelerator.load_state and not for a Trainer"]
+        return [FOR_ACCELERATE]
     obstacles = files.backend_obstacles()
     if not obstacles and (changed := files.changed_for_resuming()):
         obstacles = [f"{sample(changed)} changed after it was saved"]

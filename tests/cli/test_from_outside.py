@@ -285,6 +285,47 @@ def test_at_a_url_only_a_checkpoint_with_its_seal_and_all_its_files_counts(comma
     assert "No checkpoint can be resumed" in command("list", url)[1]
 
 
+def test_accelerates_states_are_listed_as_such(command, listed, run, upload):
+    def body():
+        import torch
+        from accelerate import Accelerator
+
+        accelerator, model = Accelerator(cpu=True), torch.nn.Linear(2, 2)
+        accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        for step in (8, 10, 12):
+            accelerator.save_state(run / f"checkpoint-{step}")
+
+    ranks.run(1, body)
+    # Rank 0 was killed after another rank had finished.
+    (run / "checkpoint-10/random_states_0.pkl").rename(run / "checkpoint-10/random_states_1.pkl")
+    shutil.copy(run / "checkpoint-8/random_states_0.pkl", run / "checkpoint-2")
+    edit(run / "checkpoint-2" / SEAL, state="writing")
+    for name in (SEAL, STATE):
+        (run / "checkpoint-4" / name).unlink()
+    for path in (run, upload(run)):
+        document = listed(path)
+        assert dict(zip(column(document, "step"), column(document, "state"), strict=True)) == {
+            **dict.fromkeys([2, 4, 10], "unfinished"),
+            **dict.fromkeys([8, 12], "accelerate"),
+            6: "sealed",
+        }
+        assert marked(document) == "checkpoint-6"
+        assert all(row["time"] for row in document["checkpoints"] if row["state"] == "accelerate")
+    for name in ("checkpoint-2", "checkpoint-4", "checkpoint-6", "checkpoint-10", "final_adapter"):
+        shutil.rmtree(run / name)
+    out = command("list", run)[1]
+    assert out.count("accelerator.load_state") == 2 and "No checkpoint can be resumed by a Trainer." in out
+    code, _, err = command("latest", run)
+    assert (code, err.splitlines()[0]) == (1, f"{run} has no checkpoint that a Trainer can resume.")
+    assert damage.codes(verify(run)) == {"not-an-adapter"}
+
+
+def test_the_best_is_known_behind_a_state_of_accelerate(listed, run):
+    (run / "checkpoint-8").mkdir()
+    (run / "checkpoint-8/random_states_0.pkl").write_text("state")
+    assert marked(listed(run), "best") == "checkpoint-4"
+
+
 def test_a_copy_that_does_not_fit_is_not_begun(run, monkeypatch):
     usage = shutil.disk_usage(run)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100))
