@@ -10,6 +10,8 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from hf_safe_save.findings import Code, Finding, Report, Severity, errors_in, printable, sample
@@ -117,7 +119,34 @@ def _print_table(report: Report, rows: Sequence[Report]) -> None:
     Console().print(table)
 
 
+def _once_each(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Those that differ only in their file become one, about a path such as `run/{a,b}/file`."""
+    alike: dict[Finding, dict[str, None]] = {}
+    for finding in findings:
+        # One without a file stays apart, or nothing would show that it is there.
+        alike.setdefault(replace(finding, file=finding.file and "*"), {})[finding.file or ""] = None
+    for finding, files in alike.items():
+        yield replace(finding, file=_in_braces(list(files)) or None)
+
+
+def _in_braces(files: list[str]) -> str:
+    if len(files) == 1:
+        return files[0]
+    # Not with Path, which would take a slash out of a URL.
+    paths = [file.split(os.sep) for file in files]
+    start = _common_start(paths)
+    rests = [path[len(start) :] for path in paths]
+    end = _common_start([rest[::-1] for rest in rests])[::-1]
+    middles = ",".join(os.sep.join(rest[: len(rest) - len(end)]) or "." for rest in rests)
+    return os.sep.join([*start, f"{{{middles}}}", *end])
+
+
+def _common_start(paths: list[list[str]]) -> list[str]:
+    return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))]
+
+
 def _print_findings(findings: Iterable[Finding]) -> None:
+    findings = _once_each(findings)
     if not sys.stdout.isatty():
         for finding in findings:
             print(f"{finding.severity} {finding}")

@@ -2,6 +2,7 @@ import io
 import json
 import os
 import pty
+import re
 import shlex
 import shutil
 import subprocess
@@ -113,6 +114,29 @@ def test_a_terminal_gets_a_table(damaged, sound):
     assert process.wait() == 1
     for text in ("Resumable", "───", "[red]damaged", "keys-malformed", "hf-safe-save repair"):
         assert text in shown.decode()
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_finding_of_several_folders_is_printed_once(command, sound, tmp_path, monkeypatch, is_terminal):
+    run, folders = tmp_path / "run", ["checkpoint-2", "checkpoint-4", "checkpoint-10", "final_adapter"]
+    for name in [*folders, "other"]:
+        shutil.copytree(sound, run / name)
+        damage.edit_config(run / name, modules_to_save=["gate" if name == "other" else "projector"])
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    for path in (run, run.as_uri()):
+        out = command("verify", path)[1]
+        assert f"{path}/{{{','.join(folders)}}}/{damage.WEIGHTS}" in out
+        assert f"{path}/other/{damage.WEIGHTS}" in out
+        assert len(re.findall(r"warning \[?tensors-missing", out)) == 2
+    report = json.loads(command("verify", run, "--json")[1])["reports"][0]
+    files = [finding["file"] for finding in report["findings"] if finding["code"] == "tensors-missing"]
+    assert files == [str(run / name / damage.WEIGHTS) for name in [*folders, "other"]]
+
+
+def test_a_finding_of_a_run_and_its_checkpoint_names_both(command, sound):
+    damage.edit_config(sound, modules_to_save=["projector"])
+    shutil.copytree(sound, sound / "checkpoint-2")
+    assert f"{sound}/{{.,checkpoint-2}}/{damage.WEIGHTS}: " in command("verify", sound)[1]
 
 
 def test_long_work_shows_progress_on_a_terminal(sound, monkeypatch):
