@@ -25,6 +25,7 @@ test-stacks: test
 	$(MAKE) test-stack STACK=trl-step-ppo PYTEST_ARGS=tests/integrations/trl
 	$(MAKE) test-stack STACK=axolotl PYTEST_ARGS=tests/integrations/test_axolotl.py
 	$(MAKE) test-stack STACK=ms-swift PYTEST_ARGS=tests/integrations/test_ms_swift.py
+	$(MAKE) test-stack STACK=unsloth PYTEST_ARGS=tests/integrations/test_unsloth.py
 	$(MAKE) test-stack STACK=sentence-transformers PYTEST_ARGS=tests/integrations/transformers/test_sentence_transformers.py
 
 test-exhaustive:
