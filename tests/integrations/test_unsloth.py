@@ -15,6 +15,7 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
+import peft
 import pytest
 import torch
 import transformers
@@ -405,6 +406,33 @@ def test_a_checkpoint_from_before_the_callback_resumes(patched, bases, trained, 
     assert_same_weights(outcome.value["parameters"], trained(kind, False)[1].value["parameters"])
 
 
+def train_lora_ga(base, folder, callbacks):
+    from unsloth.models._utils import snapshot_residual_lora_init
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    config = training.lora_config(init_lora_weights="lora_ga", lora_ga_config=peft.LoraGAConfig())
+    ids = oracle.PROBE["input_ids"]
+    peft.preprocess_loraga(model, config, lambda: model(input_ids=ids, labels=ids).loss.backward())
+    model = peft.get_peft_model(model, config)
+    snapshot_residual_lora_init(model, "lora_ga")
+    assert model._unsloth_residual_save
+    bind_savers(model)
+    compiled_trainer(model, transformers.AutoTokenizer.from_pretrained(base), folder, callbacks()).train()
+    model.save_pretrained(str(folder / "saved"))
+    return {4: launchers.logits_of(model)}
+
+
+def the_callback():
+    return [SafeAdapterSave()]
+
+
+@pytest.mark.parametrize("callbacks", [list, the_callback], ids=["control", "protected"])
+def test_its_lora_ga_stays_exact_on_the_original_base(patched, base, tmp_path, callbacks):
+    """Unsloth itself converts each save of this initialization to a LoRA of twice the rank."""
+    logits = patched.run(train_lora_ga, base, tmp_path, callbacks).value
+    assert_exact(stock_distances(base, tmp_path, logits, {"checkpoint-4": 4, "saved": 4}))
+
+
 def save_nan(kind, base, folder, callbacks, when):
     model, tokenizer = build(kind, base, bound=when == "before")
     trainer = compiled_trainer(model, tokenizer, folder, callbacks())
@@ -413,10 +441,6 @@ def save_nan(kind, base, folder, callbacks, when):
     trainer.train()
     training.own_slice(model, "experts" if kind == "experts" else "lora_B")[-1] = torch.nan
     model.save_pretrained(str(folder / "nan"))
-
-
-def the_callback():
-    return [SafeAdapterSave()]
 
 
 @pytest.mark.parametrize("kind", KINDS)
