@@ -11,6 +11,7 @@ from hf_safe_save.findings import Finding, Report
 if TYPE_CHECKING:
     from hf_safe_save.adapter.save import save_adapter
     from hf_safe_save.integrations.callback import SafeAdapterSave
+    from hf_safe_save.loading.load import load
     from hf_safe_save.merging.merge import merge
     from hf_safe_save.recovery.repair import repair
     from hf_safe_save.verification.latest import latest_checkpoint
@@ -23,6 +24,7 @@ __all__ = [
     "SafeAdapterSave",
     "SafeSaveError",
     "latest_checkpoint",
+    "load",
     "merge",
     "repair",
     "save_adapter",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "SafeAdapterSave": "integrations.callback",
     "latest_checkpoint": "verification.latest",
+    "load": "loading.load",
     "merge": "merging.merge",
     "repair": "recovery.repair",
     "save_adapter": "adapter.save",

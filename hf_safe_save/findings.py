@@ -54,6 +54,7 @@ class Code(_Text):
     BASE_DIFFERS = "base-differs"
     NEEDS_CONVERSION = "needs-conversion"
     CONFIG_DIFFERS = "config-differs"
+    CANNOT_LOAD = "cannot-load"
 
     # Checkpoints and resuming
     MODEL_CHANGED = "model-changed"

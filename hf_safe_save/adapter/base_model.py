@@ -4,17 +4,17 @@ vocabulary. Everything here is local to one rank, and nothing asks the network.
 
 from __future__ import annotations
 
-import json
-import os
+import contextlib
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
 from hf_safe_save.adapter.peft_root import Slot, is_pefts, unwrap, wrapped_name
+from hf_safe_save.base.building import embedding_layers, vocabulary_of
+from hf_safe_save.base.finding import BaseName
+from hf_safe_save.formats.bounded_json import read_object
 from hf_safe_save.storage import names
 
 # The attributes in which PEFT's modules keep what they wrap.
@@ -112,56 +112,15 @@ def _is_quantized(module: nn.Module, attribute: str, dtype: torch.dtype) -> bool
     return not dtype.is_floating_point or dtype.itemsize == 1 or (is_disguised and attribute != "bias")
 
 
-def vocabulary_of(config: Any) -> int | None:
-    """The vocabulary size in a model's config, or in that of its text model."""
-    size = getattr(config, "vocab_size", None)
-    if size is None and hasattr(config, "get_text_config"):
-        try:
-            size = getattr(config.get_text_config(), "vocab_size", None)
-        except ValueError:
-            # The model has several text configs, and so no one vocabulary.
-            return None
-    return size if isinstance(size, int) else None
-
-
 def base_vocabulary(config: Any, locations: list[str]) -> int | None:
     """The size before any resizing, from the first of `locations` that is a folder or in the Hub's cache.
 
     PEFT would ask the Hub for it at every save.
     """
     for location in locations:
-        try:
-            path = config_file(location, getattr(config, "_commit_hash", None))
-            if path is not None:
-                fields = json.loads(path.read_text(encoding="utf-8"))
-                size = fields.get("vocab_size")
-                if isinstance(size, int):
-                    return size
-                # A config file leaves out what is at its class's default.
-                return vocabulary_of(type(config).from_pretrained(path.parent))
-        except Exception:  # A name that is no repository, or a config that its class refuses: unknown.
-            continue
+        if folder := BaseName(location, getattr(config, "_commit_hash", None)).find():
+            size = read_object(folder / names.MODEL_CONFIG).get("vocab_size")
+            # A config file leaves out what is at its class's default. If the class refuses it, it is unknown.
+            with contextlib.suppress(Exception):
+                return size if isinstance(size, int) else vocabulary_of(type(config).from_pretrained(folder))
     return None
-
-
-def config_file(location: str, revision: str | None) -> Path | None:
-    """The config.json of a model in a folder or in the Hub's cache."""
-    local = Path(location, names.MODEL_CONFIG)
-    if os.path.isfile(local):
-        return local
-    try:
-        cached = try_to_load_from_cache(location, names.MODEL_CONFIG, revision=revision)
-    except ValueError:  # Not the name of a repository.
-        return None
-    return Path(cached) if isinstance(cached, str) else None
-
-
-def embedding_layers(model: Any) -> list[Any]:
-    """The input embedding and the output layer, with None for one that the model lacks."""
-    layers = []
-    for getter in ("get_input_embeddings", "get_output_embeddings"):
-        try:
-            layers.append(getattr(model, getter)())
-        except (AttributeError, NotImplementedError):
-            layers.append(None)
-    return layers

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,14 @@ import numpy.typing as npt
 import torch
 from torch import nn
 
-from hf_safe_save.adapter.base_model import base_vocabulary, vocabulary_of
+from hf_safe_save.adapter.base_model import base_vocabulary
 from hf_safe_save.adapter.peft_root import PeftRoot
+from hf_safe_save.base.building import vocabulary_of
 from hf_safe_save.distributed.coordinator import global_rank
 from hf_safe_save.findings import Finding
 from hf_safe_save.formats.digests import BaseRecord
 from hf_safe_save.formats.fingerprint import Floats
-from hf_safe_save.formats.tensors import LazyTensor
+from hf_safe_save.formats.tensors import LazyTensor, StoredTensor
 from hf_safe_save.log import SeenWarnings, logger
 
 
@@ -33,6 +35,14 @@ class History:
     trained: set[str] = field(default_factory=set)
     # How the base compares with the one that the adapter names; None until that has been established.
     base: KnownBase | None = None
+    # The folder to which the run wrote its base, if that had been changed before training.
+    own_base: Path | None = None
+    # The adapters whose initialization rewrote weights that are saved, so that it must not run again.
+    rewriting_saved: set[str] = field(default_factory=set)
+    # Whether the model has the hook by which it loads its own converted files.
+    accepts_converted: bool = False
+    # By adapter, the fields of its config that the model's own `save_pretrained` writes otherwise.
+    config_edits: dict[str, dict[str, Any]] = field(default_factory=dict)
     # The base model's buffers when training began; None if we were not there.
     first_buffers: dict[str, torch.Tensor] | None = None
     # An FSDP unit around the model may hold some of its parameters, and cannot be found from inside.
@@ -41,9 +51,14 @@ class History:
     saved_on_request: set[str] = field(default_factory=set)
     # Set where a known fault of the stack lets each rank train its own copy. It says what to change.
     drift_cause: str | None = None
+    stored_configs: dict[object, StoredConfig | None] = field(default_factory=dict)
     plans: dict[object, Any] = field(default_factory=dict)
     model_cards: dict[object, bytes] = field(default_factory=dict)
     _warned: SeenWarnings = field(default_factory=SeenWarnings)
+
+    def initial_factors(self, adapter: str) -> dict[str, LazyTensor]:
+        """Those that its initialization took out of the base, if its files must be converted with them."""
+        return self.base.initial if self.base and self.base.rewritten_by == adapter else {}
 
     def warn_once(self, finding: Finding) -> None:
         """Call it on every rank or on the first."""
@@ -71,6 +86,19 @@ def history_of(root: PeftRoot) -> History:
     return history
 
 
+@dataclass
+class StoredConfig:
+    """The config in the folder of the base that an adapter names."""
+
+    folder: Path
+    config: Any
+    # Its settings by their paths, and the file's own fields.
+    fields: dict[str, Any]
+    in_file: dict[str, Any]
+    # For each set of the script's changes, as JSON, those that it made after the model was built.
+    set_late: dict[str, list[str]] = field(default_factory=dict)
+
+
 class SamplePart(NamedTuple):
     """The elements of a tensor's sample that lie on this rank."""
 
@@ -81,10 +109,6 @@ class SamplePart(NamedTuple):
     local_count: int
 
 
-# Frozen tensors that changed in training, by their names in the base. The first few have new values as text.
-BaseChanges = dict[str, str | None]
-
-
 @dataclass
 class BaseWatch:
     """This rank's samples of the frozen base, which each save reads again to see whether it has changed."""
@@ -93,16 +117,18 @@ class BaseWatch:
     first: dict[str, tuple[SamplePart, Floats]] = field(default_factory=dict)
     # Where in `first` the next save begins to look.
     start: int = 0
-    # What the last save found on this rank, and on all ranks.
-    changed_here: BaseChanges = field(default_factory=dict)
-    changed: BaseChanges = field(default_factory=dict)
+    # The tensors that have changed in training, and those of which the other ranks have not heard.
+    changed: set[str] = field(default_factory=set)
+    unshared: set[str] = field(default_factory=set)
+    # Whether rounding errors have added up, as when an adapter is merged and unmerged at every step.
+    has_drifted: bool = False
 
 
 @dataclass
 class KnownBase:
     """What `check_base` found out about the base model. Tensors go by their names in the base.
 
-    It is the same on every rank, but for the last three fields.
+    It is the same on every rank, but for the fields from `watch` on.
     """
 
     # What each adapter's file says about the base.
@@ -114,9 +140,15 @@ class KnownBase:
     # The weights that an adapter's initialization rewrote, and that adapter.
     rewritten: list[str]
     rewritten_by: str | None
+    # Those of `carried` that a training run would write into a base of its own, and whether it is to do so.
+    in_lieu: list[str]
+    needs_own_base: bool
+    rounded_to: torch.dtype | None
     # Its factors as they were then, by their keys in the file. Empty if loading repeats the rewriting.
     initial: dict[str, LazyTensor] = field(default_factory=dict)
     watch: BaseWatch = field(default_factory=BaseWatch)
+    # On the leader, where the base's files have each tensor that loading takes as it is.
+    in_files: dict[str, StoredTensor] = field(default_factory=dict)
     # What a new process builds from each config that was saved, which takes too long for every save.
     rebuilt: dict[str, Any] = field(default_factory=dict)
     config_caveats: dict[tuple[str, str], list[Finding]] = field(default_factory=dict)

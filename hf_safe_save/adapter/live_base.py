@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 import torch
 
-from hf_safe_save.adapter.history import BaseChanges, BaseWatch, SamplePart
+from hf_safe_save.adapter.history import BaseWatch, SamplePart
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.distributed import host_memory
 from hf_safe_save.distributed.coordinator import Coordinator
@@ -21,12 +21,10 @@ from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.formats.fingerprint import (
     Floats,
     Sample,
-    agree,
     in_fixed_shuffle,
+    is_rounded_from,
     positions,
-    roundings_apart,
-    thinned,
-    to_text,
+    rounding_of,
 )
 
 _ENTRY = np.dtype([("place", "<u2"), ("value", "<f4")])
@@ -34,10 +32,10 @@ _ENTRY = np.dtype([("place", "<u2"), ("value", "<f4")])
 _SAMPLED = 4096
 # A save looks at this many tensors, and the next at the next, so its cost does not grow with the base.
 _WINDOW = 320
-# Of the tensors that changed: how many are named, and how many of those enter the fingerprint.
-_NAMED, _FINGERPRINTED = 256, 16
-# A change of fewer rounding steps is told, and does not stop a resume onto the first base.
-_SURELY_OTHER = 8
+# Each save looks at this many adapted weights, as merging changes those together.
+_ADAPTED = 32
+# In rounding steps: errors that add up to more than the first are told, and past the second they are saved.
+_DRIFTED, _SURELY_OTHER = 1, 8
 
 
 def sample_part(held: LocalShard, rank: int) -> SamplePart | None:
@@ -132,40 +130,44 @@ def sample_base(view: ModelView, coordinator: Coordinator) -> tuple[dict[str, st
     return encoded, watch
 
 
-def base_changes_here(view: ModelView) -> BaseChanges:
-    """The tensors whose sample on this rank has changed. Every rank of a save calls this."""
+def watch_base(view: ModelView, *, everything: bool = False) -> list[str]:
+    """The frozen tensors that this rank has seen change, and of which other ranks may not know yet."""
     if view.history.base is None:
-        return {}
+        return []
     watch = view.history.base.watch
     # A merged adapter is taken out again later, and has a warning of its own.
     if watch.first and not view.merged_adapters():
         names = list(watch.first)
         window = (names[watch.start :] + names[: watch.start])[:_WINDOW]
         watch.start = (watch.start + len(window)) % len(names)
-        is_suspect = watch.changed_here or _changed(view, watch, window)
-        watch.changed_here = _changed(view, watch, names) if is_suspect else {}
-    return watch.changed_here
+        adapted = [n for n in view.plan.adapted_weights if n in watch.first][:_ADAPTED]
+        looked_at = names if everything else list(dict.fromkeys([*window, *adapted]))
+        if any(
+            not is_rounded_from(now, watch.first[n][1]) for n, now in _moved(view, watch, looked_at).items()
+        ):
+            _sort_out(watch, _moved(view, watch, names))
+    return sorted(watch.unshared)
 
 
-def join_base_changes(view: ModelView, reports: list[BaseChanges]) -> BaseChanges:
-    """The leader joins all ranks' changes. The new values become entries for the fingerprint."""
-    names = list(dict.fromkeys(name for report in reports for name in report if name in view.plan.base))
-    changed: BaseChanges = dict.fromkeys(names[:_NAMED])
-    sampled = [name for name in names if any(report.get(name) for report in reports)]
-    for name in sampled[:_FINGERPRINTED]:
-        shape = view.plan.kinds[view.plan.base[name].live][0]
-        parts = [part for report in reports if (part := report.get(name))]
-        changed[name] = to_text(thinned(join_parts(shape, parts)))
-    return changed
+def adopt_changes(view: ModelView, changed: Collection[str], *, is_shared: bool) -> None:
+    """From now on these tensors are saved as trained ones are. The view must then update its plan.
+
+    `is_shared` says that all ranks call this with the same names. A rank alone cannot save a sharded tensor.
+    """
+    if view.history.base is None:
+        return
+    watch, tensors = view.history.base.watch, view.plan.base
+    watch.changed.update(changed)
+    watch.unshared = set() if is_shared else set(changed)
+    live = {tensors[name].live for name in changed if name in tensors}
+    new = {n for n in live - view.history.trained if is_shared or len(view.read_shard(n).peers) == 1}
+    view.history.trained |= new
+    if new:
+        view.history.plans.clear()
 
 
-def remember_base_changes(view: ModelView, changed: BaseChanges) -> None:
-    """Every rank keeps the joined changes, which each file from now on records."""
-    if view.history.base is not None:
-        view.history.base.watch.changed = dict(changed)
-
-
-def _changed(view: ModelView, watch: BaseWatch, names: Iterable[str]) -> BaseChanges:
+def _moved(view: ModelView, watch: BaseWatch, names: Iterable[str]) -> dict[str, Floats]:
+    """The present samples of those among these frozen tensors that are not bit for bit what they were."""
     parts = {}
     for name in names:
         tensor, part = view.plan.base.get(name), watch.first[name][0]
@@ -174,17 +176,35 @@ def _changed(view: ModelView, watch: BaseWatch, names: Iterable[str]) -> BaseCha
             # Otherwise it was resized or sharded anew, and the same offsets are other elements.
             if held.local.numel() == part.local_count and not held.local.is_meta:
                 parts[name] = held, part
-    report: BaseChanges = {}
-    for name, values in read_parts(parts).items():
-        part, first = watch.first[name]
-        if values.tobytes() == first.tobytes() or agree(first, values) or len(report) == _NAMED:
-            continue
-        # Merging and unmerging at every step, as for vLLM, lets rounding errors add up.
-        steps = roundings_apart(first, values)
-        if steps > 1:
-            is_fingerprinted = steps > _SURELY_OTHER and len(report) < _FINGERPRINTED
-            report[name] = encode_part(part, values) if is_fingerprinted else None
-    return report
+    return {n: now for n, now in read_parts(parts).items() if now.tobytes() != watch.first[n][1].tobytes()}
+
+
+def _sort_out(watch: BaseWatch, moved: Mapping[str, Floats]) -> None:
+    """Notes whether the base was changed, or has only gathered rounding errors.
+
+    Merging and unmerging at every step, as for vLLM, leaves errors that grow with each value's size and have
+    no direction. An update is as large for small values as for large ones, or else scales them.
+    """
+    pairs = {name: (watch.first[name][1], now) for name, now in moved.items()}
+    # A backend may have cast them all.
+    pairs = {n: pair for n, pair in pairs.items() if differs_beyond_casts(*map(torch.from_numpy, pair))}
+    if not pairs:
+        return
+    with np.errstate(all="ignore"):
+        scales = [np.sqrt(np.square(was).mean()) + 1e-12 for was, _ in pairs.values()]
+        first = np.concatenate([was / scale for (was, _), scale in zip(pairs.values(), scales, strict=True)])
+        errors = [(now - was) / scale for (was, now), scale in zip(pairs.values(), scales, strict=True)]
+        sizes = [np.sqrt(np.square(error).mean()) for error in errors]
+        steps = np.max(
+            [size / rounding_of(now) for size, (_, now) in zip(sizes, pairs.values(), strict=True)]
+        )
+        error = np.concatenate(errors)
+        small, *_, large = map(np.linalg.norm, np.array_split(error[np.argsort(np.abs(first))], 4))
+        is_scaled = abs(error @ first) > np.linalg.norm(error) * np.linalg.norm(first) / 2
+    if steps <= _SURELY_OTHER and small < 0.7 * large and not is_scaled:
+        watch.has_drifted |= bool(steps > _DRIFTED)
+    else:
+        watch.unshared.update(pairs)
 
 
 def remember_buffers(view: ModelView) -> None:

@@ -5,28 +5,26 @@ The checkpoint's digests record its base and its adapters' configs. Nothing here
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hf_safe_save.adapter.state import initial_factors_in, record_of
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import CHANGED_IN_TRAINING
+from hf_safe_save.base.finding import own_base_near
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.adapter_config import AdapterConfig, reordered_fields
 from hf_safe_save.findings import Code, Finding, error, warning
 from hf_safe_save.formats.bounded_json import read_object
-from hf_safe_save.formats.digests import BaseRecord, DigestRecord, arithmetic_fields, read_record
+from hf_safe_save.formats.digests import SELECTING, BaseRecord, DigestRecord, arithmetic_fields
 from hf_safe_save.formats.fingerprint import Sample, mismatches
-from hf_safe_save.formats.tensors import FROM_TORCH, LazyTensor
-from hf_safe_save.formats.weights import open_tensors
-from hf_safe_save.recovery.conversion import read_initial
+from hf_safe_save.formats.tensors import TO_TORCH, LazyTensor
+from hf_safe_save.recovery.conversion import rank_axis
 from hf_safe_save.storage import names
+from hf_safe_save.storage.layout import weights_in
 
-# These only choose layers, and may choose the same in other words.
-_SELECTING = frozenset(
-    {"exclude_modules", "layers_pattern", "layers_to_transform", "modules_to_save", "target_modules"}
-    | {"target_parameters"}
-)
 # Fields that begin so say how an adapter starts or trains, and not what given weights compute.
 _NOT_COMPUTING = (
     *("init_lora", "init_weights", "init_ia3", "prompt_tuning_init", "tokenizer_", "megatron_"),
@@ -48,14 +46,18 @@ class Resumed(NamedTuple):
     base: BaseRecord | None = None
     # The adapter's first factors, if its initialization rewrote the base in a way that loading does not.
     initial: Mapping[str, LazyTensor] = {}
-    # Frozen tensors that had changed in training.
+    # Frozen tensors that had changed in training and were not saved, and whether rounding had changed any.
     changed: tuple[str, ...] = ()
+    has_drifted: bool = False
+    # The paths of the fields that the script had changed in the base's config. None if that is not recorded.
+    edited: frozenset[str] | None = None
+    # The base that the run wrote for itself, if there is one and it is still there.
+    own_base: Path | None = None
 
 
 def _record_in(folder: Path) -> DigestRecord | None:
     """None for an adapter that was saved without us, or before the base and the config's order were kept."""
-    path = folder / names.WEIGHTS
-    record = read_record(open_tensors(path).metadata, path) if path.is_file() else None
+    record = record_of(weights) if (weights := weights_in(folder)) else None
     return record if record and record.version > 1 else None
 
 
@@ -64,10 +66,18 @@ def resumed_in(folders: list[Path]) -> Resumed:
     found = [(folder, record) for folder in folders if (record := _record_in(folder))]
     if not found:
         return Resumed()
-    folder, record = max(found, key=lambda entry: entry[1].base.initial_adapter is not None)
-    initial = read_initial(folder, record.base.initial_adapter) if record.base.initial_adapter else {}
-    changed = (caveat.tensors for caveat in record.caveats if caveat.message == CHANGED_IN_TRAINING)
-    return Resumed(folder, record.base, initial, next(changed, ()))
+    folder, record = max(found, key=lambda e: bool(e[1].base.initial_adapter or e[1].base.converted_from))
+    named = read_object(folder / names.CONFIG).get("base_model_name_or_path")
+    elsewhere = Path(str(named)) if record.base.own_folder else None
+    return Resumed(
+        folder,
+        record.base,
+        initial_factors_in(weights_in(folder) or folder, record),
+        next((caveat.tensors for caveat in record.caveats if caveat.message == CHANGED_IN_TRAINING), ()),
+        any(caveat.code is Code.ROUNDING for caveat in record.caveats),
+        frozenset(record.model.config) if record.model else None,
+        own_base_near(folder, record) or (elsewhere and own_base_near(elsewhere.parent, record)),
+    )
 
 
 def config_changes(view: ModelView, adapter: str, folder: Path) -> Iterator[Finding]:
@@ -75,11 +85,24 @@ def config_changes(view: ModelView, adapter: str, folder: Path) -> Iterator[Find
     record, plan = _record_in(folder), view.plan.adapters[adapter]
     if record is None:
         return
-    old, new = record.config, arithmetic_fields(plan.config)
+    old, new = record.config | (record.base.converted_from or {}), arithmetic_fields(plan.config)
     prefix = AdapterConfig(new).prefix
     saved = {
         t.name: t.shape for t in record.tensors if t.name in plan.sources or methods.split(t.name, prefix)
     }
+    if record.base.converted_from:
+        if new.get("r") == record.config["r"]:
+            message = (
+                f"The adapter {adapter!r} has the rank of the checkpoint's file, which is converted for the "
+                f"original base. Training had r={old['r']}, and the optimizer's state is for that. To "
+                "resume, build the adapter as the first run did, and do not load it from the checkpoint "
+                "yourself."
+            )
+            yield error(Code.MODEL_CHANGED, message, file=folder)
+            return
+        saved = {
+            k: tuple(n // 2 if i == rank_axis(k) else n for i, n in enumerate(s)) for k, s in saved.items()
+        }
     own = {
         key: plan.expected[key].shape for key, name in plan.sources.items() if name in view.plan.adapter_of
     }
@@ -92,7 +115,7 @@ def config_changes(view: ModelView, adapter: str, folder: Path) -> Iterator[Find
         f"{key} was {old[key]!r:.200} and is now {new[key]!r:.200}"
         for key in new
         # A field that only one side has came or went with a release of PEFT.
-        if key in old and _computes(key, new) and (others or dropped or key not in _SELECTING)
+        if key in old and _computes(key, new) and (others or dropped or key not in SELECTING)
         if old[key] != new[key] or key in reordered
     ]
     if changes:
@@ -107,11 +130,18 @@ def config_changes(view: ModelView, adapter: str, folder: Path) -> Iterator[Find
 
 
 def base_changes(
-    resumed: Resumed, name: object, now: BaseRecord, samples: Mapping[str, Sample], drawn: list[str]
+    resumed: Resumed,
+    name: object,
+    now: BaseRecord,
+    samples: Mapping[str, Sample],
+    drawn: list[str],
+    differing: list[str],
+    edited: Collection[str],
 ) -> Iterator[Finding]:
     """How the live base, with its `name`, record and `samples`, differs from the checkpoint's.
 
-    `drawn` are the tensors that loading drew at random and the checkpoint lacks.
+    `drawn` are the tensors that loading drew at random and the checkpoint lacks, and `differing` those that
+    are not the stored base's. `edited` are the paths of the fields that the script has changed in its config.
     """
     if drawn:
         message = (
@@ -129,16 +159,24 @@ def base_changes(
             f"other values than when the checkpoint was saved. {_ADVICE}"
         )
         yield error(Code.MODEL_CHANGED, message, file=resumed.folder, tensors=changed)
-    elif resumed.changed:
+    elif differing and resumed.own_base:
+        message = f"{len(differing)} tensors of the base are not those in {resumed.own_base}. {_ADVICE}"
+        yield error(Code.MODEL_CHANGED, message, file=resumed.folder, tensors=differing)
+    elif resumed.changed or resumed.has_drifted:
         message = "The base had changed in training, and unless the script restores that, the change is lost."
         yield warning(Code.RESUME_INEXACT, message, file=resumed.folder, tensors=resumed.changed)
-    if others := [key for key, value in now.settings.items() if old.settings.get(key, value) != value]:
-        told = "; ".join(f"{key} was {old.settings[key]} and is now {now.settings[key]}" for key in others)
+    # A field that only one side has counts if a script added it, and not if a base was saved in other words.
+    added = resumed.edited.symmetric_difference(edited) if resumed.edited is not None and old.settings else ()
+    keys = old.settings.keys() & now.settings.keys()
+    keys |= {key for key in old.settings.keys() ^ now.settings.keys() if key.startswith(tuple(added))}
+    if others := sorted(key for key in keys if old.settings.get(key) != now.settings.get(key)):
+        was, is_now = (defaultdict(lambda: "not set", settings) for settings in (old.settings, now.settings))
+        told = "; ".join(f"{key} was {was[key]} and is now {is_now[key]}" for key in others)
         message = (
             f"The base model {_old_and_new(resumed.folder, name)}, with another config: {told}. {_ADVICE}"
         )
         yield error(Code.MODEL_CHANGED, message, file=resumed.folder)
-    if old.dtype and old.repeated_init != now.repeated_init:
+    if old.dtype and old.repeated_init != now.repeated_init and not old.own_folder:
         message = (
             f"The init_lora_weights that rewrites the base was {old.repeated_init!r} and is now "
             f"{now.repeated_init!r}. {_ADVICE}"
@@ -158,7 +196,7 @@ def _old_and_new(folder: Path, name: object) -> str:
 
 
 def _spelled(dtype: str | None) -> str | None:
-    return next((in_torch for in_torch, stored in FROM_TORCH.items() if stored == dtype), dtype)
+    return TO_TORCH.get(dtype or "", dtype)
 
 
 def _computes(key: str, config: Mapping[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from peft import PeftModel
 from torch import nn
 
-from hf_safe_save.backends import Holdings
+from hf_safe_save.backends import Holdings, is_unit
 from hf_safe_save.checks.keys import WRAPPERS
 
 # By class, because a user's own submodule may be called `module`.
@@ -53,6 +53,11 @@ def unwrap(module: Any) -> Any:
     while name := wrapped_name(module):
         module = module._modules[name]
     return module
+
+
+def plain_class(module: nn.Module) -> Any:
+    """The module's class without what FSDP2 has mixed into it."""
+    return next(kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not is_unit(kind))
 
 
 def is_peft_root(module: object) -> bool:

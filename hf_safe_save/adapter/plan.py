@@ -6,8 +6,10 @@ spends its time on. So a plan is kept, and made again when the model changes.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -18,15 +20,15 @@ from hf_safe_save.adapter import shadow_model
 from hf_safe_save.adapter.base_model import (
     BaseTensor,
     base_paths,
-    embedding_layers,
     find_base_tensors,
-    vocabulary_of,
 )
 from hf_safe_save.adapter.history import History
 from hf_safe_save.adapter.peft_root import Ownership, Slot, find_owners, slots_of
+from hf_safe_save.adapter.state_hooks import has_state_hooks, hooked_state
 from hf_safe_save.backends import Holdings
+from hf_safe_save.base.building import embedding_layers, name_in_model, vocabulary_of
 from hf_safe_save.distributed.host_memory import describe
-from hf_safe_save.errors import fail
+from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats.tensors import TensorInfo
 from hf_safe_save.storage.atomic import digest_of
@@ -71,6 +73,8 @@ class AdapterPlan:
     config: dict[str, Any]
     # By name, what a subclass of PEFT's config writes beside it.
     config_files: dict[str, bytes]
+    # Whether the file has its names and tensors from the model's `state_dict` hooks.
+    is_hooked: bool
 
     @property
     def is_computed(self) -> bool:
@@ -91,6 +95,10 @@ class Plan:
     # By their place among the modules, with their path in the base model.
     tuner_layers: dict[int, str]
     base: dict[str, BaseTensor]
+    # The type of most of its weights, the weights that a layer adapts, and tensors that only hooks make.
+    base_dtype: torch.dtype | None
+    adapted_weights: tuple[str, ...]
+    made_by_hooks: frozenset[str]
     embedding_rows: int | None
     # The embeddings that are saved only because the base model's vocabulary is unknown.
     saved_in_doubt: tuple[str, ...]
@@ -106,8 +114,8 @@ class Plan:
         trained = {adapter.sources[key] for adapter in self.adapters.values() for key in adapter.base_keys}
         return trained | set(self.saved_in_doubt)
 
-    def placeholders(self) -> dict[str, torch.Tensor]:
-        return {name: shadow_model.placeholder(*kind) for name, kind in self.kinds.items()}
+    def placeholders(self, value: float) -> dict[str, torch.Tensor]:
+        return {name: shadow_model.placeholder(*kind, value) for name, kind in self.kinds.items()}
 
 
 def make_plan(modules: list[nn.Module], holdings: Holdings, history: History, contents: Contents) -> Plan:
@@ -136,6 +144,8 @@ class _Planner:
         self.owned = {self.slots[name].source for name in self.owners.adapter_of}
         self.saved_in_doubt: set[str] = set()
         self.base = find_base_tensors(modules, self.slots.values(), self.kinds, self.owners.adapter_of)
+        self.hooked = hooked_state(self.shadow, modules[0]) if has_state_hooks(modules) else None
+        self.made_by_hooks = self._follow_hooks(self.hooked) if self.hooked else frozenset[str]()
 
     def plan(self) -> Plan:
         rows = self._embedding_rows()
@@ -160,13 +170,56 @@ class _Planner:
                 if isinstance(module, BaseTunerLayer)
             },
             self.base,
+            self._base_dtype(),
+            tuple(name for name, tensor in self.base.items() if ".base_layer." in tensor.live),
+            self.made_by_hooks,
             rows,
             tuple(sorted(self.saved_in_doubt)),
             digest_of(repr(summary).encode()),
         )
 
+    def _follow_hooks(self, state: dict[str, torch.Tensor]) -> frozenset[str]:
+        """Gives the base's tensors the names that the hooks give them. Returns those that hooks make anew."""
+        prefix, live = shadow_model.key_prefix(self.model), self.shadow.state
+        renamed = {
+            self.source_of.get(id(tensor)): name_in_model(prefix + name)
+            for name, tensor in state.items()
+            if name not in live
+        }
+        remaining = {self.source_of.get(id(tensor)) for tensor in state.values()} | state.keys()
+        tensors = (
+            tensor._replace(names=(renamed[tensor.live], *tensor.names[1:]))
+            if tensor.live in renamed
+            else tensor
+            for tensor in self.base.values()
+            if tensor.live in remaining
+        )
+        self.base = {tensor.names[0]: tensor for tensor in tensors}
+        made = (
+            name for name, tensor in state.items() if name not in live and id(tensor) not in self.source_of
+        )
+        return frozenset(name_in_model(prefix + name) for name in made)
+
+    def _base_dtype(self) -> torch.dtype | None:
+        sizes: Counter[torch.dtype] = Counter()
+        for tensor in self.base.values():
+            shape, dtype = self.kinds[tensor.live]
+            sizes[dtype] += 0 if tensor.is_quantized or not dtype.is_floating_point else math.prod(shape)
+        return next((dtype for dtype, size in sizes.most_common() if size), None)
+
     def _plan_adapter(self, adapter: str) -> AdapterPlan:
-        tensors, embeddings = self._file_tensors(adapter)
+        plain = self._plan_from(self.shadow.state, adapter)
+        if self.hooked is None:
+            return plain
+        # Hooks that lose tensors of the adapter are left out, as the file is then right without them.
+        with contextlib.suppress(SafeSaveError):
+            hooked = self._plan_from(self.hooked, adapter)
+            if (hooked.expected, hooked.sources) != (plain.expected, plain.sources):
+                return replace(hooked, needs=tuple(sorted({*hooked.needs, *plain.needs})), is_hooked=True)
+        return plain
+
+    def _plan_from(self, state: dict[str, torch.Tensor], adapter: str) -> AdapterPlan:
+        tensors, embeddings = self._file_tensors(state, adapter)
         sources = {key: self.source_of[id(t)] for key, t in tensors.items() if id(t) in self.source_of}
         own = [self.slots[name] for name, owner in self.owners.adapter_of.items() if owner == adapter]
         is_computed = len(sources) < len(tensors)
@@ -174,12 +227,14 @@ class _Planner:
 
         base_keys = []
         saved = set(sources.values())
+        renamed = {self.source_of.get(id(t)): name for name, t in state.items() if name not in self.slots}
         for name in sorted(self._of_the_base() - saved) if self.contents.save_trained_base_weights else ():
-            key = shadow_model.key_prefix(self.model) + name
+            key = shadow_model.key_prefix(self.model) + renamed.get(name, name)
             if name in self.kinds and self.slots[name].is_parameter and key not in tensors:
                 tensors[key], sources[key] = self.shadow.state[name], name
                 base_keys.append(key)
         needs = {*sources.values(), *(slot.source for slot in own if is_computed)}
+        config, config_files = shadow_model.saved_config(self.model, adapter)
         return AdapterPlan(
             adapter,
             {key: describe(key, tensor) for key, tensor in tensors.items()},
@@ -187,7 +242,9 @@ class _Planner:
             tuple(sorted(needs)),
             tuple(base_keys),
             embeddings,
-            *shadow_model.saved_config(self.model, adapter),
+            config | self.history.config_edits.get(adapter, {}),
+            config_files,
+            is_hooked=False,
         )
 
     def _of_the_base(self) -> set[str]:
@@ -200,9 +257,11 @@ class _Planner:
         wants_embeddings = self.contents.save_embedding_layers is not False
         return self.history.trained | {t.live for t in carried if wants_embeddings or not t.is_embedding}
 
-    def _file_tensors(self, adapter: str) -> tuple[dict[str, torch.Tensor], bool | str]:
+    def _file_tensors(
+        self, state: dict[str, torch.Tensor], adapter: str
+    ) -> tuple[dict[str, torch.Tensor], bool | str]:
         def ask(embeddings: bool | str) -> dict[str, torch.Tensor]:
-            return shadow_model.file_tensors(self.shadow, adapter, self.owners.adapter_of, embeddings)
+            return shadow_model.file_tensors(self.model, state, adapter, self.owners.adapter_of, embeddings)
 
         embeddings: bool | str = self.contents.save_embedding_layers
         tensors = ask(embeddings)

@@ -8,18 +8,23 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hf_safe_save.adapter.history import history_of
+from hf_safe_save.adapter.live_base import watch_base
 from hf_safe_save.adapter.peft_root import PeftRoot
 from hf_safe_save.adapter.plan import Contents
 from hf_safe_save.adapter.shadow_model import key_prefix
 from hf_safe_save.adapter.snapshot import Snapshot, take_snapshot
-from hf_safe_save.adapter.state import load_tensors
+from hf_safe_save.adapter.state import halves, load_as_trained, record_of
 from hf_safe_save.adapter.view import ModelView
+from hf_safe_save.base.building import name_in_model
+from hf_safe_save.base.keys import read_stored
 from hf_safe_save.distributed import gather
 from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.distributed.host_memory import HostTensor
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
-from hf_safe_save.formats.digests import read_record
 from hf_safe_save.formats.weights import open_tensors
+from hf_safe_save.recovery.conversion import rank_axis
 
 
 class SavedAdapter(NamedTuple):
@@ -47,8 +52,12 @@ def find_differences(
 
     def look() -> ModelView:
         view, prefix = ModelView(root, contents), key_prefix(root.model)
+        watch_base(view, everything=True)
         # What the run before saved of the base stays part of the adapter's file, frozen now or not.
-        trained = {key.removeprefix(prefix) for key in base_keys}
+        live_of = {name: tensor.live for tensor in view.plan.base.values() for name in tensor.names}
+        keys = {key.removeprefix(prefix): name_in_model(key) for key in base_keys}
+        # Under a hook's name, if the model does not have the key itself.
+        trained = {key if key in view.plan.slots else live_of.get(name, key) for key, name in keys.items()}
         further = set(unlabelled).difference(*(adapter.expected for adapter in view.plan.adapters.values()))
         trained |= {tensor.live for tensor in view.plan.base.values() if prefix + tensor.live in further}
         if trained <= view.history.trained:
@@ -76,15 +85,50 @@ def put_right(
         shards[name].assign(value, coordinator.rank)
 
 
+def accept_converted_files(root: PeftRoot) -> None:
+    """Lets other code load this run's files, which have twice the rank, into the live adapter.
+
+    The Trainer does so without the guard, and scripts do with `load_adapter`. Local to this rank.
+    """
+    history, configs = history_of(root), root.model.peft_config
+    is_named = any(isinstance(getattr(c, "init_lora_weights", None), str) for c in configs.values())
+    if not history.accepts_converted and (is_named or any(map(history.initial_factors, configs))):
+        history.accepts_converted = True
+        root.model._register_load_state_dict_pre_hook(_take_trained_halves, with_module=True)
+
+
+def _take_trained_halves(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Only where the other halves are this model's initial factors. Any other file stays a size mismatch."""
+    live, history = dict(model.named_parameters()), history_of(PeftRoot(model, "", ()))
+    for adapter in model.peft_config:
+        # By their keys in the file.
+        names = {
+            key_prefix(model) + name.replace(f".{adapter}.", ".").removesuffix(f".{adapter}"): name
+            for name in live
+            if f".{adapter}." in f"{name}." and prefix + name in state
+        }
+        factors = {key: state[prefix + name] for key, name in names.items() if rank_axis(key) is not None}
+        if not factors or any(
+            tensor.numel() != 2 * live[names[key]].numel() for key, tensor in factors.items()
+        ):
+            continue
+        trained, initial = halves(factors)
+        known = {
+            key: HostTensor.read(lazy).tensor() for key, lazy in history.initial_factors(adapter).items()
+        }
+        own = known or {key: live[names[key]].detach() for key in initial}
+        if initial and all(key in own and _same(own[key].cpu(), t.cpu()) for key, t in initial.items()):
+            state.update({prefix + names[key]: tensor for key, tensor in trained.items()})
+
+
 def _base_keys(saved: Mapping[str, SavedAdapter]) -> tuple[list[str], list[str]]:
-    """The keys that are recorded as the base's, and all keys of pickles, which have no record."""
+    """The keys that are recorded as the base's, and all keys of pickles that have no record."""
     recorded: list[str] = []
     unlabelled: list[str] = []
     for weights, _ in saved.values():
-        tensors, metadata = open_tensors(weights)
-        record = read_record(metadata, weights)
+        record = record_of(weights)
         recorded += record.base_tensors if record else ()
-        unlabelled += tensors if weights.suffix != ".safetensors" else ()
+        unlabelled += open_tensors(weights).tensors if weights.suffix != ".safetensors" and not record else ()
     return recorded, unlabelled
 
 
@@ -96,7 +140,12 @@ def _compare(
         state = snapshot.states[adapter]
         if state.digest == live_digest and not drifted:
             continue
-        plan, tensors = view.plan.adapters[adapter], load_tensors(weights)
+        state, plan, tensors = (
+            state.unconverted or state,
+            view.plan.adapters[adapter],
+            load_as_trained(weights),
+        )
+        tensors = _changed_since(view, adapter, weights, tensors) | tensors
         buffers = {key_prefix(view.model) + name: name for name in snapshot.buffers}
         lacking = [k for k, n in plan.sources.items() if k not in tensors and n in view.plan.adapter_of]
         misshapen = [k for k, v in state.tensors.items() if k in tensors and tensors[k].shape != v.shape]
@@ -112,6 +161,24 @@ def _compare(
             else:
                 values[name] = tensors[key]
     return [sorted(values), sorted(inexact)]
+
+
+def _changed_since(
+    view: ModelView, adapter: str, weights: Path, saved: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """What the frozen tensors were that have changed since the file was saved, which therefore lacks them."""
+    known, plan = view.history.base, view.plan.adapters[adapter]
+    if known is None or not known.watch.changed or record_of(weights) is None:
+        return {}
+    name_of = {view.plan.base[name].live: name for name in known.watch.changed if name in view.plan.base}
+    lacking = {key: name_of[n] for key, n in plan.sources.items() if n in name_of and key not in saved}
+    if lost := [name for name in lacking.values() if name not in known.in_files or name in known.rewritten]:
+        message = (
+            "The base has changed since this checkpoint, and its files lack those tensors as they were. "
+            "The checkpoint itself is sound: load it in a new model."
+        )
+        raise fail(Code.RESTORED_WRONGLY, message, file=weights, tensors=lost)
+    return {key: read_stored(known.in_files[name]) for key, name in lacking.items()}
 
 
 def _same(live: torch.Tensor, saved: torch.Tensor) -> bool:

@@ -7,10 +7,11 @@ those that write. The rest of this file finds out which ranks those are, and fol
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import EllipsisType
@@ -19,12 +20,14 @@ from typing import Any, Literal
 import torch
 from peft import PeftModel
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_safe_save.adapter.base_check import check_base, forget_unless_shared
 from hf_safe_save.adapter.history import history_of
 from hf_safe_save.adapter.peft_root import PeftRoot, find_roots
 from hf_safe_save.adapter.plan import Contents
 from hf_safe_save.adapter.snapshot import (
+    Overrides,
     Snapshot,
     overridden,
     take_snapshot,
@@ -45,6 +48,7 @@ from hf_safe_save.distributed.coordinator import (
 from hf_safe_save.distributed.staging import Staging, now_or_later
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, Report, size_text, warning
+from hf_safe_save.formats.tensors import LazyTensor
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, names
 
@@ -65,7 +69,9 @@ class Request:
     initial_adapter: Path | None = None
     peft_prefix: bool = True
     # Whether to compare the base with the stored one first, if no Trainer has done so.
-    checks_base: bool = False
+    checks_base: bool = True
+    # Called on every rank that takes part, in place of the writing. It is told whether this rank would write.
+    write_with: Callable[[ModelView, Snapshot, bool], object] | None = None
 
 
 def save_adapter(
@@ -96,7 +102,6 @@ def save_adapter(
         is_main_process,
         safe_serialization,
         None if initial is None else Path(initial),
-        checks_base=True,
     )
     contents = Contents(save_embedding_layers, save_trained_base_weights)
     return save(only_root(model), request, contents, checked_timeout(timeout))
@@ -183,10 +188,15 @@ class _Save:
             return [coordinator.ranks[folders.index(f)] for f in folders if f], any(unchecked)
 
         writers, checks_base = coordinator.decide(
-            lambda: [folder, self._must_check_base(coordinator)], assign
+            lambda: [
+                folder,
+                request.checks_base and can_check_base(coordinator, self._view, request.is_main_process),
+            ],
+            assign,
         )
         if checks_base:
-            self._check_base(coordinator)
+            factors = coordinator.agree(lambda: factors_in(request.initial_adapter))
+            self._view = check_before_saving(coordinator, self._view, self._adapters, self.overrides, factors)
         view, writes, aside = self._view, coordinator.rank in writers, request.directory / names.FAILED
         snapshot = take_sound_snapshot(coordinator, view, self._adapters, writes, aside, self.overrides)
         head = self._head.gather(coordinator, writes)
@@ -195,10 +205,15 @@ class _Save:
             with writing_head(trl_head_file(request.directory), head) if head else contextlib.nullcontext():
                 _write_as_requested(view, snapshot, request)
 
-        coordinator.agree(write if writes else lambda: None)
+        if request.write_with is not None:
+            # It may have collectives of its own, so it runs outside a round.
+            theirs = functools.partial(request.write_with, view, snapshot, writes)
+            if coordinator.size > 1:
+                coordinator.outside(theirs)
+            else:
+                theirs()
+        coordinator.agree(write if writes and request.write_with is None else lambda: None)
         findings = warnings_of(view, snapshot)
-        if request.initial_adapter is not None:
-            findings = [finding for finding in findings if finding.code is not Code.NEEDS_CONVERSION]
         for finding in findings:
             view.history.warn_once(finding)
         return Report(str(request.directory), tuple(findings))
@@ -222,24 +237,35 @@ class _Save:
             report = _Save(lesser, self._request).run(alone)
         return Report(report.path, (left_out, *report.findings))
 
-    def _must_check_base(self, coordinator: Coordinator) -> bool:
-        view, request = self._view, self._request
-        if not request.checks_base or view.history.base is not None:
-            return False
-        # Of a sharded base, a rank alone could not save what it finds.
-        shards = (view.read_shard(tensor.live) for tensor in view.plan.base.values())
-        return coordinator.size > 1 or (request.is_main_process and all(len(s.peers) == 1 for s in shards))
 
-    def _check_base(self, coordinator: Coordinator) -> None:
-        """What it finds may add tensors to the file, so the view is made again."""
-        root, contents, initial = self._view.root, self._view.contents, self._request.initial_adapter
-        forget_unless_shared(coordinator, self._view.history)
-        view, factors = coordinator.agree(lambda: (ModelView(root, contents), factors_in(initial)))
-        snapshot = take_snapshot(coordinator, view, self._adapters, coordinator.leads, self.overrides)
-        for notice in check_base(coordinator, view, snapshot, first_factors=factors):
-            if global_rank() == 0:
-                logger.info("%s", notice)
-        self._view = coordinator.agree(lambda: ModelView(root, contents))
+def can_check_base(coordinator: Coordinator, view: ModelView, writes: bool) -> bool:
+    """Whether the base is still unchecked, and the ranks that take part can check it."""
+    if view.history.base is not None:
+        return False
+    # Of a sharded base, a rank alone could not save what it finds.
+    shards = (view.read_shard(tensor.live) for tensor in view.plan.base.values())
+    return coordinator.size > 1 or (writes and all(len(shard.peers) == 1 for shard in shards))
+
+
+def check_before_saving(
+    coordinator: Coordinator,
+    view: ModelView,
+    adapters: list[str],
+    overrides: Overrides | None = None,
+    first_factors: Mapping[str, LazyTensor] | None = None,
+) -> ModelView:
+    """For a save outside training.
+
+    What the check finds may add tensors to the file, so it gives a new view.
+    """
+    root, contents = view.root, view.contents
+    forget_unless_shared(coordinator, view.history)
+    view = coordinator.agree(lambda: ModelView(root, contents))
+    snapshot = take_snapshot(coordinator, view, adapters, coordinator.leads, overrides)
+    for notice in check_base(coordinator, view, snapshot, first_factors=first_factors):
+        if global_rank() == 0:
+            logger.info("%s", notice)
+    return coordinator.agree(lambda: ModelView(root, contents))
 
 
 def _write_as_requested(view: ModelView, snapshot: Snapshot, request: Request) -> None:
@@ -263,9 +289,14 @@ def write_snapshot(
     is_pefts = isinstance(root.model, PeftModel)
     model_card = _model_card(root, directory) if is_pefts else None
     now_or_later(staging, lambda: snapshot.write(directory, pickled=pickled, model_card=model_card))
-    if not is_pefts and root.model.can_generate():
+    if not is_pefts and can_generate(root.model):
         root.model.generation_config.save_pretrained(directory)
     now_or_later(staging, lambda: log_saved(directory, snapshot))
+
+
+def can_generate(model: Any) -> bool:
+    """diffusers' models hold adapters as transformers' do, and have no such method."""
+    return isinstance(model, PreTrainedModel) and bool(model.can_generate())
 
 
 def log_saved(directory: Path, snapshot: Snapshot) -> None:

@@ -1,4 +1,4 @@
-"""A copy of a model's structure with no wrappers, no hooks and no weights but those given.
+"""A copy of a model's structure with no wrappers, no active hooks and no weights but those given.
 
 PEFT's own code then runs on it as on a model in one process: it sees no wrapper's prefix, starts no
 collective, and cannot change the live model or its config.
@@ -20,8 +20,7 @@ import peft
 import torch
 from torch import nn
 
-from hf_safe_save.adapter.peft_root import Slot, unwrap
-from hf_safe_save.backends import is_unit
+from hf_safe_save.adapter.peft_root import Slot, plain_class, unwrap
 from hf_safe_save.formats.adapter_config import config_text
 from hf_safe_save.storage import names
 
@@ -36,12 +35,15 @@ _HOOKS = tuple(
 
 class ShadowModel(NamedTuple):
     model: Any
+    # By live name.
     state: dict[str, torch.Tensor]
+    # By the id of each live module.
+    copies: dict[int, Any]
 
 
-def placeholder(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def placeholder(shape: tuple[int, ...], dtype: torch.dtype, value: float = 0) -> torch.Tensor:
     """Takes no memory and, unlike a meta tensor, allows every operation."""
-    return torch.zeros((), dtype=dtype, device="cpu").expand(shape)
+    return torch.full((), value if dtype.is_floating_point else 0, dtype=dtype, device="cpu").expand(shape)
 
 
 def build(modules: list[nn.Module], slots: list[Slot], values: Mapping[str, torch.Tensor]) -> ShadowModel:
@@ -57,16 +59,14 @@ def build(modules: list[nn.Module], slots: list[Slot], values: Mapping[str, torc
         (owner._parameters if slot.is_parameter else owner._buffers)[slot.attribute] = tensors[slot.source]
         # FSDP1 leaves its views as plain attributes.
         vars(owner).pop(slot.attribute, None)
-    return ShadowModel(root, {slot.name: tensors[slot.source] for slot in slots})
+    return ShadowModel(root, {slot.name: tensors[slot.source] for slot in slots}, copies)
 
 
 def _copy(module: nn.Module, copies: dict[int, Any]) -> Any:
     module = unwrap(module)
     if id(module) in copies:
         return copies[id(module)]
-    kind: Any = next(
-        parent for parent in type(module).__mro__ if issubclass(parent, nn.Module) and not is_unit(parent)
-    )
+    kind = plain_class(module)
     copied = copies[id(module)] = object.__new__(
         _without_finalizer(kind) if hasattr(kind, "__del__") else kind
     )
@@ -103,15 +103,16 @@ def key_prefix(model: Any) -> str:
 
 
 def file_tensors(
-    shadow: ShadowModel, adapter: str, adapter_of: Mapping[str, str], embeddings: bool | str
+    model: Any,
+    state_dict: Mapping[str, torch.Tensor],
+    adapter: str,
+    adapter_of: Mapping[str, str],
+    embeddings: bool | str,
 ) -> dict[str, torch.Tensor]:
-    """What stock PEFT would write into the adapter's file, by key."""
-    model = shadow.model
+    """What stock PEFT would write into the adapter's file, by key. `model` is a shadow model."""
     config = model.peft_config[adapter]
     # Older PEFT tells adapters apart by substring, so it is shown one at a time.
-    state = {
-        name: tensor for name, tensor in shadow.state.items() if adapter_of.get(name, adapter) == adapter
-    }
+    state = {name: tensor for name, tensor in state_dict.items() if adapter_of.get(name, adapter) == adapter}
     base, inference_mode = config.base_model_name_or_path, config.inference_mode
     # With no base to look up, "auto" asks the Hub nothing.
     config.base_model_name_or_path = None

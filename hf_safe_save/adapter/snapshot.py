@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_safe_save.adapter import live_base
-from hf_safe_save.adapter.history import BaseChanges
 from hf_safe_save.adapter.state import AdapterState, make_state, stage_tensors, write_states
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import adapter_warnings
@@ -101,30 +100,37 @@ def take_snapshot(
 ) -> Snapshot:
     """All ranks call this. What is wrong with the values it only notes, in `health`."""
     overrides = overrides or {}
-    needs = [name for name in view.needs(adapters) if coordinator.size > 1 or name not in overrides]
     if coordinator.size == 1 and not writes:
         # Nobody compares with this rank. It looks at its copy all the same, so that all raise for NaN.
+        needs = (name for name in view.needs(adapters) if name not in overrides)
         health = Health([name for name in needs if not _is_sound_here(coordinator, view, name)])
         return Snapshot(view.folders(adapters), 1, view.created, health)
-    shards: dict[str, LocalShard] = {}
+    shards: dict[str, LocalShard]
     gather: Gather
     snapshot: Snapshot
 
     # Round 1: the ranks have the same adapters, and room to gather them.
     def allocate() -> list[Any]:
-        nonlocal gather
-        shards.update({name: _readable(coordinator, view, name) for name in needs})
+        nonlocal gather, shards
+        if changed:
+            view.update_plan()
+        needs = (name for name in view.needs(adapters) if coordinator.size > 1 or name not in overrides)
+        shards = {name: _readable(coordinator, view, name) for name in needs}
         gather = Gather(shards, coordinator.rank, writes, staging)
-        return [[view.plan.digest, adapters], writes, live_base.base_changes_here(view)]
+        return [[view.plan.digest, adapters], writes, [] if changed else live_base.watch_base(view)]
 
-    def admit(answers: list[Any]) -> tuple[list[int], BaseChanges]:
+    def admit(answers: list[Any]) -> tuple[list[int], list[str]]:
         plans, writing, reports = zip(*answers, strict=True)
-        _require_same_plans(plans)
-        writers = list(itertools.compress(coordinator.ranks, writing))
-        return writers, live_base.join_base_changes(view, list(reports))
+        if not (changed := sorted(set().union(*reports))):
+            _require_same_plans(plans)
+        return list(itertools.compress(coordinator.ranks, writing)), changed
 
-    writers, base_changes = coordinator.decide(allocate, admit)
-    live_base.remember_base_changes(view, base_changes)
+    changed: list[str] = []
+    writers, changed = coordinator.decide(allocate, admit)
+    if changed:
+        # Frozen tensors have changed in training, so the files get them too.
+        live_base.adopt_changes(view, changed, is_shared=coordinator.size > 1 or not is_distributed())
+        writers, _ = coordinator.decide(allocate, admit)
     gather.run(writers)
     # Buffers may rightly differ between ranks.
     parameters = {name: shard for name, shard in shards.items() if view.plan.slots[name].is_parameter}
@@ -186,7 +192,10 @@ def _assembled(view: ModelView, snapshot: Snapshot, further: Overrides) -> Snaps
     """On a writer: adds `further` to the tensors, and makes the states from them."""
     added = {name: HostTensor.of(tensor, view.may_be_infinite(name)) for name, tensor in further.items()}
     tensors = snapshot.tensors | added
-    states = {name: make_state(view, name, tensors, snapshot.buffers) for name in snapshot.adapters}
+    states = {
+        name: make_state(view, name, tensors, snapshot.buffers, snapshot.adapters)
+        for name in snapshot.adapters
+    }
     # Sound live tensors may still give an unsound one that PEFT computes from them.
     unsound = [name for name, tensor in tensors.items() if not tensor.is_sound] or [
         key for state in states.values() for key, tensor in state.tensors.items() if not tensor.is_sound

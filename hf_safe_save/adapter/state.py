@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,20 +17,30 @@ import safetensors.torch
 import torch
 
 from hf_safe_save.adapter import shadow_model
+from hf_safe_save.adapter.description import describe_model, stored_config
 from hf_safe_save.adapter.plan import AdapterPlan
 from hf_safe_save.adapter.shadow_model import PEFT_PREFIX
+from hf_safe_save.adapter.state_hooks import hooked_state
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import base_record, caveats_of
+from hf_safe_save.base.finding import commit_of
 from hf_safe_save.checks.proof import compare
 from hf_safe_save.distributed.host_memory import HostTensor, describe_all, dtype_name
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.adapter_config import config_text
-from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields
+from hf_safe_save.formats.digests import DigestRecord, arithmetic_fields, read_record
 from hf_safe_save.formats.safetensors import read_digests, stage_weights
-from hf_safe_save.formats.tensors import LazyTensor, TensorInfo, adapter_digest, described
-from hf_safe_save.recovery.conversion import converted, converted_record
+from hf_safe_save.formats.tensors import LazyTensor, TensorInfo, adapter_digest
+from hf_safe_save.formats.weights import open_tensors
+from hf_safe_save.recovery.conversion import (
+    converted,
+    converted_record,
+    rank_axis,
+    read_initial,
+    without_initialization,
+)
 from hf_safe_save.storage import atomic, names
 from hf_safe_save.storage.atomic import Transaction
 from hf_safe_save.storage.layout import weights_in
@@ -43,10 +54,10 @@ class AdapterState:
     tensors: dict[str, HostTensor]
     config: dict[str, Any]
     record: DigestRecord
-    # The factors that were taken out of the base, if loading does not take them out again.
-    initial: Mapping[str, LazyTensor] = field(default_factory=dict)
     # By name, what a subclass of PEFT's config writes beside it.
     config_files: Mapping[str, bytes] = field(default_factory=dict)
+    # The adapter as the live model has it, if this one was converted from that.
+    unconverted: AdapterState | None = None
 
     @property
     def digest(self) -> str:
@@ -62,25 +73,26 @@ class AdapterState:
         tensors = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in self.tensors.items()}
         return replace(self, tensors=tensors, record=replace(self.record, tensors=describe_all(tensors)))
 
-    def on_original_base(self, initial: Mapping[str, LazyTensor] | None = None) -> AdapterState:
+    def on_original_base(self, initial: Mapping[str, LazyTensor]) -> AdapterState:
         """A LoRA whose initialization took the factors `initial` out of its base, as a plain one.
 
         PEFT's own conversion loads a second adapter into the live model, which sharding does not allow.
         """
-        if initial is None and not self.initial:
-            return self
         before = {key: tensor.lazy() for key, tensor in self.tensors.items()}
-        after, config = converted(before, self.config, self.initial if initial is None else initial)
+        after, config = converted(before, self.config, initial)
         changed = {key: HostTensor.read(lazy) for key, lazy in after.items() if lazy is not before[key]}
         tensors = self.tensors | changed
         record = converted_record(self.record, describe_all(tensors), config)
-        return AdapterState(tensors, config, record, config_files=self.config_files)
+        return AdapterState(tensors, config, record, self.config_files, self)
 
 
 def make_state(
-    view: ModelView, adapter: str, live: Mapping[str, HostTensor], buffers: list[str]
+    view: ModelView, adapter: str, live: Mapping[str, HostTensor], buffers: list[str], saved: list[str]
 ) -> AdapterState:
-    """Names tensors as PEFT does. `live` has those that the adapter needs and `buffers`, by live name."""
+    """Names tensors as PEFT does. `live` has those that the adapter needs and `buffers`, by live name.
+
+    `saved` are all the adapters that go into the folder.
+    """
     plan = view.plan.adapters[adapter]
     tensors = {key: live[name] for key, name in plan.sources.items()}
     if plan.is_computed:
@@ -96,31 +108,39 @@ def make_state(
     prefix = shadow_model.key_prefix(view.model)
     buffer_keys = {prefix + name: name for name in buffers if prefix + name not in tensors}
     tensors.update({key: live[name] for key, name in buffer_keys.items()})
+    config, history = plan.config, view.history
+    if history.own_base:
+        config = {**config, "base_model_name_or_path": str(history.own_base), "revision": None}
+    if adapter in history.rewriting_saved:
+        config = without_initialization(config)
+    stored = stored_config(view, adapter)
     record = DigestRecord(
         describe_all(tensors),
-        arithmetic_fields(plan.config),
-        getattr(getattr(view.model, "config", None), "_commit_hash", None) or plan.config.get("revision"),
+        arithmetic_fields(config),
+        (stored and commit_of(stored.folder)) or config.get("revision"),
         view.history.base_vocabulary,
         (*plan.base_keys, *buffer_keys),
         tuple(key for key, name in (plan.sources | buffer_keys).items() if view.may_be_infinite(name)),
-        base_record(view, adapter),
+        base_record(view),
         tuple(caveats_of(view, adapter, buffers)),
+        describe_model(view, adapter, saved),
     )
-    known = view.history.base
-    initial = known.initial if known and record.base.initial_adapter else {}
-    return AdapterState(tensors, plan.config, record, initial, plan.config_files)
+    state = AdapterState(tensors, config, record, plan.config_files)
+    return state.on_original_base(initial) if (initial := history.initial_factors(adapter)) else state
 
 
 def _computed(view: ModelView, plan: AdapterPlan, live: Mapping[str, HostTensor]) -> dict[str, HostTensor]:
     """What PEFT derives at save time: a prompt encoder's output, AdaLoRA's slices, VB-LoRA's top k."""
-    tensors = view.plan.placeholders()
+    # NaN, so that what a hook makes of a tensor that was not gathered is refused.
+    tensors = view.plan.placeholders(math.nan if plan.is_hooked else 0)
     # An encoder runs where the live one does, so that it rounds alike.
     runs_encoder = view.model.peft_config[plan.name].is_prompt_learning
     for name in plan.needs:
         on_device = runs_encoder and name.startswith("prompt_encoder.") and math.prod(live[name].shape)
         tensors[name] = live[name].tensor().to(view.shard(name).local.device if on_device else "cpu")
     shadow = shadow_model.build(view.modules, list(view.plan.slots.values()), tensors)
-    saved = shadow_model.file_tensors(shadow, plan.name, view.plan.adapter_of, plan.embeddings)
+    state = hooked_state(shadow, view.model) if plan.is_hooked else shadow.state
+    saved = shadow_model.file_tensors(shadow.model, state, plan.name, view.plan.adapter_of, plan.embeddings)
     return {key: HostTensor.of(tensor) for key, tensor in saved.items() if key not in plan.sources}
 
 
@@ -132,12 +152,7 @@ def write_states(transaction: Transaction, states: Mapping[Path, AdapterState], 
         transaction.stage_bytes(folder / names.CONFIG, config_text(state.config))
         for name, data in state.config_files.items():
             transaction.stage_bytes(folder / name, data)
-        if state.initial:
-            record = DigestRecord(described(state.initial), state.record.config)
-            factors = {key: factor.read() for key, factor in state.initial.items()}
-            stage_weights(transaction, folder / names.INITIAL_WEIGHTS, record, factors)
-        else:
-            obsolete.append(folder / names.INITIAL_WEIGHTS)
+        obsolete.append(folder / names.INITIAL_WEIGHTS)
         if pickled:
             # PEFT would load an older safetensors file in place of this one.
             obsolete.append(folder / names.WEIGHTS)
@@ -160,7 +175,9 @@ def stage_tensors(
     if path.suffix == ".safetensors":
         stage_weights(transaction, path, record, {key: tensor.data.data for key, tensor in tensors.items()})
     else:
-        state_dict = {key: tensor.tensor() for key, tensor in tensors.items()}
+        state_dict = OrderedDict((key, tensor.tensor()) for key, tensor in tensors.items())
+        # As attributes, which torch.load restores and PEFT never sees.
+        vars(state_dict).update(record.to_metadata())
         transaction.stage(path, lambda file: torch.save(state_dict, file), prove)
 
 
@@ -172,6 +189,34 @@ def load_tensors(path: Path) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def record_of(weights: Path) -> DigestRecord | None:
+    return read_record(open_tensors(weights).metadata, weights)
+
+
+def load_as_trained(weights: Path) -> dict[str, torch.Tensor]:
+    """The tensors of an adapter's file as the model had them, before any conversion for the original base."""
+    tensors, record = load_tensors(weights), record_of(weights)
+    return halves(tensors)[0] if record and record.base.converted_from else tensors
+
+
+def initial_factors_in(weights: Path, record: DigestRecord) -> dict[str, LazyTensor]:
+    """The factors that the saved adapter's initialization took out of the base, if loading does not."""
+    if record.base.initial_adapter:
+        return read_initial(weights.parent, record.base.initial_adapter)
+    initial = halves(load_tensors(weights))[1] if record.base.converted_from else {}
+    return {key: HostTensor.of(tensor).copy().lazy() for key, tensor in initial.items()}
+
+
+def halves(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    """Undoes `on_original_base`: all tensors as they were trained, and the initial factors but for zeros."""
+    trained, initial = dict(tensors), {}
+    for key, tensor in tensors.items():
+        if (axis := rank_axis(key)) is not None:
+            trained[key], first = (half.contiguous() for half in tensor.chunk(2, axis))
+            initial.update({key: -first if axis else first} if first.any() else {})
+    return trained, initial
+
+
 def describe_file(path: Path) -> list[TensorInfo]:
     """The tensors of a safetensors file or a pickle, with digests computed from the bytes on disk."""
     if path.suffix == ".safetensors":
@@ -181,12 +226,13 @@ def describe_file(path: Path) -> list[TensorInfo]:
 
 def convert(state: AdapterState, initial: Path) -> AdapterState:
     """For `path_initial_model_for_weight_conversion`: `initial` is the adapter's folder before training."""
+    state = state.unconverted or state
     if (method := state.config["peft_type"]) != "LORA":
         raise fail(Code.BAD_ARGUMENT, f"Only a LoRA can be converted, and this is {method}.")
     weights = weights_in(initial)
     if weights is None:
         raise fail(Code.BAD_ARGUMENT, "The folder of the initial adapter holds no weights.", file=initial)
-    first = {key: HostTensor.of(tensor) for key, tensor in load_tensors(weights).items()}
+    first = {key: HostTensor.of(tensor) for key, tensor in load_as_trained(weights).items()}
     factors = [key for key in state.tensors if ".lora_A." in key or ".lora_B." in key]
     if unfit := [key for key in factors if key not in first or first[key].shape != state.tensors[key].shape]:
         message = "The initial adapter does not match the live one."
@@ -201,7 +247,7 @@ def convert(state: AdapterState, initial: Path) -> AdapterState:
 def factors_in(initial: Path | None) -> dict[str, LazyTensor]:
     """The LoRA factors of the adapter in the folder `initial`. `convert` says what is wrong with it."""
     weights = weights_in(initial) if initial else None
-    tensors = load_tensors(weights) if weights else {}
+    tensors = load_as_trained(weights) if weights else {}
     factors = (key for key in tensors if key.endswith((".lora_A.weight", ".lora_B.weight")))
     return {key: HostTensor.of(tensors[key]).copy().lazy() for key in factors}
 

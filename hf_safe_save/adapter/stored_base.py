@@ -9,39 +9,34 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
-import random
-import re
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import peft
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.integrations import deepspeed
 
-from hf_safe_save.adapter.base_model import base_model_of, base_paths, config_file, name_in_base
+from hf_safe_save.adapter.base_model import base_model_of, base_paths, name_in_base
+from hf_safe_save.adapter.description import base_names, building_config, config_changes, stored_config
 from hf_safe_save.adapter.live_base import sample_of
-from hf_safe_save.adapter.peft_root import find_owners, is_pefts, modules_of, slots_of
+from hf_safe_save.adapter.peft_root import find_owners, is_pefts, modules_of, plain_class, slots_of
 from hf_safe_save.adapter.shadow_model import PEFT_PREFIX, key_prefix
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.backends import Holdings
-from hf_safe_save.distributed.host_memory import TORCH_TYPES
+from hf_safe_save.base import building, settings
+from hf_safe_save.base.keys import KeyMap
 from hf_safe_save.formats.fingerprint import FLOATS, Sample, in_fixed_shuffle, stored_sample
-from hf_safe_save.formats.tensors import StoredTensor, mapped
+from hf_safe_save.formats.tensors import StoredTensor
 from hf_safe_save.formats.weights import model_weights_in
 
 Shapes = dict[str, tuple[int, ...]]
 
 # Tensors that transformers joins or splits on load must be read whole. This much is, and no more.
 _CONVERTED_BYTES = 64 << 20
-# These methods load other files when they are built.
-_NOT_REBUILT = ("SHADOW", "XLORA")
 
 
 class BaseFiles(NamedTuple):
@@ -54,13 +49,9 @@ class BaseFiles(NamedTuple):
 
 def find_base_files(view: ModelView, adapter: str) -> BaseFiles | None:
     """The base that the adapter names, or else the one that was loaded, in a folder or the Hub's cache."""
-    base, fields = base_model_of(view.model), view.plan.adapters[adapter].config
-    named, loaded = fields.get("base_model_name_or_path"), getattr(base, "name_or_path", None)
-    commit = getattr(getattr(base, "config", None), "_commit_hash", None)
-    for name, revision in ((named, fields.get("revision")), (loaded, commit)):
-        config = config_file(str(name), revision) if name else None
-        if config is not None and (tensors := model_weights_in(config.parent)):
-            return BaseFiles(str(name), config.parent, tensors)
+    for base in base_names(view, adapter):
+        if (folder := base.find()) and (tensors := model_weights_in(folder)):
+            return BaseFiles(str(base.name), folder, tensors)
     return None
 
 
@@ -68,9 +59,9 @@ def find_base_files(view: ModelView, adapter: str) -> BaseFiles | None:
 class RebuiltModel:
     """The model that a new process builds from the base's config and an adapter's, here without weights."""
 
-    # The base model before PEFT came: its tensors, its config, and the paths of its largest parts.
+    # The base model before PEFT came: its tensors, the model itself, and the paths of its largest parts.
     fresh: dict[str, torch.Tensor]
-    config: dict[str, Any]
+    base: Any
     parts: set[str]
     # For each tensor of the base afterwards, its names in `fresh`. PEFT can repeat and reorder layers.
     origins: dict[str, list[str]] = field(default_factory=dict)
@@ -82,11 +73,17 @@ class RebuiltModel:
     # The PEFT model, if it could.
     model: Any = None
 
+    def saved_shapes(self, adapter: str) -> Shapes:
+        """The tensors that PEFT would save of this model's adapter, and so looks for in a file."""
+        with building.without_weights():
+            saved = peft.get_peft_model_state_dict(self.model, None, adapter, save_embedding_layers=False)
+        return {key: tuple(tensor.shape) for key, tensor in saved.items()}
+
     def loaded_by(self, file: Mapping[str, tuple[int, ...]], adapter: str) -> set[str] | None:
         """The base's tensors that PEFT fills from a file with these shapes. None if that cannot be tried."""
         tensors = {key: torch.empty(shape, device="meta") for key, shape in file.items()}
         try:
-            with undisturbed():
+            with building.undisturbed():
                 missing = set(peft.set_peft_model_state_dict(self.model, tensors, adapter).missing_keys)
         except Exception:  # It may need values, and a wrong shape has a finding of its own.
             return None
@@ -96,44 +93,24 @@ class RebuiltModel:
         return {name_in_base(paths[slot.module], slot.attribute) for slot in filled}
 
 
-@contextlib.contextmanager
-def undisturbed(seed: int = 0) -> Iterator[None]:
-    """For building a model as a new process would, on one rank alone, without a trace in this one.
-
-    Training depends on the host's random state. Under ZeRO-3, building a layer may start a collective.
-    """
-    states = random.getstate(), np.random.get_state(), deepspeed._hf_deepspeed_config_weak_ref
-    deepspeed.unset_hf_deepspeed_config()
-    try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        deepspeed._hf_deepspeed_config_weak_ref = states[2]
-
-
-def rebuild(view: ModelView, adapter: str, files: BaseFiles | None) -> RebuiltModel | None:
-    """Builds the model from the config in `files`, or without them from the live base's.
+def rebuild(view: ModelView, adapter: str) -> RebuiltModel | None:
+    """Builds the model as the adapter's file tells a new process to.
 
     None unless the base is a transformers model that its config alone can build.
     """
     base, live_config = base_model_of(view.model), view.model.peft_config[adapter]
     if not isinstance(base, PreTrainedModel):
         return None
-    with undisturbed(), torch.device("meta"):
-        try:
-            model = type(base)(_stored_config(base, files.folder) if files else copy.deepcopy(base.config))
-        except Exception:  # Its class may need more than a config.
-            return None
-        fresh = model.state_dict(keep_vars=True)
-        models = [(path, m) for path, m in model.named_modules() if isinstance(m, PreTrainedModel)]
-        parts = {name_in_base(path, name) for path, inner in models for name in inner._modules}
-        rebuilt = RebuiltModel(fresh, model.config.to_dict(), parts)
-        if live_config.peft_type.value not in _NOT_REBUILT and not live_config.is_prompt_learning:
-            model = _add_adapter(model, view, adapter, rebuilt)
+    try:
+        model = building.build(plain_class(base), building_config(view, adapter))
+    except Exception:  # Its class may need more than a config.
+        return None
+    fresh = model.state_dict(keep_vars=True)
+    models = [(path, m) for path, m in model.named_modules() if isinstance(m, PreTrainedModel)]
+    parts = {name_in_base(path, name) for path, inner in models for name in inner._modules}
+    rebuilt = RebuiltModel(fresh, model, parts)
+    if live_config.peft_type.value not in building.NOT_BUILT and not live_config.is_prompt_learning:
+        model = _add_adapter(model, view, adapter, rebuilt)
     names: dict[int, list[str]] = {}
     for name, tensor in fresh.items():
         names.setdefault(id(tensor), []).append(name)
@@ -148,36 +125,51 @@ def rebuild(view: ModelView, adapter: str, files: BaseFiles | None) -> RebuiltMo
     return rebuilt
 
 
-def config_from(fields: Mapping[str, Any]) -> Any:
-    """An adapter's config object, as PEFT makes it from the fields of adapter_config.json."""
-    return peft.PeftConfig.from_peft_type(**copy.deepcopy(dict(fields)))
+def is_reshaped_by_config(view: ModelView, adapter: str, rebuilt: RebuiltModel) -> bool:
+    """Whether the script's settings give the base other tensors than it is stored with, such as fewer layers.
+
+    A task's head and the vocabulary do not count: whoever loads an adapter is used to giving those.
+    """
+    stored, (changes, _) = stored_config(view, adapter), config_changes(view, adapter)
+    if stored is None or not settings.computing_settings(changes):
+        return False
+    usual = {path: value for path, value in changes.items() if not settings.computing_settings({path: value})}
+    try:
+        config = settings.apply_changes(copy.deepcopy(stored.config), usual)
+        as_stored = building.build(type(rebuilt.base), config).state_dict(keep_vars=True)
+    except Exception:  # The class does not take the stored config without the script's settings.
+        return False
+    replaced = {name for tensor in view.plan.base.values() if tensor.is_replaced for name in tensor.names}
+
+    def outline(tensors: Mapping[str, torch.Tensor]) -> object:
+        kept = {name: tensor for name, tensor in tensors.items() if name not in replaced}
+        return {name: tensor.shape for name, tensor in kept.items()}, len(set(map(id, kept.values())))
+
+    return outline(as_stored) != outline(rebuilt.fresh)
 
 
-def _stored_config(base: Any, folder: Path) -> Any:
-    """Whoever loads the adapter must give the live vocabulary and labels, so these are no difference."""
-    config = type(base.config).from_pretrained(folder)
-    config.id2label, config.label2id = base.config.id2label, base.config.label2id
-    for new, live in ((config, base.config), *_sub_configs(config, base.config)):
-        if "vocab_size" in vars(new) and "vocab_size" in vars(live):
-            new.vocab_size = live.vocab_size
-    return config
-
-
-def _sub_configs(new: Any, live: Any) -> Iterator[tuple[Any, Any]]:
-    for name, value in vars(new).items():
-        if hasattr(value, "model_type") and (other := vars(live).get(name)) is not None:
-            yield value, other
+def is_random(rebuilt: RebuiltModel, name: str) -> bool:
+    """Whether transformers gives the tensor other values under another seed, if the files lack it."""
+    path, _, attribute = name.rpartition(".")
+    values = []
+    with contextlib.suppress(Exception):  # An initialization may need more than the one module.
+        module = rebuilt.base.get_submodule(path)
+        module = getattr(module, "base_layer", getattr(module, "original_module", module))
+        for seed in (1, 2):
+            with building.undisturbed(seed), torch.no_grad():
+                real = copy.deepcopy(module).to_empty(device="cpu")
+                getattr(real, attribute).zero_()
+                rebuilt.base._init_weights(real)
+                values.append(getattr(real, attribute))
+    return len(values) == 2 and not torch.equal(*values)
 
 
 def _add_adapter(model: nn.Module, view: ModelView, adapter: str, rebuilt: RebuiltModel) -> nn.Module:
-    fields = view.plan.adapters[adapter].config
-    # These initializations need values, and change no shape.
-    plain = {"init_lora_weights": True} if isinstance(fields.get("init_lora_weights"), str) else {}
+    fields, live = view.plan.adapters[adapter].config, view.model.peft_config[adapter]
     try:
-        config = config_from({**fields, **plain, "base_model_name_or_path": None})
-        if custom := getattr(view.model.peft_config[adapter], "_custom_modules", None):
-            config._custom_modules = custom
-        adapted: nn.Module = peft.get_peft_model(model, config, adapter, autocast_adapter_dtype=False)
+        adapted: nn.Module = building.put_weightless_adapter(
+            model, fields, adapter, custom_modules=getattr(live, "_custom_modules", None)
+        )
     except Exception as error:  # PEFT's methods raise all kinds.
         if not isinstance(error, (NotImplementedError, ImportError)) and "meta" not in str(error).lower():
             rebuilt.refusal = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
@@ -220,64 +212,6 @@ def key_in_file(name: str, adapter: str) -> str:
     return name.replace(f".modules_to_save.{adapter}.", ".")
 
 
-def read_stored(stored: StoredTensor, index: Any = ..., frame: tuple[int, ...] | None = None) -> torch.Tensor:
-    """The part that `index` selects from the tensor viewed as `frame`. It may be a view of the file."""
-    dtype, selected = TORCH_TYPES[stored.dtype], mapped(stored).reshape(frame or stored.shape)[index]
-    return torch.from_numpy(selected.view(f"<i{dtype.itemsize}")).view(dtype)
-
-
-class Conversion(NamedTuple):
-    """Stored tensors that transformers joins, splits or reshapes as it loads."""
-
-    # The tensors of the model that they become.
-    names: tuple[str, ...]
-    # Each key, with the converter's pattern that it matches.
-    keys: dict[str, str]
-    converter: Any
-
-    def run(self, stored: Mapping[str, StoredTensor], base: Any) -> dict[str, torch.Tensor]:
-        converter = copy.deepcopy(self.converter)
-        for key, pattern in self.keys.items():
-            converter.add_tensor(self.names[0], key, pattern, read_stored(stored[key]))
-        tensors = converter.convert(self.names[0], model=base, config=base.config)
-        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in tensors.items()}
-
-
-class KeyMap:
-    """Which keys of a model's files transformers loads into which of the model's tensors.
-
-    `fresh` is the state dict of a new base model, and `base` is one that knows its conversions.
-    """
-
-    def __init__(self, keys: Iterable[str], base: Any, fresh: Mapping[str, Any]) -> None:
-        # By the name in the model: keys that are loaded as they are, and those that are converted.
-        self.plain: dict[str, str] = {}
-        self.conversions: dict[str, Conversion] = {}
-        # Keys that are neither, by the name that they would have.
-        self.unclaimed: dict[str, str] = {}
-        # transformers' renamings and converters. Each notes whether a key matched it.
-        self.steps = copy.deepcopy(getattr(base, "_weight_conversions", None) or [])
-        rename = _renamer(base, fresh, self.steps)
-        for key in sorted(keys, key=_natural_order):
-            name, pattern, converter = rename(key)
-            if name not in fresh:
-                self.unclaimed[name] = key
-            elif converter is None:
-                self.plain[name] = key
-            else:
-                if name not in self.conversions:
-                    targets = converter.target_patterns
-                    names = tuple(name.replace(targets[0], other) for other in targets)
-                    self.conversions.update(dict.fromkeys(names, Conversion(names, {}, converter)))
-                self.conversions[name].keys[key] = pattern
-
-    def keys_of(self, name: str) -> list[str]:
-        """Empty if the files lack the tensor."""
-        if name in self.conversions:
-            return list(self.conversions[name].keys)
-        return [self.plain[name]] if name in self.plain else []
-
-
 class StoredWeights:
     """The tensors in the base's files, under the names that transformers gives them as it loads.
 
@@ -312,35 +246,3 @@ class StoredWeights:
         if stored is None:
             return self.converted[name]
         return stored_sample(stored) if stored.dtype in FLOATS else None
-
-
-def _natural_order(key: str) -> list[tuple[int, int, str]]:
-    """Experts are joined in this order."""
-    return [(0, int(part), "") if part.isdigit() else (1, 0, part) for part in key.split(".")]
-
-
-def _renamer(base: Any, fresh: Mapping[str, Any], steps: list[Any]) -> Callable[[str], tuple[str, Any, Any]]:
-    """Gives a stored key's name in the model, and the pattern and converter that transformers applies."""
-    prefix = f"{base.base_model_prefix}."
-    converters = {p: step for step in steps if hasattr(step, "operations") for p in step.source_patterns}
-    older = getattr(base, "_checkpoint_conversion_mapping", None) or {}
-
-    def rename(key: str) -> tuple[str, Any, Any]:
-        name, pattern = key, None
-        for old, new in older.items():
-            name, count = re.subn(old, new, name)
-            if count:
-                break
-        for step in (step for step in steps if not hasattr(step, "operations")):
-            name = step.rename_source_key(name)[0]
-        for step in (step for step in steps if hasattr(step, "operations")):
-            name, pattern = step.rename_source_key(name)
-            if pattern is not None:
-                break
-        for found, used in ((name, pattern), (key, None)):
-            for candidate in (found, found.removeprefix(prefix), prefix + found):
-                if candidate in fresh:
-                    return candidate, used, converters.get(used)
-        return name, None, None
-
-    return rename

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_safe_save.adapter.base_model import vocabulary_of
 from hf_safe_save.adapter.history import history_of
 from hf_safe_save.adapter.peft_root import PeftRoot, modules_of
 from hf_safe_save.adapter.plan import Contents, Plan, make_plan
 from hf_safe_save.backends import Holdings, dtensor
+from hf_safe_save.base.building import vocabulary_of
 from hf_safe_save.checks.keys import WRAPPERS
 from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.errors import fail
@@ -35,7 +35,11 @@ class ModelView:
         around = [module for reference in self.history.ancestors if (module := reference()) is not None]
         self.holdings = Holdings(around + self.modules)
         self._shards: dict[str, LocalShard] = {}
-        outline = _outline(self.model, self.modules)
+        self.update_plan()
+
+    def update_plan(self) -> None:
+        """Takes the plan that was kept, unless the model has changed or its history has dropped the plans."""
+        outline, contents = _outline(self.model, self.modules), self.contents
         known_outline, plan = self.history.plans.get(contents, (None, None))
         if known_outline != outline or not self._fits(plan):
             self._shards.clear()
@@ -154,16 +158,22 @@ class ModelView:
 
 
 def _outline(model: Any, modules: list[nn.Module]) -> object:
-    """Changes when an adapter is added, a layer resized or replaced, or a parameter unfrozen."""
+    """Changes with a new adapter or hook, a layer resized or replaced, or a parameter unfrozen or cast."""
     parameters = [
-        (name, parameter.requires_grad, getattr(parameter, "ds_shape", None) or parameter.shape)
+        (
+            name,
+            parameter.requires_grad,
+            getattr(parameter, "ds_shape", None) or parameter.shape,
+            parameter.dtype,
+        )
         for module in modules
         if module._parameters
         for name, parameter in module._parameters.items()
         if parameter is not None
     ]
     configs = [(name, repr(vars(config))) for name, config in model.peft_config.items()]
-    return list(map(id, modules)), parameters, configs, vocabulary_of(getattr(model, "config", None))
+    hooks = [index for index, module in enumerate(modules) if module._state_dict_hooks]
+    return list(map(id, modules)), parameters, configs, hooks, vocabulary_of(getattr(model, "config", None))
 
 
 def _lookup(source_of: Mapping[str, str], key: str) -> str | None:

@@ -18,7 +18,6 @@ from hf_safe_save.adapter.history import KnownBase
 from hf_safe_save.adapter.shadow_model import PEFT_PREFIX, key_prefix
 from hf_safe_save.adapter.stored_base import (
     RebuiltModel,
-    find_base_files,
     key_in_file,
     live_parameters,
     rebuild,
@@ -28,27 +27,29 @@ from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.checks.keys import check_wrapped_twice
 from hf_safe_save.findings import Code, Finding, error, size_text, warning
 from hf_safe_save.formats.digests import BaseRecord
-from hf_safe_save.storage import names
 
+# Files of earlier releases have this very text, by which it is known.
 CHANGED_IN_TRAINING = (
     "Frozen tensors of the base model changed during training, as when an adapter is merged into it. On the "
     "original base this adapter is another model. Save the merged model too."
 )
+_DRIFTED = (
+    "Rounding errors have added up in the frozen base, as when an adapter is merged and unmerged at every "
+    "step in a 16-bit type. They are no part of what was learnt, so the adapter is saved for the base "
+    "without them."
+)
 
 
-def base_record(view: ModelView, adapter: str) -> BaseRecord:
-    """What the adapter's file says about the base as it is now. It is empty if the base was not checked."""
-    known = view.history.base
+def base_record(view: ModelView) -> BaseRecord:
+    """What an adapter's file says about the base as it is now. It is empty if the base was not checked."""
+    known, trained = view.history.base, view.history.trained
     if known is None:
         return BaseRecord()
-    record, changed = known.record, known.watch.changed
-    if adapter != known.rewritten_by:
-        record = replace(record, initial_adapter=None)
-    # A tensor that has been unfrozen since no longer tells one base from another.
-    trained = view.history.trained
-    stale = {name for name, tensor in view.plan.base.items() if tensor.live in trained} if trained else ()
-    entries = {**record.fingerprint, **changed}
-    return replace(record, fingerprint={n: text for n, text in entries.items() if text and n not in stale})
+    # A tensor that has been unfrozen or changed since no longer tells one base from another.
+    tensors = view.plan.base
+    entries = known.record.fingerprint.items()
+    kept = {n: text for n, text in entries if n not in tensors or tensors[n].live not in trained}
+    return replace(known.record, fingerprint=kept)
 
 
 def caveats_of(view: ModelView, adapter: str, buffers: Iterable[str]) -> list[Finding]:
@@ -58,7 +59,7 @@ def caveats_of(view: ModelView, adapter: str, buffers: Iterable[str]) -> list[Fi
         return [*_other_layers(view, adapter, None), *_other_scaling(view, adapter, None)]
     key = rebuild_key(view, adapter)
     if key not in known.rebuilt:
-        known.rebuilt[key] = rebuild(view, adapter, find_base_files(view, adapter))
+        known.rebuilt[key] = rebuild(view, adapter)
     rebuilt, version = known.rebuilt[key], (key, view.plan.digest)
     if version not in known.config_caveats:
         known.config_caveats[version] = [
@@ -74,7 +75,11 @@ def caveats_of(view: ModelView, adapter: str, buffers: Iterable[str]) -> list[Fi
 
 def _other_base(view: ModelView, adapter: str, known: KnownBase, buffers: Iterable[str]) -> Iterator[Finding]:
     yield from known.differences
-    saved = {*view.plan.adapters[adapter].sources.values(), *buffers} if known.carried else ()
+    saved = (
+        {*view.plan.adapters[adapter].sources.values(), *buffers}
+        if known.carried or known.watch.changed
+        else ()
+    )
     if lost := [
         name for name in known.carried if name in view.plan.base and view.plan.base[name].live not in saved
     ]:
@@ -84,22 +89,17 @@ def _other_base(view: ModelView, adapter: str, known: KnownBase, buffers: Iterab
             "or save_embedding_layers is False."
         )
         yield warning(Code.BASE_DIFFERS, message, tensors=lost[:256])
-    if known.watch.changed:
-        yield warning(Code.BASE_DIFFERS, CHANGED_IN_TRAINING, tensors=known.watch.changed)
+    changed = (name for name in sorted(known.watch.changed) if name in view.plan.base)
+    if unsaved := [name for name in changed if view.plan.base[name].live not in saved]:
+        yield warning(Code.BASE_DIFFERS, CHANGED_IN_TRAINING, tensors=unsaved[:256])
+    if known.watch.has_drifted:
+        yield warning(Code.ROUNDING, _DRIFTED)
     if known.rewritten_by not in (None, adapter):
         message = (
             f"The initialization of the adapter {known.rewritten_by!r} rewrote the base model, so "
             f"{adapter!r} alone on the original base is another model. Train them in separate runs."
         )
         yield warning(Code.BASE_DIFFERS, message, tensors=known.rewritten[:256])
-    elif known.initial:
-        yield warning(
-            Code.NEEDS_CONVERSION,
-            f"The adapter's initialization rewrote {len(known.rewritten)} weights of the base model, and "
-            f"loading does not repeat that. {names.FINAL_ADAPTER}/ is converted to a LoRA of twice the rank "
-            f"that is exact on the original base. Any other saved folder is not: it keeps "
-            f"{names.INITIAL_WEIGHTS}, with which `hf-safe-save repair FOLDER --output NEW` converts it.",
-        )
 
 
 def _other_layers(view: ModelView, adapter: str, rebuilt: RebuiltModel | None) -> Iterator[Finding]:
@@ -113,6 +113,11 @@ def _other_layers(view: ModelView, adapter: str, rebuilt: RebuiltModel | None) -
     if twice or not (rebuilt and rebuilt.parameters and (live := live_parameters(view, adapter))):
         return
     built = rebuilt.parameters
+    if plan.is_hooked:
+        # The live names say nothing then.
+        built = rebuilt.saved_shapes(adapter)
+        others = {key for key, name in plan.sources.items() if name not in view.plan.adapter_of}
+        live = {key: t.shape for key, t in plan.expected.items() if key in built or key not in others}
     dropped = [name for name in live if name not in built]
     unfilled = [
         name for name in built if name not in live and key_in_file(name, adapter) not in plan.expected

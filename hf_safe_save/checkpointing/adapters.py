@@ -114,7 +114,9 @@ def mend(
             proofs[path] = confirmed[path]
             continue
         verdict = _judge(run, target, path, proof.record, keep_sound)
-        if verdict.damage or (not verdict.is_replacement and _lacks_digests(path)):
+        # A model's own `save_pretrained` may have described the file, as by its hash.
+        wants_digests = not (verdict.is_replacement or run.saves_own_way(target)) and _lacks_digests(path)
+        if verdict.damage or wants_digests:
             again[proof.adapter] = snapshot.states[proof.adapter]
             complaints += [f"{path}: {verdict.damage}"] if verdict.damage else []
         else:

@@ -161,6 +161,14 @@ class RunContext(abc.ABC):
         """Writes what the loop puts beside any model, such as the tokenizer. A writer calls this."""
 
     @abc.abstractmethod
+    def save_model_card(self, folder: Path) -> None:
+        """Writes the loop's own README.md on the run, if it has one. A writer calls this."""
+
+    @abc.abstractmethod
+    def saves_own_way(self, target: Target) -> bool:
+        """Whether other code than PEFT's takes part in the model's `save_pretrained`."""
+
+    @abc.abstractmethod
     def has_extras(self) -> bool:
         """Whether the loop's own save of the model may write more than adapters and companions."""
 

@@ -10,9 +10,9 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
+from hf_safe_save.adapter.live_base import watch_base
 from hf_safe_save.adapter.save import log_saved
 from hf_safe_save.adapter.snapshot import Snapshot
 from hf_safe_save.adapter.state import describe_file
@@ -26,6 +26,7 @@ from hf_safe_save.checkpointing.adapters import (
     write,
 )
 from hf_safe_save.checkpointing.context import RunContext, Target
+from hf_safe_save.checkpointing.model_card import add_loading_section, edited_card
 from hf_safe_save.checkpointing.progress import Records
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, failure
@@ -66,7 +67,9 @@ class FinalSave:
         run = self._run
         for target in run.targets:
             try:
-                view = self.views[target] = self._coordinator.agree(functools.partial(run.view, target))
+                view = self.views[target] = self._coordinator.agree(
+                    functools.partial(_final_view, run, target)
+                )
                 self.snapshots[target] = snapshot_of(run, self._coordinator, target, view)
             except SafeSaveError as error:
                 if not was_unloaded(error) or not is_checkpointed:
@@ -123,7 +126,7 @@ class FinalSave:
             if run.leads_node:
                 atomic.remove_folder(staged)
         for target, snapshot in snapshots.items() if run.writes else ():
-            log_saved(self._folder / self._homes[target], _for_export(snapshot))
+            log_saved(self._folder / self._homes[target], snapshot)
             self._notice_others(self._folder / target.folder)
 
     def _save_extras(self, snapshots: Snapshots, staged: Path, is_modified: bool) -> bool:
@@ -142,16 +145,20 @@ class FinalSave:
         for target in self._run.targets:
             (staged / target.folder).mkdir(parents=True, exist_ok=True)
             # PEFT updates a model card that it finds.
-            if (card := self._folder / target.folder / names.MODEL_CARD).is_file():
-                atomic.copy_file(card, staged / target.folder / names.MODEL_CARD)
+            if card := edited_card(self._folder / target.folder):
+                atomic.write_bytes(
+                    staged / target.folder / names.MODEL_CARD, card.encode(errors="surrogateescape")
+                )
+            else:
+                self._run.save_model_card(staged / target.folder)
             self._run.save_companions(staged / target.folder)
 
     def _finish(self, snapshots: Snapshots, staged: Path, is_modified: bool, is_complete: bool) -> None:
         run, self._proofs = self._run, {}
-        for target, live in snapshots.items():
-            home, snapshot = adapter_home(staged) / target.folder, _for_export(live)
+        for target, snapshot in snapshots.items():
+            home = adapter_home(staged) / target.folder
             folders = [home / relative for relative in snapshot.folders.values()]
-            if snapshot is live and run.options.guard_trainer and all(map(weights_in, folders)):
+            if run.options.guard_trainer and all(map(weights_in, folders)):
                 proofs = mend(run, target, snapshot, home, keep_sound=True)
             else:
                 proofs = write(run, target, snapshot, home)
@@ -160,6 +167,9 @@ class FinalSave:
             self._proofs.update({path.relative_to(staged): proof for path, proof in proofs.items()})
         self._written = {path.parent.relative_to(staged) for path in staged.rglob(names.CONFIG)}
         step, holds = _origin(run, snapshots)
+        for target, snapshot in snapshots.items():
+            home, is_edited = self._homes[target], edited_card(self._folder / target.folder) is not None
+            add_loading_section(staged / home, self._folder / home, snapshot, step, is_edited=is_edited)
         digests = {path.as_posix(): proof.digest for path, proof in self._proofs.items()}
         holds = "modified" if is_modified else holds
         write_final_record(staged, FinalRecord(step, holds, run.state.global_step, is_complete, digests))
@@ -175,8 +185,8 @@ class FinalSave:
             commit_folder(staged, self._folder, last=names.FINAL_RECORD, obsolete=obsolete)
 
     def _mend(self, snapshots: Snapshots) -> None:
-        for target, live in snapshots.items():
-            mend(self._run, target, _for_export(live), self._folder / self._homes[target], keep_sound=True)
+        for target, snapshot in snapshots.items():
+            mend(self._run, target, snapshot, self._folder / self._homes[target], keep_sound=True)
 
     def _require_intact(self) -> None:
         for path in self._proofs:
@@ -192,13 +202,11 @@ class FinalSave:
                 self._run.warn_once(warning(Code.STALE_ADAPTER, message, file=folder))
 
 
-def _for_export(snapshot: Snapshot) -> Snapshot:
-    """The one way in which the final adapter differs from a checkpoint's: it fits the original base."""
-    if not any(state.initial for state in snapshot.states.values()):
-        return snapshot
-    return replace(
-        snapshot, states={name: state.on_original_base() for name, state in snapshot.states.items()}
-    )
+def _final_view(run: RunContext, target: Target) -> ModelView:
+    """A checkpoint looks at a part of a large base, and leaves the rest to the next. This one has no next."""
+    view = run.view(target)
+    watch_base(view, everything=True)
+    return view
 
 
 def _digests(snapshots: Snapshots) -> list[str]:

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from hf_safe_save.adapter.history import history_of
 from hf_safe_save.checkpointing.background import BackgroundWork
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.disks import clear_transit, find_disk, transit_folder
@@ -58,6 +59,8 @@ class Mirror:
         # New checkpoints must be numbered after those that the mirror has.
         self.last_sequence = coordinator.from_leader(uploads.survey)
         self._newest: str | None = None
+        # The bases that the run wrote for itself, until the mirror has them.
+        self._bases = [own for target in run.targets if (own := history_of(target.root).own_base)]
         self._numbers = itertools.count()
         self._lock, self._waiting = threading.Lock(), collections.deque[_Order]()
         self._work: BackgroundWork | None = None
@@ -171,6 +174,10 @@ class Mirror:
             self._failure = None
             if sane := coordinator.from_leader(lambda: self._last_sane(order)):
                 order.parts = {sane: self._pin(sane, order.pins), **order.parts}
+            # First, as no checkpoint can be loaded without.
+            while self._bases and self._leads and self._failure is None:
+                self._attempt(self._bases[0].name, lambda: uploads.send_own_base(self._bases[0]))
+                self._bases = self._bases if self._failure else self._bases[1:]
             for name, part in order.parts.items():
                 self._attempt(name, functools.partial(uploads.send_checkpoint, coordinator, name, part))
         if self._leads:

@@ -181,6 +181,8 @@ def _in_adapters(run: RunContext, checkpoint: Path) -> dict[str, tuple[str, str]
     for target in run.targets:
         view, prefix = run.view(target), f"{target.root.path}." if target.root.path else ""
         for adapter, relative in view.folders().items():
+            if view.history.initial_factors(adapter):
+                continue  # Its file is converted.
             folder = (adapter_home(checkpoint) / target.folder / relative).relative_to(checkpoint).as_posix()
             for key, name in view.plan.adapters[adapter].sources.items():
                 found.setdefault(prefix + name, (folder, key))

@@ -14,7 +14,7 @@ import peft
 
 from hf_safe_save.adapter.restore import Differences, SavedAdapter, find_differences, put_right
 from hf_safe_save.adapter.shadow_model import key_prefix
-from hf_safe_save.adapter.state import load_tensors
+from hf_safe_save.adapter.state import load_as_trained
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.checkpointing import resume
 from hf_safe_save.checkpointing.adapters import adapter_home
@@ -39,7 +39,9 @@ def load_adapters(run: RunContext, checkpoint: Path) -> bool:
     model, view = target.root.model, run.view(target)
     files = _weights_files(view, checkpoint)
     for adapter, weights in files.items():
-        tensors = {key.removeprefix(key_prefix(model)): value for key, value in load_tensors(weights).items()}
+        tensors = {
+            key.removeprefix(key_prefix(model)): value for key, value in load_as_trained(weights).items()
+        }
         try:
             with _made_active(model, adapter):
                 peft.set_peft_model_state_dict(model, tensors, adapter_name=adapter)

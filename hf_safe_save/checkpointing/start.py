@@ -7,30 +7,36 @@ from pathlib import Path
 from hf_safe_save.adapter.base_check import check_base, forget_unless_shared
 from hf_safe_save.adapter.history import history_of
 from hf_safe_save.adapter.live_base import changed_buffers, remember_buffers, running_statistics
-from hf_safe_save.adapter.model_changes import resumed_in
-from hf_safe_save.adapter.snapshot import take_snapshot
+from hf_safe_save.adapter.model_changes import Resumed, resumed_in
+from hf_safe_save.adapter.snapshot import Snapshot, take_snapshot
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import adapter_warnings, tokenizer_warnings
 from hf_safe_save.checkpointing.context import RunContext, Target
+from hf_safe_save.checkpointing.own_base import fetch_own_base, write_own_base
 from hf_safe_save.checkpointing.progress import Records
 from hf_safe_save.checkpointing.resume import adapter_folders, announce
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import fail
-from hf_safe_save.findings import Code, warning
+from hf_safe_save.findings import Code, errors_in, warning
+from hf_safe_save.storage.layout import real
+from hf_safe_save.storage.remote import Storage
+from hf_safe_save.verification.merged import check_merged
 
 
 def rehearse_save(
     run: RunContext, coordinator: Coordinator, target: Target, resumed_from: Path | None
 ) -> Records:
     """Gathers the adapters and checks the base. All ranks call this; writers get the adapters that learn."""
-    forget_unless_shared(coordinator, history_of(target.root))
+    history = history_of(target.root)
+    forget_unless_shared(coordinator, history)
     view = coordinator.agree(lambda: _first_view(run, target))
     adapters, folders = list(view.plan.adapters), list(adapter_folders(view, target, resumed_from).values())
     resumed = coordinator.agree(lambda: resumed_in(folders) if resumed_from else None)
     snapshot = take_snapshot(coordinator, view, adapters, run.writes or coordinator.leads)
-    announce(run, check_base(coordinator, view, snapshot, resumed, is_before_training=True))
+    _settle_base(run, coordinator, target, view, snapshot, resumed)
     first_plan, view = view.plan, coordinator.agree(lambda: run.view(target))
-    if coordinator.decide(lambda: view.plan is not first_plan, any):
+    is_converted = any(map(history.initial_factors, adapters))
+    if coordinator.decide(lambda: view.plan is not first_plan or is_converted, any):
         snapshot = take_snapshot(coordinator, view, adapters, run.writes)
     learning = [
         adapter
@@ -49,6 +55,53 @@ def rehearse_save(
         for finding in findings + tokenizer_warnings(view, run.processing_class):
             view.history.warn_once(finding)
     return {(target.folder, name): snapshot.states[name].record for name in learning if run.writes}
+
+
+def _settle_base(
+    run: RunContext,
+    coordinator: Coordinator,
+    target: Target,
+    view: ModelView,
+    snapshot: Snapshot,
+    resumed: Resumed | None,
+) -> None:
+    """Checks the base, and writes it into output_dir if the adapter cannot do without."""
+    history, may_write = view.history, run.options.contents.save_trained_base_weights
+    name, found = coordinator.from_leader(lambda: _own_base_of(run, resumed))
+    if resumed and name:
+        history.own_base = Path(found) if found else None
+        resumed = resumed._replace(own_base=history.own_base)
+    notices = check_base(
+        coordinator, view, snapshot, resumed, is_before_training=True, may_write_base=may_write
+    )
+    announce(run, notices)
+    assert history.base is not None
+    own, is_changed = history.own_base, history.base.needs_own_base
+    # The checkpoints in this folder must not depend on another run's.
+    is_elsewhere = coordinator.from_leader(
+        lambda: own is not None and real(own.parent) != real(run.directory)
+    )
+    if is_changed or (is_elsewhere and may_write):
+        is_same = not errors_in(notices) and not (own and is_changed)
+        history.own_base = write_own_base(
+            run, coordinator, view, (own.name if own else name) if is_same else None
+        )
+        history.plans.clear()
+        view = coordinator.agree(lambda: run.view(target))
+        check_base(coordinator, view, snapshot)
+
+
+def _own_base_of(run: RunContext, resumed: Resumed | None) -> tuple[str | None, str | None]:
+    """The name of the base that the resumed run wrote for itself, and its folder if that can be had."""
+    name = resumed.base.own_folder if resumed and resumed.base else None
+    if resumed is None or name is None:
+        return None, None
+    here = (run.directory / name).absolute()
+    if resumed.own_base is None and not here.exists() and run.options.mirror is not None:
+        fetch_own_base(Storage(run.options.mirror), here)
+    # A damaged one is written again, if the script has made the same base.
+    sound = (path for path in (here, resumed.own_base) if path and not errors_in(check_merged(path)))
+    return name, next(map(str, sound), None)
 
 
 def _own_tensors(view: ModelView, adapter: str) -> set[str]:

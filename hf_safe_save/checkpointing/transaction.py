@@ -429,7 +429,7 @@ def copy_adapter(source: Path, target: Path) -> None:
     """Copies an adapter's config and weights to another folder, unless they are there already."""
     weights = weights_in(source)
     assert weights is not None
-    _copy_present(source, target, [names.CONFIG, names.INITIAL_WEIGHTS, weights.name])
+    _copy_present(source, target, [names.CONFIG, weights.name])
 
 
 def _copy_present(source: Path, target: Path, files: list[str]) -> None:

@@ -21,7 +21,7 @@ from hf_safe_save.formats.seal import WRITING, Seal, seal_bytes
 from hf_safe_save.storage import atomic, names
 from hf_safe_save.storage.hashing import files_in
 from hf_safe_save.storage.remote import Storage
-from hf_safe_save.verification.mirrored import Mirrored, list_mirrored, listing_damage, look_at
+from hf_safe_save.verification.mirrored import Mirrored, list_mirrored, listing_damage, look_at, size_damage
 from hf_safe_save.verification.status import CheckpointStatus
 
 
@@ -114,17 +114,28 @@ class Uploads:
             coordinator.from_leader(lambda: self._seal(folder, merged[0]))  # noqa: B023
 
     def send_final(self, folder: Path, name: str) -> None:
-        """On rank 0. As on the disk, the record is absent until all other files are new."""
+        """On rank 0."""
         stats = {file: (folder / file).stat() for file in files_in(folder)}
         stamps = {file: (stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()}
-        if names.FINAL_RECORD not in stamps or stamps == self._final_sent:
-            return
-        sends = {f: functools.partial(self.storage.upload, folder / f, f"{name}/{f}") for f in stamps}
-        send_record = sends.pop(names.FINAL_RECORD)
-        self.storage.remove(f"{name}/{names.FINAL_RECORD}")
+        if names.FINAL_RECORD in stamps and stamps != self._final_sent:
+            self._send_folder(folder, name, names.FINAL_RECORD)
+            self._final_sent = stamps
+
+    def send_own_base(self, folder: Path) -> None:
+        """On rank 0. Its name tells its content, so one that the mirror has in full is not sent again."""
+        sizes = {file: (folder / file).stat().st_size for file in files_in(folder)}
+        if size_damage(sizes, self.storage.files(folder.name)):
+            self._send_folder(folder, folder.name, names.MERGE_RECORD)
+
+    def _send_folder(self, folder: Path, name: str, record: str) -> None:
+        """As on the disk, the file `record` is absent until all other files are new."""
+        sends = {
+            f: functools.partial(self.storage.upload, folder / f, f"{name}/{f}") for f in files_in(folder)
+        }
+        send_record = sends.pop(record)
+        self.storage.remove(f"{name}/{record}")
         self.storage.side_by_side(list(sends.values()))
         send_record()
-        self._final_sent = stamps
 
     def delete_expired(self, limit: int | None, best: str | None) -> None:
         """On rank 0, once an upload is whole. It keeps what `retention.expired` keeps on the disk."""

@@ -124,5 +124,5 @@ def inner_copies(keys: Collection[str]) -> dict[str, str]:
 
 
 def is_embedding(name: str) -> bool:
-    module, _, leaf = name.replace(".base_layer.", ".").rpartition(".")
+    module, _, leaf = name.replace(".base_layer.", ".").replace(".token_adapter.", ".").rpartition(".")
     return leaf == "weight" and module.rpartition(".")[2] in EMBEDDINGS

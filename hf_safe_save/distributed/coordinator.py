@@ -85,6 +85,17 @@ class Coordinator:
         if self.decide(lambda: takes_part, lead):
             self.agree(step if takes_part and not self.leads else lambda: None)
 
+    def outside(self, code: Callable[[], T], patience: float = PATIENCE_SECONDS) -> T:
+        """Runs code that cannot be a step, as it has collectives.
+
+        Peers raise its failure from their next call.
+        """
+        try:
+            return code()
+        except Exception as cause:
+            error = self.share_failure(cause, patience)
+            raise error from (cause.__cause__ if error is cause else cause)
+
     def share_failure(self, exception: Exception, patience: float = PATIENCE_SECONDS) -> SafeSaveError:
         """Only a rank that failed outside a step calls this, and gets the error to raise.
 

@@ -11,15 +11,25 @@ from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, Severity
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.fingerprint import checked_fingerprint
+from hf_safe_save.formats.model_record import ModelRecord, checked_model_record
 from hf_safe_save.formats.tensors import BITS, TensorInfo
+from hf_safe_save.storage import names
+from hf_safe_save.storage.atomic import digest_of
 
 KEY = "hf_safe_save"
-VERSION = 2
+VERSION = 3
+# The digest of the text under KEY.
+_PROOF = f"{KEY}_digest"
 
 # Config fields that say where things came from or how to train. All others may change the arithmetic.
 _DESCRIPTIVE = frozenset(
     {"adapters", "auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"}
     | {"runtime_config", "task_type", "tokenizer_name_or_path"}
+)
+# These only choose layers, and may choose the same in other words.
+SELECTING = frozenset(
+    {"exclude_modules", "layers_pattern", "layers_to_transform", "modules_to_save", "target_modules"}
+    | {"target_parameters"}
 )
 # PEFT keeps these as sets, and writes them in any order.
 _UNORDERED = frozenset({"exclude_modules", "feedforward_modules", "modules_to_save", "target_modules"})
@@ -34,10 +44,14 @@ class BaseRecord:
     dtype: str | None = None
     # The `init_lora_weights` that rewrote it, if loading repeats that.
     repeated_init: str | None = None
-    # If loading does not: the digest of the initial adapter, whose file lies beside this one.
+    # If loading does not, version 2 kept the initial adapter in a file beside this one. This is its digest.
     initial_adapter: str | None = None
-    # The fields of its config that change the arithmetic and no tensor, as text.
+    # The values in its config that may change what it computes, as text.
     settings: dict[str, str] = field(default_factory=dict)
+    # If the file was converted for the original base: the fields of the config that training had otherwise.
+    converted_from: dict[str, Any] | None = None
+    # If it had been changed before training: the name of the folder to which the run wrote it.
+    own_folder: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +67,7 @@ class DigestRecord:
     base: BaseRecord = field(default_factory=BaseRecord)
     # Why the file, on the base that it names, does not give back the model that was trained.
     caveats: tuple[Finding, ...] = ()
+    model: ModelRecord | None = None
     # Of the file that it was read from. Version 1 sorted the patterns in `config`, whose order matters.
     version: int = VERSION
 
@@ -70,12 +85,16 @@ class DigestRecord:
                 "repeated_init": self.base.repeated_init,
                 "initial_adapter": self.base.initial_adapter,
                 "settings": dict(sorted(self.base.settings.items())),
+                "converted_from": self.base.converted_from,
+                "own_folder": self.base.own_folder,
             },
             "base_tensors": sorted(self.base_tensors),
             "may_be_infinite": sorted(self.may_be_infinite),
             "caveats": [(c.code.value, c.severity.value, c.message, c.tensors) for c in self.caveats],
+            "model": self.model and vars(self.model),
         }
-        return {"format": "pt", KEY: json.dumps(fields, separators=(",", ":"))}
+        text = json.dumps(fields, separators=(",", ":"))
+        return {"format": "pt", KEY: text, _PROOF: digest_of(text.encode())}
 
 
 def arithmetic_fields(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,6 +118,8 @@ def read_record(metadata: Mapping[str, str], file: object) -> DigestRecord | Non
                 f"The digests have format version {fields['version']}. Upgrade hf_safe_save to check them.",
                 file=file,
             )
+        if _PROOF in metadata and metadata[_PROOF] != digest_of(metadata[KEY].encode()):
+            raise ValueError("changed")
         tensors = tuple(
             TensorInfo(name, dtype, tuple(map(int, _listed(shape))), str(digest))
             for name, (dtype, shape, digest) in fields["tensors"].items()
@@ -114,7 +135,8 @@ def read_record(metadata: Mapping[str, str], file: object) -> DigestRecord | Non
             _names(fields["may_be_infinite"]),
             version=1,
         )
-        return record if fields["version"] < 2 else _with_version_2(record, fields, file)
+        record = record if fields["version"] < 2 else _with_version_2(record, fields, file)
+        return record if fields["version"] < 3 else _with_version_3(record, fields)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
         raise fail(
             Code.DIGESTS_UNREADABLE,
@@ -146,3 +168,12 @@ def _with_version_2(record: DigestRecord, fields: dict[str, Any], file: object) 
         for code, severity, message, tensors in fields["caveats"]
     )
     return replace(record, base=known, caveats=caveats, version=2)
+
+
+def _with_version_3(record: DigestRecord, fields: dict[str, Any]) -> DigestRecord:
+    before, own = fields["base"]["converted_from"], fields["base"]["own_folder"]
+    if own is not None and not names.OWN_BASE.fullmatch(own):
+        raise ValueError("it would lead to another folder")
+    base = replace(record.base, converted_from=None if before is None else dict(before), own_folder=own)
+    model = None if fields["model"] is None else checked_model_record(fields["model"])
+    return replace(record, base=base, model=model, version=3)

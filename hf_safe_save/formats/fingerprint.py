@@ -62,12 +62,15 @@ def rounding_of(values: Floats) -> float:
         return 2.0**-10 if np.array_equal(known.astype(np.float16), known) else 1e-5
 
 
-def agree(first: Floats, second: Floats, slack: Floats | float = 0.0) -> bool:
-    """Whether casts, or merging an adapter and taking it out again, explain every difference."""
+def agree(first: Floats, second: Floats, slack: Floats | float = 0.0, step: float | None = None) -> bool:
+    """Whether casts, or merging an adapter and taking it out again, explain every difference.
+
+    `step` is the rounding to allow for, by default the coarser of the two's.
+    """
     known = np.isfinite(first) & np.isfinite(second)
     if not (known & (first != second)).any():
         return True
-    step = max(rounding_of(first), rounding_of(second))
+    step = step or max(rounding_of(first), rounding_of(second))
     one, other = (np.where(known, values, 0).astype(np.float64) for values in (first, second))
     size = np.maximum(np.abs(one), np.abs(other))
     # Near zero a relative error means little, and fp16 has no values below 6e-8.
@@ -75,12 +78,9 @@ def agree(first: Floats, second: Floats, slack: Floats | float = 0.0) -> bool:
     return not (np.abs(one - other) > allowed).any()
 
 
-def roundings_apart(first: Floats, second: Floats) -> float:
-    """The size of the difference, in rounding steps of a typical value."""
-    step = max(rounding_of(first), rounding_of(second))
-    with np.errstate(all="ignore"):
-        apart = np.linalg.norm(first - second) / (step * np.linalg.norm(first))
-    return float(np.nan_to_num(apart, nan=np.inf))
+def is_rounded_from(now: Floats, source: Floats) -> bool:
+    """Like `agree`, where `now` was made from `source`. A finer type cannot hide a change as rounding."""
+    return now.tobytes() == source.tobytes() or agree(now, source, step=rounding_of(now))
 
 
 def in_fixed_shuffle(names: Iterable[str]) -> list[str]:

@@ -48,6 +48,12 @@ class Named:
     state: Any = None
 
 
+class WithAttributes(dict[Any, Any]):
+    """A pickle's outermost dict, if it had attributes besides its items, as a state dict does."""
+
+    attributes: dict[Any, Any]
+
+
 def load(
     stream: BinaryIO,
     file: object,
@@ -124,6 +130,9 @@ class _Machine:
             state = stack.pop()
             if isinstance(stack[-1], Named):
                 stack[-1].state = state
+            elif len(stack) == 1 and type(stack[0]) is dict and type(state) is dict:
+                stack[0] = outermost = WithAttributes(stack[0])
+                outermost.attributes = state
         elif name == "BINPERSID" and self.stored:
             stack.append(self.stored(stack.pop()))
         elif name in ("POP", "POP_MARK"):
@@ -178,7 +187,7 @@ def _check_depth(value: Any, file: object) -> None:
     for _ in range(MAX_DEPTH + 1):
         children: list[Any] = []
         for item in level:
-            if type(item) in (dict, list, tuple, Named) and item and id(item) not in seen:
+            if type(item) in (dict, WithAttributes, list, tuple, Named) and item and id(item) not in seen:
                 seen.add(id(item))
                 if isinstance(item, Named):
                     children += (item.arguments, item.state)

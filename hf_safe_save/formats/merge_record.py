@@ -1,4 +1,7 @@
-"""The record that `merge` leaves in its output. docs/reference/formats.md describes it."""
+"""The record in a full model that `merge` wrote, or a run as its own base.
+
+docs/reference/formats.md describes it.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, Severity
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.weights import is_plain_name
-from hf_safe_save.storage import atomic, names
+from hf_safe_save.storage import atomic, hashing, names
 
 VERSION = 1
 
@@ -20,10 +23,16 @@ VERSION = 1
 class MergeRecord:
     # The size and the digest of every other file, by its path inside the folder.
     files: dict[str, tuple[int, str]]
-    # The digest of the adapter that was merged.
+    # The digest of the adapter that was merged. Empty for a run's own base.
     adapter: str
     # What the merge said that `verify` repeats.
     caveats: tuple[Finding, ...] = ()
+
+
+def files_with_digests(folder: Path, known: dict[str, tuple[int, str]]) -> dict[str, tuple[int, str]]:
+    """Syncs and hashes all files in `folder` but those whose size and digest are `known`."""
+    others = sorted(set(hashing.files_in(folder)) - known.keys())
+    return known | {n: (atomic.sync_path(folder / n), atomic.file_digest(folder / n)) for n in others}
 
 
 def write_merge_record(folder: Path, record: MergeRecord) -> None:

@@ -36,6 +36,7 @@ FROM_TORCH = {
     "float8_e5m2fnuz": "F8_E5M2FNUZ", "float8_e8m0fnu": "F8_E8M0",
     "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64", "complex64": "C64",
 }  # fmt: skip
+TO_TORCH = {stored: name for name, stored in FROM_TORCH.items()}
 
 # Of one file. LoRA on every expert of a trillion-parameter model has 140,000 tensors.
 MAX_TENSORS = 200_000

@@ -132,7 +132,8 @@ def _open_pickled(path: Path) -> TensorFile:
             file=path,
             tensors=others,
         )
-    return TensorFile(tensors, {})
+    attributes = getattr(entries, "attributes", {})
+    return TensorFile(tensors, {key: text for key, text in attributes.items() if isinstance(text, str)})
 
 
 def are_of_a_head(keys: Iterable[str]) -> bool:

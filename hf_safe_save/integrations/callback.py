@@ -8,6 +8,7 @@ from typing import Any, Literal
 from transformers import Trainer
 
 from hf_safe_save.adapter.plan import Contents
+from hf_safe_save.adapter.restore import accept_converted_files
 from hf_safe_save.checkpointing.context import Options, checked_mirror, checked_subdir
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, warning
@@ -86,6 +87,8 @@ class SafeAdapterSave(Hooks):
             self._guard(self._run_of(trainer))
 
     def _guard(self, run: TrainerRun) -> None:
+        for target in run.targets:
+            accept_converted_files(target.root)
         if self._options.guard_trainer and (obstacle := guard.install(run)):
             message = (
                 f"{obstacle}, so only on_save and on_train_end are protected: not save_model(), "

@@ -5,41 +5,25 @@ Unless the model is loaded whole, each of its tensors is a placeholder (see plac
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
-from hf_safe_save.adapter.base_model import embedding_layers
-from hf_safe_save.adapter.stored_base import KeyMap, read_stored
-from hf_safe_save.checks import methods
-from hf_safe_save.checks.subject import Subject
+from hf_safe_save.base.building import build, dtype_field, reason_of
+from hf_safe_save.base.keys import KeyMap, conversions_of, read_stored
+from hf_safe_save.base.stored import StoredBase
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats.bounded_json import read_object
 from hf_safe_save.formats.fingerprint import FLOATS
-from hf_safe_save.formats.tensors import LazyTensor, StoredTensor
+from hf_safe_save.formats.tensors import StoredTensor
 from hf_safe_save.formats.weights import tensors_of_state
+from hf_safe_save.loading.adapters import Adapter
 from hf_safe_save.merging.placeholders import put_placeholders
 from hf_safe_save.storage import layout, names
-from hf_safe_save.verification.base_model import Base
-
-# What a script sets for a new head, and an adapter's files do not keep.
-_OF_A_HEAD = ("id2label", "label2id", "problem_type", "pad_token_id")
-
-
-class Adapter(NamedTuple):
-    """A verified adapter. `fields` and `tensors` are its config and weights, for the base as it is stored."""
-
-    folder: Path
-    subject: Subject
-    digest: str
-    fields: dict[str, Any]
-    tensors: dict[str, LazyTensor]
 
 
 class CannotStream(Exception):
@@ -54,11 +38,12 @@ class BaseWeights:
 
     def __init__(self, folder: Path, adapter: Adapter, *, whole: bool = False) -> None:
         self.folder, self.is_whole = folder, whole
-        self.builder = Base(str(folder))
+        self.stored = StoredBase(folder)
         self.files = _open_files(folder)
-        stored_model = self.builder.model_for(adapter.subject)
-        self.model, rows = _with_labels_of(adapter, stored_model), _vocabulary_of(adapter, stored_model)
-        self.model._weight_conversions = _conversions_of(self.model)
+        subject = adapter.subject
+        self.model = build(type(self.stored.model_for(subject)), self.stored.config_for(subject))
+        rows = self.stored.vocabulary_for(subject)
+        self.model._weight_conversions = conversions_of(self.model)
         self.keys = KeyMap(self.files, self.model, self.model.state_dict())
         # When it is loaded whole: the tensors that transformers found nothing for.
         self._drawn: set[str] = set()
@@ -141,31 +126,12 @@ class BaseWeights:
         self._drawn = {*outcome["missing_keys"], *(entry[0] for entry in outcome["mismatched_keys"])}
 
 
-def reason_of(error: BaseException) -> str:
-    """Another library's exception, as a sentence of bounded length."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}."
-
-
-def dtype_field(config: Any) -> str:
-    """What this release of transformers calls a model's type, in its config and in `from_pretrained`."""
-    return "dtype" if hasattr(config, "dtype") else "torch_dtype"
-
-
 def tied_groups(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
     """The names of each tensor that has several."""
     groups: dict[int, list[str]] = {}
     for name, tensor in tensors.items():
         groups.setdefault(id(tensor), []).append(name)
     return [group for group in groups.values() if len(group) > 1]
-
-
-def name_in_model(key: str) -> str:
-    """The name in the base model of a tensor that PEFT has wrapped, or has saved."""
-    name = methods.in_base(key)
-    for wrapper in (".token_adapter.", ".base_layer.", ".original_module."):
-        while wrapper in name:
-            name = name.replace(wrapper, ".")
-    return name
 
 
 def _open_files(folder: Path) -> dict[str, StoredTensor]:
@@ -188,45 +154,3 @@ def _open_files(folder: Path) -> dict[str, StoredTensor]:
     if not any(tensor.dtype in FLOATS for tensor in files.values()):
         raise fail(Code.NO_TENSORS, "The base's files have no weights.", file=entry)
     return files
-
-
-def _conversions_of(model: Any) -> list[Any]:
-    try:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-    except ImportError:  # Before version 5, transformers converts no tensors.
-        return []
-    return list(get_model_conversion_mapping(model))
-
-
-def _other_rows(adapter: Adapter, model: Any) -> Iterable[tuple[str, int, int]]:
-    """The model's tensors that the adapter has with another first length: name, that length, the model's."""
-    state = model.state_dict()
-    for key, tensor in adapter.tensors.items():
-        own = state.get(name := name_in_model(key))
-        if own is not None and own.ndim == len(tensor.shape) > 0 and own.shape[0] != tensor.shape[0]:
-            yield name, tensor.shape[0], own.shape[0]
-
-
-def _vocabulary_of(adapter: Adapter, model: Any) -> int | None:
-    """None unless it was resized."""
-    ends, modules = embedding_layers(model), dict(model.named_modules(remove_duplicate=False))
-    weights = [getattr(end, "weight", None) for end in ends if end is not None]
-    for name, rows, _ in _other_rows(adapter, model):
-        weight = getattr(modules[name.rpartition(".")[0]], "weight", None)
-        if weight is not None and any(weight is other for other in weights):
-            return rows
-    return None
-
-
-def _with_labels_of(adapter: Adapter, model: Any) -> Any:
-    """A new model without weights, whose head is as large as the adapter's."""
-    config = copy.deepcopy(model.config)
-    for _, rows, own in _other_rows(adapter, model):
-        if own == getattr(model.config, "num_labels", None):
-            config.num_labels = rows
-    saved = read_object(adapter.folder / names.MODEL_CONFIG)
-    if isinstance(labels := saved.get("id2label"), dict) and set(labels) == set(map(str, config.id2label)):
-        saved["id2label"] = {int(index): label for index, label in labels.items()}
-        config.update({key: saved[key] for key in _OF_A_HEAD if saved.get(key) is not None})
-    with torch.device("meta"):
-        return type(model)(config)

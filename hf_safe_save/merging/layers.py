@@ -16,14 +16,16 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_safe_save.adapter.peft_root import is_pefts
-from hf_safe_save.adapter.stored_base import config_from, read_stored
+from hf_safe_save.base.building import name_in_model, put_adapter, reason_of
+from hf_safe_save.base.keys import read_stored
 from hf_safe_save.checks import methods
 from hf_safe_save.checks.against_base import check_against_base
 from hf_safe_save.distributed.host_memory import HostTensor
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, Finding, errors_in, warning
 from hf_safe_save.formats.tensors import LazyTensor
-from hf_safe_save.merging.base import Adapter, BaseWeights, CannotStream, name_in_model, reason_of
+from hf_safe_save.loading.adapters import Adapter
+from hf_safe_save.merging.base import BaseWeights, CannotStream
 from hf_safe_save.merging.placeholders import PlaceholderWatch
 
 # Of a layer's output. In fp32, the order of operations changes it by about a millionth.
@@ -87,14 +89,13 @@ class MergedWeights:
     def _build(self, watch: PlaceholderWatch) -> Any:
         base = self.base
         try:
-            config = config_from({**self.adapter.fields, "inference_mode": False})
             with watch:
-                model = peft.get_peft_model(base.model, config)
+                model = put_adapter(base.model, self.adapter.fields)
         except MemoryError:
             raise
         except Exception as error:  # PEFT's methods raise all kinds.
             subject = self.adapter.subject
-            misfits = errors_in(check_against_base(subject, base.builder.describe_for(subject), 0))
+            misfits = errors_in(check_against_base(subject, base.stored.describe_for(subject), 0))
             if misfits := [finding for finding in misfits if finding.code is not Code.BASE_VOCABULARY]:
                 raise failure(*misfits) from None
             if not base.is_whole:

@@ -8,36 +8,32 @@
 
 from __future__ import annotations
 
-import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from hf_safe_save.adapter.stored_base import undisturbed
+from hf_safe_save.base.building import undisturbed
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, Report, Severity, errors_in, note, printable, size_text
-from hf_safe_save.formats.merge_record import MergeRecord, write_merge_record
-from hf_safe_save.formats.safetensors import stream_tensors
-from hf_safe_save.formats.tensors import FROM_TORCH, Advance, TensorInfo
+from hf_safe_save.formats.merge_record import MergeRecord, files_with_digests, write_merge_record
+from hf_safe_save.formats.model_files import INDEX, ONE_FILE, write_model
+from hf_safe_save.formats.tensors import FROM_TORCH
+from hf_safe_save.loading.adapters import Adapter, find_base
 from hf_safe_save.log import logger
-from hf_safe_save.merging.base import Adapter, BaseWeights, CannotStream
+from hf_safe_save.merging.base import BaseWeights, CannotStream
 from hf_safe_save.merging.companions import find_companions
-from hf_safe_save.merging.inputs import compare_base, find_base, open_adapter
+from hf_safe_save.merging.inputs import compare_for_merging, open_for_merging
 from hf_safe_save.merging.layers import MergedWeights
 from hf_safe_save.merging.output import Output
 from hf_safe_save.recovery.search import Begin
-from hf_safe_save.storage import atomic, hashing
-from hf_safe_save.storage.new_folder import check_output, new_folder
+from hf_safe_save.storage import atomic
+from hf_safe_save.storage.new_folder import check_output, check_room, new_folder
 from hf_safe_save.verification.adapter import reported
 from hf_safe_save.verification.verify import PathLike, as_path
 
 DTYPES = ("bfloat16", "float16", "float32")
-SHARD_BYTES = 2_000_000_000
-_ONE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # These are raised. All else that is wrong is in the report.
 _NOT_OF_THE_INPUTS = (Code.BAD_ARGUMENT, Code.WRITE_FAILED, Code.READ_BACK_DIFFERS)
 
@@ -71,11 +67,11 @@ def merge_with_progress(
     findings: list[Finding] = []
     with reported(findings, source), undisturbed(), torch.no_grad():
         check_output(target, folders, "merge")
-        opened = open_adapter(adapter, findings)
-        folder = find_base(opened, base)
+        opened = open_for_merging(adapter, findings)
+        folder = find_base(opened, base, "--base", source=adapter)
         check_output(target, [opened.folder, folder], "merge")
         weights = BaseWeights(folder, opened)
-        findings += compare_base(opened, weights)
+        findings += compare_for_merging(opened, weights)
         if not errors_in(findings):
             findings = _merge(opened, weights, target, FROM_TORCH.get(dtype_name or ""), findings, begin)
     if errors := errors_in(findings):
@@ -107,64 +103,30 @@ def _merge(
 def _write(model: Output, adapter: Adapter, target: Path, said: list[Finding], begin: Begin) -> list[Finding]:
     companions = find_companions(adapter.folder, model.base.folder)
     total = sum(tensor.size for tensor in model.tensors)
-    with new_folder(target, last=[_ONE_FILE, _INDEX]) as staging:
-        _check_room(staging, total + sum(path.stat().st_size for path in companions.values()), target)
-        written = _write_weights(staging, model, begin(total))
+    with new_folder(target, last=[ONE_FILE, INDEX]) as staging:
+        check_room(
+            staging,
+            total + sum(path.stat().st_size for path in companions.values()),
+            "The merged model",
+            target,
+        )
+        advance = begin(total)
+
+        def bytes_of(key: str) -> memoryview:
+            data = model.bytes_of(key)
+            if advance:
+                advance(len(data))
+            return data
+
+        written = write_model(staging, model.tensors, bytes_of)
         for name, path in companions.items():
             atomic.copy_file(path, staging / name)
         # After the weights: without it, what a killed merge leaves does not load.
         model.config.save_pretrained(staging)
         findings = [*said, *model.findings()]
         findings = [replace(finding, file=finding.file or str(target)) for finding in findings]
-        for name in set(hashing.files_in(staging)) - written.keys():
-            written[name] = atomic.sync_path(staging / name), atomic.file_digest(staging / name)
         caveats = (f for f in findings if f.severity is Severity.WARNING or f.code is Code.UNPROVEN)
-        write_merge_record(staging, MergeRecord(written, adapter.digest, tuple(caveats)))
-    return findings
-
-
-def _check_room(folder: Path, needed: int, target: Path) -> None:
-    usage = shutil.disk_usage(folder)
-    # Mounts of object stores report no size at all.
-    if usage.total and usage.free < needed:
-        message = (
-            f"The merged model needs {size_text(needed)}, and the disk has {size_text(usage.free)} free."
+        write_merge_record(
+            staging, MergeRecord(files_with_digests(staging, written), adapter.digest, tuple(caveats))
         )
-        raise fail(Code.WRITE_FAILED, message, file=target)
-
-
-def _write_weights(folder: Path, model: Output, advance: Advance | None) -> dict[str, tuple[int, str]]:
-    """Gives the size and the digest of each shard, as read back."""
-
-    def bytes_of(key: str) -> memoryview:
-        data = model.bytes_of(key)
-        if advance:
-            advance(len(data))
-        return data
-
-    shards = list(_shards(model.tensors))
-    files = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
-    written = {}
-    for name, tensors in zip(files if len(shards) > 1 else [_ONE_FILE], shards, strict=True):
-        with atomic.Transaction() as transaction:
-            written[name] = stream_tensors(transaction, folder / name, tensors, bytes_of)
-            transaction.commit()
-    if len(shards) > 1:
-        index = {
-            "metadata": {"total_size": sum(tensor.size for tensor in model.tensors)},
-            "weight_map": {t.name: name for name, shard in zip(files, shards, strict=True) for t in shard},
-        }
-        atomic.write_bytes(folder / _INDEX, json.dumps(index, indent=2, sort_keys=True).encode())
-    return written
-
-
-def _shards(tensors: Iterable[TensorInfo]) -> Iterator[list[TensorInfo]]:
-    shard: list[TensorInfo] = []
-    size = 0
-    for tensor in tensors:
-        if shard and size + tensor.size > SHARD_BYTES:
-            yield shard
-            shard, size = [], 0
-        shard.append(tensor)
-        size += tensor.size
-    yield shard
+    return findings

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 import transformers
 
-from hf_safe_save.adapter.stored_base import KeyMap
+from hf_safe_save.base.building import dtype_field
+from hf_safe_save.base.keys import KeyMap
 from hf_safe_save.distributed.host_memory import TORCH_TYPES, dtype_name, host_bytes, is_sound
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, note
 from hf_safe_save.formats.fingerprint import FLOATS
 from hf_safe_save.formats.tensors import BITS, StoredTensor, TensorInfo, as_bytes, mapped
-from hf_safe_save.merging.base import CannotStream, dtype_field, tied_groups
+from hf_safe_save.merging.base import CannotStream, tied_groups
 from hf_safe_save.merging.layers import MergedWeights
 from hf_safe_save.merging.placeholders import FROM_VALUES
 from hf_safe_save.merging.rounding import RoundingCost

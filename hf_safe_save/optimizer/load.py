@@ -19,14 +19,12 @@ from hf_safe_save.distributed.shards import LocalShard
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, error, sample
 from hf_safe_save.formats.optimizer_index import MASTER, WEIGHT, Index, key_of
-from hf_safe_save.formats.tensors import FROM_TORCH, StoredTensor
+from hf_safe_save.formats.tensors import TO_TORCH, StoredTensor
 from hf_safe_save.formats.weights import open_tensors, tensors_of_state
 from hf_safe_save.optimizer.live import LiveOptimizer, Parameters, counter
 from hf_safe_save.optimizer.settings import restore_settings
 from hf_safe_save.storage import layout, names
 from hf_safe_save.storage.layout import weights_in
-
-_DTYPES = {stored: name for name, stored in FROM_TORCH.items()}
 
 
 class StateLoader:
@@ -210,7 +208,7 @@ def _restore_wrapper(checkpoint: Path, parameters: Parameters, done: Collection[
 
 
 def _read(stored: StoredTensor) -> torch.Tensor:
-    dtype = getattr(torch, _DTYPES[stored.dtype])
+    dtype = getattr(torch, TO_TORCH[stored.dtype])
     if not stored.size:
         return torch.empty(stored.shape, dtype=dtype, device="cpu")
     return torch.frombuffer(stored.read(), dtype=dtype).view(stored.shape)

@@ -43,33 +43,43 @@ def converted(
         if match := _FACTOR.fullmatch(key):
             # A base weight in the file takes the place of the original, rewritten as it is.
             is_replaced = f"{match['layer']}.base_layer.weight" in tensors and match["linear"]
-            is_b = (match["linear"] or match["embedding"]) == "B"
-            result[key] = _joined(key, piece, None if is_replaced else initial.get(key), axis=int(is_b))
+            result[key] = _joined(key, piece, None if is_replaced else initial.get(key), rank_axis(key) or 0)
     # So that the scaling stays.
     factor = math.sqrt(2) if config.get("use_rslora") else 2
     fields = {
-        **config,
-        "init_lora_weights": True,
+        **without_initialization(config),
         "r": config["r"] * 2,
         "lora_alpha": config["lora_alpha"] * factor,
     }
     for pattern, times in (("rank_pattern", 2), ("alpha_pattern", factor)):
         if config.get(pattern):
             fields[pattern] = {key: times * number for key, number in config[pattern].items()}
-    # PEFT warns of the settings of an initialization that is not in use.
-    if (settings := f"{config.get('init_lora_weights')}_config") in fields:
-        fields[settings] = None
     return result, fields
+
+
+def without_initialization(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A LoRA's config with which loading leaves the base as it is."""
+    # PEFT warns of the settings of an initialization that is not in use.
+    unused = {f"{config.get('init_lora_weights')}_config"} & config.keys()
+    return {**config, "init_lora_weights": True, **dict.fromkeys(unused)}
+
+
+def rank_axis(key: str) -> int | None:
+    """The axis along which `converted` doubles the tensor with this key. None if it is no factor."""
+    match = _FACTOR.fullmatch(key)
+    return int((match["linear"] or match["embedding"]) == "B") if match else None
 
 
 def converted_record(
     record: DigestRecord, tensors: tuple[TensorInfo, ...], config: Mapping[str, Any]
 ) -> DigestRecord:
+    fields = arithmetic_fields(config)
+    before = {key: value for key, value in record.config.items() if fields.get(key) != value}
     return replace(
         record,
         tensors=tensors,
-        config=arithmetic_fields(config),
-        base=replace(record.base, initial_adapter=None, repeated_init=None),
+        config=fields,
+        base=replace(record.base, initial_adapter=None, repeated_init=None, converted_from=before),
         caveats=tuple(caveat for caveat in record.caveats if caveat.code is not Code.NEEDS_CONVERSION),
     )
 

@@ -9,6 +9,7 @@ CONFIG = "adapter_config.json"
 MODEL_CARD = "README.md"
 VALUE_HEAD = "value_head.safetensors"
 MODEL_CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 TRAINER_STATE = "trainer_state.json"
 TRAINING_ARGUMENTS = "training_args.bin"
@@ -23,7 +24,10 @@ PORTABLE_INDEX = f"{PORTABLE}/index.json"
 # Where the adapter goes when the folder holds a full model, to which transformers would apply it.
 BESIDE_FULL_MODEL = "adapter"
 REFUSED_WEIGHTS = "refused_weights.safetensors"
-# The adapter as it was before training, where its initialization rewrote the base.
+# A base that was changed before training, under a name that ends in its digest.
+OWN_BASE_PREFIX = "base_model-"
+OWN_BASE = re.compile(rf"{OWN_BASE_PREFIX}[0-9a-f]{{8}}")
+# Beside digests of version 2: the adapter as it was before training, if its initialization rewrote the base.
 INITIAL_WEIGHTS = "initial_adapter.safetensors"
 
 # The Trainer pushes nothing to the Hub whose name starts with an underscore.

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from hf_safe_save.errors import fail
-from hf_safe_save.findings import Code
+from hf_safe_save.findings import Code, size_text
 from hf_safe_save.storage import atomic, layout, names
 
 
@@ -25,6 +25,15 @@ def check_output(output: Path, inputs: Iterable[Path] = (), command: str = "") -
                 f"The output is inside {source}, which {command} never changes. Name a folder outside it."
             )
             raise fail(Code.BAD_ARGUMENT, message, file=output)
+
+
+def check_room(folder: Path, needed: int, what: str, shown: Path) -> None:
+    """Raises unless the disk of `folder` has `needed` bytes free for `what`."""
+    usage = shutil.disk_usage(folder)
+    # Mounts of object stores report no size at all.
+    if usage.total and usage.free < needed:
+        message = f"{what} needs {size_text(needed)}, and the disk has {size_text(usage.free)} free."
+        raise fail(Code.WRITE_FAILED, message, file=shown)
 
 
 @contextlib.contextmanager

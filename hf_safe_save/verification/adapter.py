@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hf_safe_save.checks import rules
 from hf_safe_save.checks.adapter_config import AdapterConfig, check_fields
+from hf_safe_save.checks.proof import compare
 from hf_safe_save.checks.subject import Subject
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, Report, error, errors_in
@@ -68,7 +69,11 @@ def examine(folder: Path, weights: Path | None = None, advance: Advance | None =
         scanned = scan_stored(stored, advance)
         with reported(findings, weights):
             examined.record = read_record(metadata, weights)
-        hint = find_base_hint(config)
+        if examined.record and weights.suffix != ".safetensors":
+            # torch.save keeps the record of a dict that was loaded and edited. Damage fails the checksums.
+            is_edited = compare(examined.record.tensors, (tensor.info for tensor in scanned.values()))
+            examined.record = None if is_edited else examined.record
+        hint = find_base_hint(config, examined.record, folder)
         examined.subject = Subject(str(weights), scanned, config, hint, examined.record, config_file)
         findings += rules.judge(examined.subject)
         examined.proven = bool(examined.record) and all(f.code is not Code.DIGEST_MISMATCH for f in findings)

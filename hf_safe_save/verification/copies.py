@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from hf_safe_save.base.finding import local_folder
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, Report, size_text
 from hf_safe_save.storage import layout, names
-from hf_safe_save.storage.hub import local_folder
 from hf_safe_save.storage.remote import Storage, is_remote, without_secrets
 
 # The adapters, and the small files that tell what each folder is. A repository may also hold a full model.

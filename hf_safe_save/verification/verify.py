@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
+from hf_safe_save.base.finding import BaseName, base_of
 from hf_safe_save.checks.against_base import check_against_base
 from hf_safe_save.checks.keys import with_right_keys
 from hf_safe_save.checks.vllm import check_for_vllm
@@ -30,14 +31,14 @@ from hf_safe_save.verification.merged import check_merged
 from hf_safe_save.verification.resume_files import SavedFiles, is_for_resuming
 from hf_safe_save.verification.status import CheckpointStatus
 from hf_safe_save.verification.surroundings import (
-    check_recorded_base,
+    check_recorded_files,
     check_surroundings,
     standing_caveats,
     tokenizer_size,
 )
 
 if TYPE_CHECKING:
-    from hf_safe_save.verification.base_model import Base
+    from hf_safe_save.base.stored import StoredBase
 
 PathLike = str | os.PathLike[str]
 SERVERS = {"vllm": check_for_vllm}
@@ -107,24 +108,21 @@ def _verify_here(
 ) -> Report:
     findings: list[Finding] = []
     rows: list[_Row] = []
-    model = None
+    bases: dict[Path, StoredBase] = {}
     with reported(findings, root):
         rows = _rows_under(root, findings, begin)
-        if base_name is not None:
-            from hf_safe_save.verification.base_model import Base
-
-            model = Base(base_name)
+        bases = _open_bases(rows, base_name) if base_name is not None else {}
     adapters = [adapter for row in rows for adapter in row.adapters]
     known = {adapter.folder: adapter for adapter in adapters if adapter.weights != root}
     for adapter in adapters if advises else ():
         advise(adapter, known)
     for adapter in adapters:
         with reported(adapter.findings, adapter.folder):
-            adapter.findings += _further_checks(adapter, model, server)
+            adapter.findings += _further_checks(adapter, bases.get(adapter.folder), server)
     parts = tuple(row.report() for row in rows)
     findings += [finding for part in parts for finding in part.findings]
     if unproven := [adapter for adapter in adapters if adapter.ok and not adapter.proven]:
-        findings.append(_unproven(unproven, root, has_base=model is not None))
+        findings.append(_unproven(unproven, root, has_base=bool(bases)))
     return Report(
         str(root),
         tuple(findings),
@@ -132,6 +130,16 @@ def _verify_here(
         proven=bool(parts) and all(part.proven for part in parts),
         resumable=parts[0].resumable if rows and rows[0].folder == root else None,
     )
+
+
+def _open_bases(rows: list[_Row], given: str) -> dict[Path, StoredBase]:
+    """By each adapter's folder. One that names this very base gets the revision that it was trained on."""
+    from hf_safe_save.base.stored import StoredBase
+
+    adapters = [adapter for row in rows for adapter in row.adapters]
+    named = {a.folder: base_of(a.config.fields, a.record, given=given) or BaseName(given) for a in adapters}
+    opened = {base: StoredBase(base.fetch(weights=False), given) for base in set(named.values())}
+    return {folder: opened[base] for folder, base in named.items()}
 
 
 def as_path(value: PathLike, name: str) -> Path:
@@ -170,7 +178,7 @@ def _size(file: Path | None) -> int:
     return file.stat().st_size if file and file.is_file() else 0
 
 
-def _further_checks(adapter: Examined, base: Base | None, server: str | None) -> Iterator[Finding]:
+def _further_checks(adapter: Examined, base: StoredBase | None, server: str | None) -> Iterator[Finding]:
     subject = adapter.subject
     if subject is None or not subject.tensors:
         return
@@ -178,12 +186,13 @@ def _further_checks(adapter: Examined, base: Base | None, server: str | None) ->
     if adapter.record:
         found = {finding.code for finding in adapter.findings}
         yield from (c for c in standing_caveats(adapter.record, adapter.config.fields) if c.code not in found)
-        yield from check_recorded_base(adapter.record.base, adapter.folder, base.name if base else None)
-    yield from check_surroundings(adapter.folder, subject, base.name if base else None)
+        yield from check_recorded_files(adapter.record, adapter.folder)
+    yield from check_surroundings(adapter.folder, subject, base.folder if base else None)
     if server and subject.config.method:
         yield from SERVERS[server](replace(subject, hint=base.hint) if base else subject)
     if base and not subject.is_xlora_expert:
         subject = subject if adapter.record else with_right_keys(subject)[0]
+        yield from (replace(finding, file=str(adapter.folder)) for finding in base.compare(subject))
         tokens = tokenizer_size(adapter.folder) or tokenizer_size(layout.folder_above(adapter.folder))
         certain = list(check_against_base(subject, base.describe_for(subject), tokens))
         # The base settles what was only suspected.

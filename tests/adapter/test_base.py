@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from hf_safe_save import SafeAdapterSave, save_adapter, verify
 from support import oracle, ranks
-from support.backends import TRANSFORMERS, cases, needs_add_adapter, needs_newest, world_of
+from support.backends import TRANSFORMERS, cases, needs_add_adapter, world_of
 from support.models import VOCABULARY, save_tiny_llama, token_rows
 from support.training import lora, lora_config, on, train
 
@@ -191,82 +191,9 @@ def test_base_tensors_that_came_in_with_the_first_adapter_stay(base, tmp_path):
     assert not codes(tmp_path / "second")
 
 
-def merged_first(model):
-    return lora(lora(model, init_lora_weights=False, target_modules=["up_proj"]).merge_and_unload())
-
-
 def rescaled(model):
     model.model.layers[1].mlp.down_proj.weight.data *= 1.1
     return lora(model)
-
-
-def shortened(model):
-    del model.model.layers[1]
-    model.config.num_hidden_layers = 1
-    return lora(model)
-
-
-@pytest.mark.parametrize(
-    ("backend", "options", "named"),
-    [
-        pytest.param(
-            "single", {"adapt": merged_first}, "model.layers.0.mlp.up_proj.weight", marks=pytest.mark.core
-        ),
-        pytest.param("fsdp2", {"adapt": rescaled}, "model.layers.1.mlp.down_proj.weight", marks=needs_newest),
-        ("single", {"adapt": shortened}, "model.layers.1."),
-        ("single", {"load": {"rms_norm_eps": 0.01}}, "rms_norm_eps is 0.01 and not 1e-06"),
-    ],
-)
-def test_any_other_difference_is_told_before_the_first_step(base, tmp_path, backend, options, named):
-    stepping = on("on_step_begin", lambda *_: print("first step"), step=0)
-    outcome = fine_tune(backend, base, tmp_path, others=[stepping], **options)
-    assert oracle.is_wrong(base, tmp_path / "final_adapter", outcome.value)
-    assert outcome.logged("[base-differs]") == 1
-    assert named in outcome.log.partition("first step")[0]
-    assert not outcome.logged("Saved and verified")
-    for folder in ("checkpoint-2", "final_adapter"):
-        finding, *_ = verify(tmp_path / folder).findings
-        assert (finding.code, finding.severity) == ("base-differs", "warning")
-        assert named in str(finding)
-
-
-def folding(step):
-    """ReLoRA."""
-
-    def fold(args, state, control, model):
-        for layer in (module for module in model.modules() if isinstance(module, peft.tuners.lora.Linear)):
-            weights = [layer.base_layer.weight, layer.lora_A.default.weight, layer.lora_B.default.weight]
-            with gathered(weights):
-                weights[0].data += 2 * weights[2].data @ weights[1].data
-
-    return on("on_step_end", fold, step)
-
-
-def gathered(weights):
-    import contextlib
-
-    stack = contextlib.ExitStack()
-    for weight in (weight for weight in weights if hasattr(weight, "ds_id")):
-        import deepspeed
-
-        stack.enter_context(deepspeed.zero.GatheredParameters([weight], modifier_rank=0))
-    return stack
-
-
-@pytest.mark.parametrize("backend", cases("single", "zero3", core=("single",)))
-def test_a_change_during_training_is_found_at_the_next_save(base, tmp_path, backend):
-    outcome = fine_tune(backend, base, tmp_path, others=[folding(3)], max_steps=5)
-    assert oracle.is_wrong(base, tmp_path / "checkpoint-5", outcome.value)
-    assert outcome.logged("[base-differs]") == 1
-    assert not codes(tmp_path / "checkpoint-2")
-    assert codes(tmp_path / "checkpoint-4") == codes(tmp_path / "final_adapter") == {"base-differs"}
-    # The original base is no longer that run's.
-    resume = str(tmp_path / "checkpoint-4")
-    ranks.refused(
-        world_of(backend),
-        lambda: train(backend, base, tmp_path, [SafeAdapterSave()], resume=resume, max_steps=5),
-        "model-changed",
-    )
 
 
 def test_the_saves_of_a_deep_base_take_turns_over_its_tensors(tmp_path):
@@ -278,13 +205,12 @@ def test_the_saves_of_a_deep_base_take_turns_over_its_tensors(tmp_path):
         model = lora(transformers.AutoModelForCausalLM.from_pretrained(deep))
         save_adapter(model, tmp_path / "out")
         missed = 0
-        for layer in model.base_model.model.model.layers[:6]:
+        for number, layer in enumerate(model.base_model.model.model.layers[:6], 1):
             layer.mlp.up_proj.weight.data *= 2
-            found = [bool(save_adapter(model, tmp_path / "out").findings) for _ in range(2)]
-            assert found[-1]
-            missed += not found[0]
-            layer.mlp.up_proj.weight.data /= 2
-            assert not save_adapter(model, tmp_path / "out").findings
+            save_adapter(model, tmp_path / "out")
+            missed += len(base_keys(tmp_path / "out")) < number
+            save_adapter(model, tmp_path / "out")
+            assert len(base_keys(tmp_path / "out")) == number
         return missed
 
     assert ranks.run(1, body)[0].value
@@ -333,7 +259,8 @@ def test_a_base_in_the_hubs_cache_is_compared(base, tmp_path):
         model.name_or_path = model.config._name_or_path = "someone/tiny"
         return [finding.code for finding in save_adapter(rescaled(model), tmp_path / "out").findings]
 
-    assert ranks.run(1, body)[0].value == ["base-differs"]
+    assert ranks.run(1, body)[0].value == ["base-tensors-saved"]
+    assert base_keys(tmp_path / "out") == {"base_model.model.model.layers.1.mlp.down_proj.weight"}
     assert (
         json.loads((tmp_path / "out/adapter_config.json").read_text())["base_model_name_or_path"]
         == "someone/tiny"
@@ -354,6 +281,7 @@ def test_merging_and_unmerging_at_every_step_does_not_stop_a_resume(base, tmp_pa
     options = {"others": [on("on_step_begin", sync)], "load": {"torch_dtype": torch.bfloat16}}
     fine_tune("single", base, tmp_path, **options)
     assert verify(tmp_path, base=base).ok
+    assert not base_keys(tmp_path / "final_adapter")
     assert (
         fine_tune("single", base, tmp_path, resume=True, max_steps=5, **options).logged("the change is lost")
         == 1
@@ -373,4 +301,5 @@ def test_a_save_by_rank_0_alone_before_training(base, tmp_path):
 def test_a_slight_change_is_not_taken_for_an_initialization(base, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     model.model.layers[0].self_attn.q_proj.weight.data *= 1.003
-    assert [finding.code for finding in save_adapter(lora(model), tmp_path).findings] == ["base-differs"]
+    save_adapter(lora(model), tmp_path)
+    assert base_keys(tmp_path) == {"base_model.model.model.layers.0.self_attn.q_proj.base_layer.weight"}

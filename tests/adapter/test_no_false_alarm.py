@@ -8,10 +8,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from hf_safe_save import save_adapter, verify
-from support import ranks
+from hf_safe_save import SafeAdapterSave, save_adapter, verify
+from support import oracle, ranks
 from support.backends import needs_newest
 from support.models import save_tiny_llama
+from support.training import build_trainer, resized
 
 SIZES = {
     "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
@@ -125,7 +126,7 @@ def test_a_change_in_experts_that_were_joined_on_load_is_found(tmp_path):
     (finding,) = findings_on(
         tmp_path / "base", tmp_path / "out", saved("mixtral", tmp_path / "base"), change=change
     )
-    assert finding.code == "base-differs"
+    assert finding.code == "base-tensors-saved"
     assert "experts" in finding.tensors[0]
 
 
@@ -212,3 +213,49 @@ def test_an_output_layer_that_was_untied_and_changed_is_told(tmp_path):
 def test_initializations_that_loading_repeats(base, tmp_path, init):
     config = {"init_lora_weights": init, "loftq_config": peft.LoftQConfig() if init == "loftq" else {}}
     assert_silent(base, tmp_path, config=config)
+
+
+@needs_newest
+def test_kasa(base, tmp_path):
+    """It truncates the base's weights, and does so again when it is loaded."""
+    assert_silent(base, tmp_path, config={"kasa_config": peft.KasaConfig()})
+    assert [finding.code for finding in verify(tmp_path, base=base).findings] == ["untrained"]
+
+
+@needs_newest
+def test_trainable_tokens_in_a_tied_and_resized_model(tmp_path):
+    base = save_tiny_llama(tmp_path / "base", tie_word_embeddings=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<a>", "<b>"])
+
+    def body():
+        trainer = build_trainer(
+            "single",
+            base,
+            tmp_path / "run",
+            [SafeAdapterSave()],
+            adapt=lambda model: resized(model, 98, trainable_token_indices=[96, 97]),
+        )
+        trainer.processing_class = trainer.callback_handler.processing_class = tokenizer
+        trainer.train()
+        return oracle.observe(trainer)
+
+    (outcome,) = ranks.run(1, body)
+    assert (
+        oracle.distance(base, tmp_path / "run/final_adapter", outcome.value["logits"], vocabulary=98) < 1e-5
+    )
+    assert not outcome.logged("hf_safe_save WARNING")
+    assert not verify(tmp_path / "run").findings
+
+
+def test_a_unet_of_diffusers(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+    unet = diffusers.UNet2DConditionModel(block_out_channels=[32], cross_attention_dim=8, **blocks)
+    unet.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False))
+    assert not save_adapter(unet, tmp_path).findings
+    saved = {
+        k.removeprefix("base_model.model."): v
+        for k, v in load_file(tmp_path / "adapter_model.safetensors").items()
+    }
+    torch.testing.assert_close(saved, peft.get_peft_model_state_dict(unet), atol=0, rtol=0)

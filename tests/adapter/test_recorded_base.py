@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from hf_safe_save import SafeSaveError, repair, verify
+from hf_safe_save import SafeSaveError, load, repair, verify
 from hf_safe_save.adapter import live_base
 from hf_safe_save.distributed.shards import LocalShard, Region, flat_region
 from hf_safe_save.findings import Code, Finding, Severity
@@ -36,9 +36,12 @@ def test_the_fixture_opens_and_converts(tmp_path):
     assert report.proven
     assert [finding.code for finding in report.findings] == ["needs-conversion"]
     assert list(stored_fields()["config"]["alpha_pattern"]) == ["v_proj", "q_proj"]
+    probe, expected = torch.arange(4, 8)[None], [-0.0652884, 0.0822451, 0.0054597, -0.0335604]
+    loaded = load(FIXTURE / "adapter", base=FIXTURE / "base")
+    assert loaded(probe).logits[0, -1, :4].tolist() == pytest.approx(expected, abs=1e-6)
     assert repair(FIXTURE / "adapter", tmp_path / "out").ok
-    logits = oracle.reload(FIXTURE / "base", tmp_path / "out")(torch.arange(4, 8)[None]).logits[0, -1, :4]
-    assert logits.tolist() == pytest.approx([-0.0652884, 0.0822451, 0.0054597, -0.0335604], abs=1e-6)
+    logits = oracle.reload(FIXTURE / "base", tmp_path / "out")(probe).logits[0, -1, :4]
+    assert logits.tolist() == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_fingerprint_is_as_the_docs_describe_it():

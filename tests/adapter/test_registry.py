@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+import hf_safe_save
 from hf_safe_save import SafeAdapterSave, verify
 from support import oracle, ranks
 from support.backends import NEWEST, world_of
@@ -54,6 +55,8 @@ def test_round_trip(base, tmp_path, case, backend):
     assert report.ok, report.findings
     for folder in ("checkpoint-3", "final_adapter"):
         assert oracle.distance(base, tmp_path / "ours" / folder, ours.value, inputs, load=load) < 1e-5
+    loaded = hf_safe_save.load(tmp_path / "ours", **load)
+    assert (loaded(**inputs).logits - ours.value).abs().max() < 1e-5
     if backend == "single":
         ranks.run(1, lambda: job("stock", [], save_steps=3))
         oracle.assert_same_files(tmp_path / "ours/checkpoint-3", tmp_path / "stock/checkpoint-3")

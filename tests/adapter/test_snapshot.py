@@ -22,7 +22,7 @@ from support import ranks
 LORA = {"r": 4, "target_modules": ["q_proj", "v_proj"]}
 CONFIGS = {
     "lora": lambda: peft.LoraConfig(**LORA, init_lora_weights=False, modules_to_save=["lm_head"]),
-    # This one keeps its initial factors beside the adapter, and PEFT computes the next one's file.
+    # This one is converted with its initial factors, and PEFT computes the next one's file.
     "pissa": lambda: peft.LoraConfig(**LORA, init_lora_weights="pissa_niter_2"),
     "prompt encoder": lambda: peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
 }
@@ -58,5 +58,5 @@ def test_a_thread_writes_a_snapshot_after_the_model_was_trained_on_and_collected
 
     ranks.run(1, job)
     assert files_in(tmp_path / "later") == files_in(tmp_path / "at once")
-    assert (tmp_path / "later/initial_adapter.safetensors").exists() == (method == "pissa")
+    assert ('"r": 8' in (tmp_path / "later/adapter_config.json").read_text()) == (method == "pissa")
     assert verify(tmp_path / "later").proven

@@ -50,7 +50,7 @@ def test_a_later_format_is_refused_by_name(tmp_path):
     with pytest.raises(SafeSaveError, match="format-too-new"):
         read_seal(copy)
     with pytest.raises(SafeSaveError, match="format-too-new"):
-        read_record({"hf_safe_save": '{"version": 3}'}, None)
+        read_record({"hf_safe_save": '{"version": 4}'}, None)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from hf_safe_save import Finding
 from hf_safe_save.findings import Code, Severity
 from hf_safe_save.formats.adapter_config import config_text
 from hf_safe_save.formats.digests import BaseRecord, DigestRecord, read_record
+from hf_safe_save.formats.model_record import ModelRecord
 from hf_safe_save.formats.optimizer_index import (
     File,
     Index,
@@ -68,6 +69,26 @@ RECORD = DigestRecord(
     ),
     (replace(FINDING, file=None, ranks=()),),
 )
+RECORD_V3 = replace(
+    RECORD,
+    base=replace(
+        RECORD.base, initial_adapter=None, converted_from={"r": 1}, own_folder="base_model-0123abcd"
+    ),
+    model=ModelRecord(
+        "LlamaForCausalLM",
+        {"z": {"1": "é", "0": None}, "text_config.a": 0.5},
+        ["z"],
+        {"eos_token_id": [7, 2]},
+        100,
+        "bfloat16",
+        "float32",
+        {"quant_method": "bitsandbytes"},
+        True,
+        "style",
+        ["style", "default"],
+        ["style"],
+    ),
+)
 SEAL = Seal(
     "complete",
     20,
@@ -107,13 +128,21 @@ def assert_written(name, data):
     assert data == (WRITTEN / name).read_bytes()
 
 
-@pytest.mark.parametrize(("name", "record"), [("digests", RECORD), ("plain_digests", DigestRecord(TENSORS))])
+@pytest.mark.parametrize(
+    ("name", "record"), [("digests", RECORD_V3), ("plain_digests", DigestRecord(TENSORS))]
+)
 def test_weights_with_their_digests(tmp_path, name, record):
     path = tmp_path / "weights.safetensors"
     with Transaction() as transaction:
         stage_weights(transaction, path, record, DATA)
         transaction.commit()
-    assert_written(f"{name}.safetensors", path.read_bytes())
+    assert_written(f"{name}_v3.safetensors", path.read_bytes())
+    assert read_record(open_tensors(path).metadata, path).to_metadata() == record.to_metadata()
+
+
+@pytest.mark.parametrize(("name", "record"), [("digests", RECORD), ("plain_digests", DigestRecord(TENSORS))])
+def test_digests_of_version_2_read_as_they_were_written(name, record):
+    path = WRITTEN / f"{name}.safetensors"
     assert read_record(open_tensors(path).metadata, path).to_metadata() == record.to_metadata()
 
 

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from hf_safe_save import SafeSaveError, merge, save_adapter, verify
 from hf_safe_save.cli import main
+from hf_safe_save.formats import model_files
 from hf_safe_save.merging import merge as merging
 from hf_safe_save.merging.layers import MergedWeights
 from hf_safe_save.storage import atomic
@@ -144,7 +145,15 @@ def test_a_base_that_was_changed_in_memory(base, tmp_path, change):
     model.save_pretrained(tmp_path / "changed")
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
     save_adapter(model, tmp_path / "adapter")
-    assert "base-differs" in codes(refusal(tmp_path / "adapter"), "error")
+    assert merge(tmp_path / "adapter", tmp_path / "as named").proven
+    assert_computes(tmp_path / "as named", outputs(model))
+
+    model = peft.get_peft_model(
+        model.unload(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    )
+    save_adapter(model, tmp_path / "adapter", save_trained_base_weights=False)
+    if change == "weights":
+        assert "base-differs" in codes(refusal(tmp_path / "adapter"), "error")
     report = merge(tmp_path / "adapter", tmp_path / "merged", base=tmp_path / "changed")
     assert report.proven, report.findings
     assert_computes(tmp_path / "merged", outputs(model))
@@ -218,7 +227,7 @@ def test_values_that_float16_cannot_hold(base, tmp_path):
 
 
 def test_shards(saved, adapter, tmp_path, monkeypatch):
-    monkeypatch.setattr(merging, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(model_files, "SHARD_BYTES", 30_000)
     counts = []
     merging.merge_with_progress(
         adapter, tmp_path / "out", None, None, lambda n: counts.append(-n) or counts.append

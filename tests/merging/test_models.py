@@ -289,7 +289,6 @@ def test_an_initialization_that_loading_cannot_repeat(base, tmp_path):
     save_adapter(model, tmp_path / "first")
     move(model)
     check(tmp_path, model.eval())
-    assert (tmp_path / "adapter/initial_adapter.safetensors").exists()
 
     model.save_pretrained(tmp_path / "stock")
     assert codes(merge(tmp_path / "stock", tmp_path / "other"), "error") == ["needs-conversion"]

@@ -25,6 +25,7 @@ def test_the_public_names():
         "SafeAdapterSave",
         "SafeSaveError",
         "latest_checkpoint",
+        "load",
         "merge",
         "repair",
         "save_adapter",

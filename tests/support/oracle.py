@@ -61,6 +61,10 @@ def reload(base, folder, *, auto=transformers.AutoModelForCausalLM, vocabulary=N
     return peft.PeftModel.from_pretrained(model, str(folder)).eval()
 
 
+def named_base(folder):
+    return json.loads(Path(folder, "adapter_config.json").read_text())["base_model_name_or_path"]
+
+
 def distance(base, folder, logits, inputs=PROBE, **options):
     with torch.no_grad():
         return (reload(base, folder, **options)(**inputs).logits.float() - logits).abs().max().item()

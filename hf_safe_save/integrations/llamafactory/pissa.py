@@ -80,6 +80,7 @@ def _save(run: TrainerRun, name: str, initial: Path | None = None) -> None:
         is_main_process=run.writes,
         safe_serialization=not run.pickles,
         initial_adapter=initial,
+        checks_base=False,
     )
     root, contents, each_node = run.targets[0].root, run.options.contents, run.args.save_on_each_node
     with run.coordinate("pissa") as coordinator:

@@ -24,10 +24,12 @@ from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, errors_in, warning
 from hf_safe_save.integrations.transformers import patching
 from hf_safe_save.integrations.transformers.patching import has_own_save_pretrained, overrides
+from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, names
 
 # How long a rank that failed in the script's code waits to see whether its peers can still agree.
 _PATIENCE_SECONDS = 30.0
+_NO_LICENCE = "not-looked-up"
 _DISK_ERRORS = tuple(f"[Errno {number}]" for number in (errno.ENOSPC, errno.EIO, errno.EROFS))
 
 
@@ -40,6 +42,22 @@ def save_companions(run: RunContext, trainer: Any, args: Any, folder: Path) -> N
     if hasattr(processor, "save_pretrained"):
         processor.save_pretrained(str(folder))
     _save_arguments(run, args, folder)
+
+
+def save_model_card(trainer: Any, folder: Path, name: str) -> None:
+    """The Trainer's own, which it writes into output_dir alone. Without it, PEFT writes a blank one."""
+    # Without a licence, transformers asks the Hub for the base's, and may wait long for an answer.
+    wanted = {"model_name": name, "license": _NO_LICENCE}
+    output_dir, trainer.args.output_dir = trainer.args.output_dir, str(folder)
+    try:
+        known = inspect.signature(trainer.create_model_card).parameters
+        trainer.create_model_card(**{key: value for key, value in wanted.items() if key in known})
+        card = folder / names.MODEL_CARD
+        card.write_bytes(card.read_bytes().replace(f"license: {_NO_LICENCE}\n".encode(), b""))
+    except Exception as error:  # It reads the model, the data and the logs, and no run must end over a card.
+        logger.debug("The Trainer wrote no model card: %r", error)
+    finally:
+        trainer.args.output_dir = output_dir
 
 
 def _save_arguments(run: RunContext, args: Any, folder: Path) -> None:
@@ -66,11 +84,7 @@ def save_extras(run: RunContext, trainer: Any, coordinator: Coordinator, folder:
     The script did not ask for this call, so only a failure of the disk or of the ranks ends its run.
     """
     try:
-        try:
-            _call_save_model(run, trainer, folder)
-        except Exception as cause:
-            error = coordinator.share_failure(cause, _PATIENCE_SECONDS)
-            raise error from (cause.__cause__ if error is cause else cause)
+        coordinator.outside(lambda: _call_save_model(run, trainer, folder), _PATIENCE_SECONDS)
         coordinator.agree(lambda: None)
     except SafeSaveError as error:
         if coordinator.broken or any(_is_the_disks(f.code, f.message) for f in error.findings):

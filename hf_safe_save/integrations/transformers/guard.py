@@ -21,6 +21,7 @@ from typing import Any, SupportsIndex
 
 from transformers import Trainer
 
+from hf_safe_save.checkpointing import schedule_free
 from hf_safe_save.checkpointing.loop_files import writing_loop_files
 from hf_safe_save.checkpointing.transaction import CheckpointTransaction
 from hf_safe_save.errors import SafeSaveError
@@ -40,7 +41,7 @@ from hf_safe_save.integrations.transformers.patching import (
     unwrap_replaced,
     wrap_replaced,
 )
-from hf_safe_save.integrations.transformers.resuming import Resuming
+from hf_safe_save.integrations.transformers.resuming import Resuming, resuming_with
 from hf_safe_save.integrations.transformers.run import TrainerRun, TrainerSave
 from hf_safe_save.integrations.transformers.save_model import save_model
 from hf_safe_save.integrations.transformers.sigterm import guard_sigterm
@@ -70,6 +71,28 @@ def install(run: TrainerRun) -> str | None:
     return None
 
 
+def _around_train(trainer: Any, train: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
+    if run := protected_run(trainer):
+        # The script may have sharded the model since the backend was last asked for.
+        run.memory.backend = None
+        run.backend.require_supported()
+        guard_models(run)
+    try:
+        return train(*args, **kwargs)
+    except BaseException as exception:
+        if memory := guarded_memory(trainer):
+            memory.manager.close(exception)
+        raise
+    finally:
+        if memory := guarded_memory(trainer):
+            memory.manager.close()
+
+
+def _around_replaced_train(trainer: Any, train: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
+    """It may hold on to the Trainer's method from before the guard, and so reach neither Front nor Back."""
+    return _around_train(trainer, functools.partial(resuming_with, trainer, train), *args, **kwargs)
+
+
 def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
     run = protected_run(trainer)
     if run is None:
@@ -87,15 +110,19 @@ def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any,
         readers = listeners(trainer.callback_handler.callbacks, "on_save")
         if obstacle := _obstacle_to_staging(run, readers):
             run.warn_of_foreground(obstacle)
-        run.manager.save(
-            run,
-            functools.partial(_write_checkpoint, run, functools.partial(save, *args, **kwargs)),
-            others_follow=bool(readers),
-            # Unless the loop asked for it, as on SIGTERM, the caller counts on finding it on the disk.
-            may_stage=trainer.control.should_save and not obstacle,
-            # A subclass may count on finding no folder where there was none. Its `super()` marks it then.
-            marks_new_folder=not overrides(trainer, "_save_checkpoint"),
-        )
+        # If on_save follows, the model stays at those weights until the next step begins.
+        if trainer.control.should_save:
+            run.memory.is_evaluated |= schedule_free.to_evaluation(trainer.optimizer)
+        with schedule_free.as_evaluated(trainer.optimizer):
+            run.manager.save(
+                run,
+                functools.partial(_write_checkpoint, run, functools.partial(save, *args, **kwargs)),
+                others_follow=bool(readers),
+                # Unless the loop asked for it, as on SIGTERM, the caller counts on finding it on the disk.
+                may_stage=trainer.control.should_save and not obstacle,
+                # A subclass may count on finding no folder where there was none. Its `super()` marks it then.
+                marks_new_folder=not overrides(trainer, "_save_checkpoint"),
+            )
 
 
 def _obstacle_to_staging(run: TrainerRun, readers: list[str]) -> str | None:
@@ -130,7 +157,8 @@ def _around_save_model(trainer: Any, save: Callable[..., object], /, *args: Any,
     # It may write where the checkpoint in flight, or its push, does.
     if memory := guarded_memory(trainer):
         memory.manager.join()
-    result = save(*args, **kwargs)
+    with schedule_free.as_evaluated(trainer.optimizer if memory else None):
+        result = save(*args, **kwargs)
     saving, folder = _saving(trainer), args[0] if args else kwargs.get("output_dir")
     if saving and not saving.is_model_saved and saving.checkpoint.folder == Path(folder or ""):
         saving.is_model_saved, checkpoint = True, saving.checkpoint
@@ -189,6 +217,7 @@ def _saving(trainer: Any) -> TrainerSave | None:
 
 
 _WRAPPERS: dict[str, Wrapper] = {
+    "train": _around_replaced_train,
     "_save_checkpoint": _around_checkpoint,
     "save_model": _around_save_model,
     "_push_from_checkpoint": _push_after_seal,
@@ -199,21 +228,13 @@ _WRAPPERS: dict[str, Wrapper] = {
 
 
 class Front(Trainer):  # type: ignore[misc]
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _WRAPPERS:
+            wrap_replaced(self, _WRAPPERS)
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        if run := protected_run(self):
-            # The script may have sharded the model since the backend was last asked for.
-            run.memory.backend = None
-            run.backend.require_supported()
-            guard_models(run)
-        try:
-            return super().train(*args, **kwargs)
-        except BaseException as exception:
-            if memory := guarded_memory(self):
-                memory.manager.close(exception)
-            raise
-        finally:
-            if memory := guarded_memory(self):
-                memory.manager.close()
+        return _around_train(self, super().train, *args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
         # A callback may replace a method while training runs.

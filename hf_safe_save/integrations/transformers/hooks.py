@@ -14,6 +14,8 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
+from hf_safe_save.adapter.restore import accept_converted_files
+from hf_safe_save.checkpointing import schedule_free
 from hf_safe_save.checkpointing.context import Options
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.integrations.transformers.model import serving
@@ -64,6 +66,9 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         memory = self._memory(args)
         memory.manager.before_step(kwargs.get("optimizer"))
+        if memory.is_evaluated:
+            memory.is_evaluated = False
+            schedule_free.to_training(kwargs.get("optimizer"))
         # Only now, so that loggers and the user's alerts have seen the step.
         if memory.was_logged and memory.manager.has_begun:
             memory.was_logged = False
@@ -74,9 +79,17 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
         # A callback ahead of this one, such as that for SIGTERM, may have saved this step already.
         manager.progress.after_step(kwargs.get("optimizer"), is_saved=manager.is_sealed(state.global_step))
         self._memory(args).was_logged = _is_logged_step(args, state)
+        if control.should_save:
+            self._as_evaluated(args, kwargs)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._memory(args).was_logged |= getattr(args, "logging_strategy", None) == "epoch"
+        # Training may end here. The best checkpoint must not be loaded while the optimizer is in training.
+        self._as_evaluated(args, kwargs)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The Trainer goes on from the evaluated weights, as it would without this callback.
+        schedule_free.forget(kwargs.get("optimizer"))
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         # The run's totals. The Trainer's next lines may delete every checkpoint but the best.
@@ -87,7 +100,12 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
         self._unless_handled("on_save", args, state, kwargs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        schedule_free.forget(kwargs.get("optimizer"))
         self._unless_handled("on_train_end", args, state, kwargs)
+
+    def _as_evaluated(self, args: Any, given: dict[str, Any]) -> None:
+        if (memory := self._memory(args)).manager.has_begun:
+            memory.is_evaluated |= schedule_free.to_evaluation(given.get("optimizer"))
 
     def _unless_handled(self, event: str, args: Any, state: Any, given: dict[str, Any]) -> None:
         if _HANDLED.get() is not args:
@@ -111,6 +129,10 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             self._guard(run)
             with run.manager.beginning(run, resumed_from(run), run.memory.resume_plan, optimizer):
                 yield
+            # As it is after loading a checkpoint.
+            run.memory.is_evaluated = True
+            for target in run.targets:
+                accept_converted_files(target.root)
             run.announce()
             run.warn_of_ignored_learning_rate(optimizer)
             run.warn_of_unsaved_parameters(optimizer)

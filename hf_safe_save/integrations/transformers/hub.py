@@ -61,10 +61,6 @@ class _WithState:
 
 
 def _copy(source: str, target: str) -> None:
-    initial = Path(source).with_name(names.INITIAL_WEIGHTS)
-    if Path(source).name in (names.WEIGHTS, names.PICKLED_WEIGHTS) and initial.is_file():
-        # Without it, the adapter cannot be converted for the original base.
-        atomic.copy_file(initial, Path(target).with_name(initial.name))
     atomic.copy_file(Path(source), Path(target))
 
 

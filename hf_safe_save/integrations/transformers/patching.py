@@ -7,19 +7,20 @@ would call into the original.
 from __future__ import annotations
 
 import ast
+import contextlib
 import copyreg
 import functools
 import inspect
 import textwrap
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 from transformers import Trainer
 
 ORIGINAL = "_hf_safe_save_original"
-# Called with the Trainer, the method that it surrounds, and that method's arguments.
+# Called with the Trainer or the model, the method that it surrounds, and that method's arguments.
 Wrapper = Callable[..., Any]
 
 
@@ -35,6 +36,17 @@ def wrap(instance: Any, *, front: type | None = None, back: type | None = None, 
 def unwrap(instance: object) -> None:
     """Does nothing if other code has put a class of its own on top since. The guard is then idle."""
     instance.__class__ = original_class(instance)
+
+
+@contextlib.contextmanager
+def overriding(instance: Any, **methods: Callable[..., Any]) -> Iterator[None]:
+    """While this lasts, the object has these methods. A copy of it has the original ones."""
+    before = type(instance)
+    instance.__class__ = _subclass.__wrapped__(before, type("Overrides", (), methods), None, False)
+    try:
+        yield
+    finally:
+        instance.__class__ = before
 
 
 def original_class(instance: object) -> type:
@@ -115,16 +127,22 @@ def is_stock(method: object) -> bool:
     return bool(_module_of(method) == Trainer.__module__)
 
 
+def is_a_librarys(method: object) -> bool:
+    """Whether its code is that of PEFT, transformers or this package."""
+    return _module_of(method).partition(".")[0] in ("hf_safe_save", "peft", "transformers")
+
+
 def has_own_save_pretrained(model: Any) -> bool:
-    package = _module_of(model.save_pretrained).partition(".")[0]
-    return package not in ("hf_safe_save", "peft", "transformers")
+    """Whether other code takes part in it: a subclass, or a function set on the model or on PEFT's class."""
+    scopes = (vars(model), *map(vars, type(model).__mro__))
+    return not all(is_a_librarys(scope["save_pretrained"]) for scope in scopes if "save_pretrained" in scope)
 
 
 @dataclass(eq=False, repr=False)
 class _Wrapped:
-    """Not a closure, so that a copy or a pickle of the Trainer calls itself and not the original."""
+    """Not a closure, so that a copy or a pickle of its owner calls itself and not the original."""
 
-    trainer: Any
+    owner: Any
     name: str
     wrapper: Wrapper
     # What the script set on the instance. None stands for whatever the class has at the time of the call.
@@ -133,10 +151,16 @@ class _Wrapped:
     @property
     def __wrapped__(self) -> Any:
         """`inspect.signature` looks for this name."""
-        return self.replacement or _bound(self.trainer, self.name)
+        return self.replacement or _bound(self.owner, self.name)
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries mark their replacements, and look for the mark before they wrap again.
+        if (name.startswith("__") and name != "__name__") or "replacement" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.wrapper(self.trainer, self.__wrapped__, *args, **kwargs)
+        return self.wrapper(self.owner, self.__wrapped__, *args, **kwargs)
 
 
 def wrap_replaced(trainer: Any, wrappers: Mapping[str, Wrapper]) -> None:
@@ -151,12 +175,18 @@ def wrap_replaced(trainer: Any, wrappers: Mapping[str, Wrapper]) -> None:
             vars(trainer)[name] = _Wrapped(trainer, name, wrapper, own)
 
 
-def unwrap_replaced(trainer: Any) -> None:
-    for name, own in list(vars(trainer).items()):
+def wrap_own(instance: Any, name: str, wrapper: Wrapper) -> None:
+    """Puts `wrapper` around a function that was set on the instance itself, if there is one."""
+    if callable(own := vars(instance).get(name)) and not isinstance(own, _Wrapped):
+        vars(instance)[name] = _Wrapped(instance, name, wrapper, own)
+
+
+def unwrap_replaced(instance: Any) -> None:
+    for name, own in list(vars(instance).items()):
         if isinstance(own, _Wrapped):
-            del vars(trainer)[name]
+            del vars(instance)[name]
             if own.replacement is not None:
-                vars(trainer)[name] = own.replacement
+                vars(instance)[name] = own.replacement
 
 
 def _bound(instance: object, name: str) -> Any:

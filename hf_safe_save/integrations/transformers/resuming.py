@@ -12,7 +12,7 @@ import functools
 import inspect
 import json
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,27 +35,39 @@ from hf_safe_save.storage import names
 DEEPSPEED_LOADER = "deepspeed_load_checkpoint"
 
 
+def resuming_with(trainer: Any, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `train` with the checkpoint that it is to resume from, in place of the one that was asked for."""
+    run = protected_run(trainer)
+    asked = args[0] if args else kwargs.get("resume_from_checkpoint")
+    if run is None or not (asked or run.options.auto_resume):
+        return train(*args, **kwargs)
+    memory, outer = run.memory, (run.memory.resume_plan, run.memory.has_sought_checkpoint)
+    if memory.has_sought_checkpoint and asked == (memory.resume_plan and str(memory.resume_plan.checkpoint)):
+        # A function around this method has been here already.
+        return train(*args, **kwargs)
+    plan = plan_resume(run, Path(trainer.args.output_dir), asked or True)
+    # Asked to resume when there is no checkpoint at all, the Trainer says so itself.
+    chosen = str(plan.checkpoint) if plan else None if run.options.auto_resume else asked
+    if args:
+        args = (chosen, *args[1:])
+    elif chosen != asked:
+        kwargs = {**kwargs, "resume_from_checkpoint": chosen}
+    memory.resume_plan, memory.has_sought_checkpoint = plan, True
+    try:
+        with _dropping_unknown_state(run, plan.checkpoint) if plan else contextlib.nullcontext():
+            return train(*args, **kwargs)
+    finally:
+        memory.resume_plan, memory.has_sought_checkpoint = outer
+
+
 class Resuming(Trainer):  # type: ignore[misc]
     """A base of the guard's `Back`, so a subclass's overrides still run, and their `super()` calls land here.
 
     All ranks call every method.
     """
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        run = protected_run(self)
-        is_automatic = run is not None and run.options.auto_resume
-        if run is None or not (resume_from_checkpoint or is_automatic):
-            return super().train(resume_from_checkpoint, *args, **kwargs)
-        plan = plan_resume(run, Path(self.args.output_dir), resume_from_checkpoint or True)
-        run.memory.resume_plan, run.memory.has_sought_checkpoint = plan, True
-        try:
-            if plan is None:
-                # Asked to resume when there is no checkpoint at all, the Trainer says so itself.
-                return super().train(None if is_automatic else resume_from_checkpoint, *args, **kwargs)
-            with _dropping_unknown_state(run, plan.checkpoint):
-                return super().train(str(plan.checkpoint), *args, **kwargs)
-        finally:
-            run.memory.resume_plan, run.memory.has_sought_checkpoint = None, False
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        return resuming_with(self, super().train, *args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         # The Trainer looks at max_steps only after a step, so each restart of a finished run would take one.

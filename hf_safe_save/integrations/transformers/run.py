@@ -28,7 +28,7 @@ from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.integrations.options import callback_options
 from hf_safe_save.integrations.transformers import companions
-from hf_safe_save.integrations.transformers.patching import overrides
+from hf_safe_save.integrations.transformers.patching import has_own_save_pretrained, overrides
 from hf_safe_save.log import SeenWarnings, logger
 from hf_safe_save.storage.remote import without_secrets
 
@@ -88,6 +88,8 @@ class RunMemory:
     resume_plan: ResumePlan | None = None
     # True from the end of a step that the Trainer logs until the next begins.
     was_logged: bool = False
+    # True if a schedule-free optimizer may have to be brought back to training before the next step.
+    is_evaluated: bool = False
     # True for the length of a guarded `train()` that has looked for a checkpoint, even in vain.
     has_sought_checkpoint: bool = False
 
@@ -233,6 +235,13 @@ class TrainerRun(RunContext):
 
     def save_companions(self, folder: Path) -> None:
         companions.save_companions(self, self.trainer, self.args, folder)
+
+    def save_model_card(self, folder: Path) -> None:
+        if self.trainer is not None:
+            companions.save_model_card(self.trainer, folder, self.directory.absolute().name)
+
+    def saves_own_way(self, target: Target) -> bool:
+        return has_own_save_pretrained(target.root.model)
 
     def has_extras(self) -> bool:
         return self.trainer is not None and companions.has_extras(self, self.trainer)

@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from hf_safe_save.adapter.save import every_rank_advice
+from hf_safe_save.adapter.save import can_check_base, check_before_saving, every_rank_advice
 from hf_safe_save.adapter.snapshot import Snapshot
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.checkpointing import adapters
@@ -19,8 +19,8 @@ from hf_safe_save.checkpointing.context import Target
 from hf_safe_save.distributed.coordinator import Coordinator, coordinate
 from hf_safe_save.distributed.staging import Staging
 from hf_safe_save.errors import SafeSaveError
-from hf_safe_save.integrations.transformers.model import guard_models, has_own_save, intercepting, serving
-from hf_safe_save.integrations.transformers.patching import is_stock, overrides
+from hf_safe_save.integrations.transformers.model import guard_models, intercepting, serving
+from hf_safe_save.integrations.transformers.patching import has_own_save_pretrained, is_stock, overrides
 from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.storage import layout
 from hf_safe_save.storage.layout import weights_in
@@ -68,11 +68,14 @@ def _save(
 ) -> adapters.Proofs:
     """Gives what was written, if only the Trainer's own code had a hand in it."""
     target = run.targets[0]
+    for each, view in views.items() if not run.manager.has_begun else ():
+        if coordinator.decide(functools.partial(can_check_base, coordinator, view, run.writes), any):
+            views[each] = check_before_saving(coordinator, view, list(view.plan.adapters))
     if target.root.path or not is_stock(Trainer.save_model):
         # The Trainer saves a wrapper's entire state, and resumes from that. A patched one has its reasons.
         _save_through(run, coordinator, views, folder, lambda _: stock_save())
         return {}
-    if overrides(run.trainer, "_save") or has_own_save(target.root.model):
+    if overrides(run.trainer, "_save") or has_own_save_pretrained(target.root.model):
         _save_through(run, coordinator, views, folder, functools.partial(_call_save, run, folder))
         return {}
     snapshot = adapters.snapshot_of(run, coordinator, target, views[target], staging)
@@ -102,11 +105,7 @@ def _save_through(
         for target, snapshot in gathered.items():
             stack.enter_context(serving(views[target], snapshot))
         state_dict = _state_dict(run, views[run.targets[0]], gathered.get(run.targets[0]))
-        try:
-            their_save(state_dict)
-        except Exception as cause:
-            error = coordinator.share_failure(cause)
-            raise error from (cause.__cause__ if error is cause else cause)
+        coordinator.outside(lambda: their_save(state_dict))
     coordinator.agree(lambda: None)
 
     def make_sure(target: Target, snapshot: Snapshot) -> None:

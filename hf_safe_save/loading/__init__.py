@@ -1,0 +1,1 @@
+"""From a saved folder back to a model: `adapters` opens the folder, and `load` builds the model."""
