@@ -17,6 +17,7 @@ from benchmarks.saving import SMOL, peak_memory
 from hf_safe_save import save_adapter
 from hf_safe_save.adapter import live_base
 from hf_safe_save.adapter.base_check import check_base
+from hf_safe_save.adapter.description import describe_model
 from hf_safe_save.adapter.plan import Contents
 from hf_safe_save.adapter.save import only_root
 from hf_safe_save.adapter.snapshot import take_snapshot
@@ -93,7 +94,7 @@ def _trial(folder):
     peak = peak_memory(lambda: check_base(Coordinator(), first, snapshot))
 
     def at_a_save(now):
-        live_base.base_changes_here(now), base_record(now, "default")
+        live_base.watch_base(now), base_record(now), describe_model(now, "default", ["default"])
         # For the file, and for the warnings.
         caveats_of(now, "default", []), caveats_of(now, "default", [])
 

@@ -112,13 +112,13 @@ def _is_quantized(module: nn.Module, attribute: str, dtype: torch.dtype) -> bool
     return not dtype.is_floating_point or dtype.itemsize == 1 or (is_disguised and attribute != "bias")
 
 
-def base_vocabulary(config: Any, locations: list[str]) -> int | None:
+def base_vocabulary(config: Any, locations: list[BaseName]) -> int | None:
     """The size before any resizing, from the first of `locations` that is a folder or in the Hub's cache.
 
     PEFT would ask the Hub for it at every save.
     """
     for location in locations:
-        if folder := BaseName(location, getattr(config, "_commit_hash", None)).find():
+        if folder := location.find():
             size = read_object(folder / names.MODEL_CONFIG).get("vocab_size")
             # A config file leaves out what is at its class's default. If the class refuses it, it is unknown.
             with contextlib.suppress(Exception):

@@ -15,6 +15,7 @@ from torch import nn
 from hf_safe_save.adapter.base_model import base_vocabulary
 from hf_safe_save.adapter.peft_root import PeftRoot
 from hf_safe_save.base.building import vocabulary_of
+from hf_safe_save.base.finding import BaseName
 from hf_safe_save.distributed.coordinator import global_rank
 from hf_safe_save.findings import Finding
 from hf_safe_save.formats.digests import BaseRecord
@@ -74,9 +75,11 @@ def history_of(root: PeftRoot) -> History:
     model = root.model
     if model not in _HISTORIES:
         config = getattr(model, "config", None)
-        locations = [getattr(config, "_name_or_path", None)]
-        locations += [adapter.base_model_name_or_path for adapter in model.peft_config.values()]
-        known = [str(location) for location in locations if location]
+        loaded, commit = getattr(config, "_name_or_path", None), getattr(config, "_commit_hash", None)
+        named = [BaseName(c.base_model_name_or_path, c.revision) for c in model.peft_config.values()]
+        # A revision that the adapter pins comes before the cache's main branch.
+        pinned = [base for base in named if base.name == loaded and base.revision]
+        known = [base for base in (*pinned, BaseName(loaded or "", commit), *named) if base.name]
         _HISTORIES[model] = History(base_vocabulary(config, known) if vocabulary_of(config) else None)
     history = _HISTORIES[model]
     known_ancestors = {id(reference()) for reference in history.ancestors}

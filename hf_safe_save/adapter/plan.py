@@ -6,7 +6,6 @@ spends its time on. So a plan is kept, and made again when the model changes.
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -24,7 +23,7 @@ from hf_safe_save.adapter.base_model import (
 )
 from hf_safe_save.adapter.history import History
 from hf_safe_save.adapter.peft_root import Ownership, Slot, find_owners, slots_of
-from hf_safe_save.adapter.state_hooks import has_state_hooks, hooked_state
+from hf_safe_save.adapter.state_hooks import has_state_hooks, with_hooks
 from hf_safe_save.backends import Holdings
 from hf_safe_save.base.building import embedding_layers, name_in_model, vocabulary_of
 from hf_safe_save.distributed.host_memory import describe
@@ -144,8 +143,12 @@ class _Planner:
         self.owned = {self.slots[name].source for name in self.owners.adapter_of}
         self.saved_in_doubt: set[str] = set()
         self.base = find_base_tensors(modules, self.slots.values(), self.kinds, self.owners.adapter_of)
-        self.hooked = hooked_state(self.shadow, modules[0]) if has_state_hooks(modules) else None
-        self.made_by_hooks = self._follow_hooks(self.hooked) if self.hooked else frozenset[str]()
+        # By live name, the other name that the model's hooks give a tensor.
+        self.renamed: dict[str, str] = {}
+        self.has_hooks, self.made_by_hooks = has_state_hooks(modules), frozenset[str]()
+        if self.has_hooks:
+            with with_hooks(self.shadow, modules) as state:
+                self._follow_hooks(state)
 
     def plan(self) -> Plan:
         rows = self._embedding_rows()
@@ -178,27 +181,27 @@ class _Planner:
             digest_of(repr(summary).encode()),
         )
 
-    def _follow_hooks(self, state: dict[str, torch.Tensor]) -> frozenset[str]:
-        """Gives the base's tensors the names that the hooks give them. Returns those that hooks make anew."""
-        prefix, live = shadow_model.key_prefix(self.model), self.shadow.state
-        renamed = {
-            self.source_of.get(id(tensor)): name_in_model(prefix + name)
-            for name, tensor in state.items()
-            if name not in live
+    def _follow_hooks(self, state: dict[str, torch.Tensor]) -> None:
+        """Gives the base's tensors the names that the hooks give them, as its files have those."""
+        prefix = shadow_model.key_prefix(self.model)
+        new = {
+            n: t
+            for n, t in state.items()
+            if n not in self.slots and (prefix + n).startswith(shadow_model.PEFT_PREFIX)
         }
+        self.renamed = {self.source_of[id(t)]: name for name, t in new.items() if id(t) in self.source_of}
+        self.made_by_hooks = frozenset(
+            name_in_model(prefix + n) for n, t in new.items() if id(t) not in self.source_of
+        )
         remaining = {self.source_of.get(id(tensor)) for tensor in state.values()} | state.keys()
         tensors = (
-            tensor._replace(names=(renamed[tensor.live], *tensor.names[1:]))
-            if tensor.live in renamed
-            else tensor
-            for tensor in self.base.values()
-            if tensor.live in remaining
+            t._replace(names=(name_in_model(prefix + self.renamed[t.live]), *t.names[1:]))
+            if t.live in self.renamed
+            else t
+            for t in self.base.values()
+            if t.live in remaining or not self.made_by_hooks
         )
         self.base = {tensor.names[0]: tensor for tensor in tensors}
-        made = (
-            name for name, tensor in state.items() if name not in live and id(tensor) not in self.source_of
-        )
-        return frozenset(name_in_model(prefix + name) for name in made)
 
     def _base_dtype(self) -> torch.dtype | None:
         sizes: Counter[torch.dtype] = Counter()
@@ -209,14 +212,35 @@ class _Planner:
 
     def _plan_adapter(self, adapter: str) -> AdapterPlan:
         plain = self._plan_from(self.shadow.state, adapter)
-        if self.hooked is None:
+        if not self.has_hooks:
             return plain
-        # Hooks that lose tensors of the adapter are left out, as the file is then right without them.
-        with contextlib.suppress(SafeSaveError):
-            hooked = self._plan_from(self.hooked, adapter)
-            if (hooked.expected, hooked.sources) != (plain.expected, plain.sources):
-                return replace(hooked, needs=tuple(sorted({*hooked.needs, *plain.needs})), is_hooked=True)
-        return plain
+        try:
+            with with_hooks(self.shadow, self.modules) as state:
+                hooked = self._plan_from(state, adapter)
+            # A hook that takes PEFT's own prefix away is not meant for its files.
+            if any(
+                not key.startswith("base_model.") for key in hooked.expected.keys() - plain.expected.keys()
+            ):
+                return plain
+        except (SafeSaveError, KeyError):
+            # With these hooks PEFT would lose tensors. Newer releases do if a hook moves a whole module.
+            hooked = self._with_modules_moved(plain)
+        if (hooked.expected, hooked.sources) == (plain.expected, plain.sources):
+            return plain
+        return replace(hooked, needs=tuple(sorted({*hooked.needs, *plain.needs})), is_hooked=True)
+
+    def _with_modules_moved(self, plain: AdapterPlan) -> AdapterPlan:
+        prefix, keys = shadow_model.key_prefix(self.model), {key: key for key in plain.expected}
+        for key, name in plain.sources.items():
+            if name in self.renamed and not plain.is_computed:
+                # The key is the live name less the adapter's, so the same is taken out of the new name.
+                keys[key] = _without(prefix + self.renamed[name], prefix + name, key)
+        return replace(
+            plain,
+            expected={keys[key]: info._replace(name=keys[key]) for key, info in plain.expected.items()},
+            sources={keys[key]: name for key, name in plain.sources.items()},
+            base_keys=tuple(keys[key] for key in plain.base_keys),
+        )
 
     def _plan_from(self, state: dict[str, torch.Tensor], adapter: str) -> AdapterPlan:
         tensors, embeddings = self._file_tensors(state, adapter)
@@ -227,9 +251,10 @@ class _Planner:
 
         base_keys = []
         saved = set(sources.values())
-        renamed = {self.source_of.get(id(t)): name for name, t in state.items() if name not in self.slots}
         for name in sorted(self._of_the_base() - saved) if self.contents.save_trained_base_weights else ():
-            key = shadow_model.key_prefix(self.model) + renamed.get(name, name)
+            key = shadow_model.key_prefix(self.model) + (
+                name if name in state else self.renamed.get(name, name)
+            )
             if name in self.kinds and self.slots[name].is_parameter and key not in tensors:
                 tensors[key], sources[key] = self.shadow.state[name], name
                 base_keys.append(key)
@@ -339,6 +364,15 @@ class _Planner:
         return tuple(
             slot.name for slot in buffers if slot.module not in packed and slot.name not in self.owned
         )
+
+
+def _without(name: str, longer: str, shorter: str) -> str:
+    """`name` less its last parts that `longer` has and `shorter` lacks."""
+    parts = name.split(".")[::-1]
+    for part in (Counter(longer.split(".")) - Counter(shorter.split("."))).elements():
+        if part in parts:
+            parts.remove(part)
+    return ".".join(parts[::-1])
 
 
 def _refuse_undeclared_sharding(modules: list[nn.Module]) -> None:

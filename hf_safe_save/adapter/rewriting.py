@@ -109,13 +109,13 @@ def find_rewriting(
     Both go by their keys in the adapter's file.
     """
     fields = comparison.view.plan.adapters[adapter].config
+    loading = _effect_of_loading(fields)
+    if loading is _Loading.KEEPS and not comparison.differing:
+        return None
     layers = {
         n: layer for n, layer in lora_layers(comparison.view, adapter).items() if comparison.is_frozen(n)
     }
-    if not layers:
-        return None
-    loading = _effect_of_loading(fields)
-    if loading is _Loading.KEEPS and not layers.keys() & comparison.differing:
+    if not layers or (loading is _Loading.KEEPS and not layers.keys() & comparison.differing):
         return None
     factors = initial or {key: live_factor(key) for layer in layers.values() for key in (layer.a, layer.b)}
     compared = {name for name in layers if name in comparison.stored and name in comparison.live}

@@ -5,6 +5,7 @@ Only writers come here, and only `make_state` looks at the live model.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 from collections import OrderedDict
@@ -20,7 +21,7 @@ from hf_safe_save.adapter import shadow_model
 from hf_safe_save.adapter.description import describe_model, stored_config
 from hf_safe_save.adapter.plan import AdapterPlan
 from hf_safe_save.adapter.shadow_model import PEFT_PREFIX
-from hf_safe_save.adapter.state_hooks import hooked_state
+from hf_safe_save.adapter.state_hooks import with_hooks
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import base_record, caveats_of
 from hf_safe_save.base.finding import commit_of
@@ -139,8 +140,12 @@ def _computed(view: ModelView, plan: AdapterPlan, live: Mapping[str, HostTensor]
         on_device = runs_encoder and name.startswith("prompt_encoder.") and math.prod(live[name].shape)
         tensors[name] = live[name].tensor().to(view.shard(name).local.device if on_device else "cpu")
     shadow = shadow_model.build(view.modules, list(view.plan.slots.values()), tensors)
-    state = hooked_state(shadow, view.model) if plan.is_hooked else shadow.state
-    saved = shadow_model.file_tensors(shadow.model, state, plan.name, view.plan.adapter_of, plan.embeddings)
+    with (
+        with_hooks(shadow, view.modules) if plan.is_hooked else contextlib.nullcontext(shadow.state) as state
+    ):
+        saved = shadow_model.file_tensors(
+            shadow.model, state, plan.name, view.plan.adapter_of, plan.embeddings
+        )
     return {key: HostTensor.of(tensor) for key, tensor in saved.items() if key not in plan.sources}
 
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import peft
 import torch
@@ -29,14 +30,17 @@ from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.backends import Holdings
 from hf_safe_save.base import building, settings
 from hf_safe_save.base.keys import KeyMap
+from hf_safe_save.formats.digests import SELECTING
 from hf_safe_save.formats.fingerprint import FLOATS, Sample, in_fixed_shuffle, stored_sample
 from hf_safe_save.formats.tensors import StoredTensor
 from hf_safe_save.formats.weights import model_weights_in
 
+T = TypeVar("T")
 Shapes = dict[str, tuple[int, ...]]
 
 # Tensors that transformers joins or splits on load must be read whole. This much is, and no more.
 _CONVERTED_BYTES = 64 << 20
+_NAMES_NO_BLOCK = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
 
 
 class BaseFiles(NamedTuple):
@@ -70,7 +74,8 @@ class RebuiltModel:
     scaling: dict[str, float] = field(default_factory=dict)
     # What PEFT raised, if it cannot build the adapter.
     refusal: str | None = None
-    # The PEFT model, if it could.
+    # The PEFT model, if it could. Unless it was asked for in full, blocks that are like another have no
+    # adapter.
     model: Any = None
 
     def saved_shapes(self, adapter: str) -> Shapes:
@@ -93,7 +98,7 @@ class RebuiltModel:
         return {name_in_base(paths[slot.module], slot.attribute) for slot in filled}
 
 
-def rebuild(view: ModelView, adapter: str) -> RebuiltModel | None:
+def rebuild(view: ModelView, adapter: str, *, in_full: bool = False) -> RebuiltModel | None:
     """Builds the model as the adapter's file tells a new process to.
 
     None unless the base is a transformers model that its config alone can build.
@@ -110,7 +115,12 @@ def rebuild(view: ModelView, adapter: str) -> RebuiltModel | None:
     parts = {name_in_base(path, name) for path, inner in models for name in inner._modules}
     rebuilt = RebuiltModel(fresh, model, parts)
     if live_config.peft_type.value not in building.NOT_BUILT and not live_config.is_prompt_learning:
-        model = _add_adapter(model, view, adapter, rebuilt)
+        with _repeated_blocks_hidden(
+            model, None if in_full else view.plan.adapters[adapter].config
+        ) as hidden:
+            model = _add_adapter(model, view, adapter, rebuilt)
+        rebuilt.parameters |= _repeated(rebuilt.parameters, hidden)
+        rebuilt.scaling |= _repeated(rebuilt.scaling, hidden)
     names: dict[int, list[str]] = {}
     for name, tensor in fresh.items():
         names.setdefault(id(tensor), []).append(name)
@@ -162,6 +172,62 @@ def is_random(rebuilt: RebuiltModel, name: str) -> bool:
                 rebuilt.base._init_weights(real)
                 values.append(getattr(real, attribute))
     return len(values) == 2 and not torch.equal(*values)
+
+
+@contextlib.contextmanager
+def _repeated_blocks_hidden(model: nn.Module, fields: Mapping[str, Any] | None) -> Iterator[dict[str, str]]:
+    """Gives, by the path of each block that is taken out meanwhile, that of a block like it which stays.
+
+    PEFT takes as long to adapt every block as the base takes to load. A LoRA whose config names no block
+    does the same to blocks that are alike, so one of each kind tells all.
+    """
+    hidden: dict[str, str] = {}
+    is_lora = fields is not None and fields["peft_type"] == "LORA" and not fields.get("layer_replication")
+    with contextlib.ExitStack() as stack:
+        if fields is not None and is_lora and all(map(_NAMES_NO_BLOCK.fullmatch, _selectors(fields))):
+            chosen = fields.get("layers_to_transform")
+            chosen = set(map(str, chosen if isinstance(chosen, list) else [chosen]))
+            for path, blocks in _outermost_lists(model):
+                stack.callback(blocks._modules.update, dict(blocks._modules))
+                firsts: dict[object, str] = {}
+                for index, block in blocks.named_children():
+                    outline = [
+                        (n, type(m), [p.shape for p in m.parameters(False)]) for n, m in block.named_modules()
+                    ]
+                    if (first := firsts.setdefault(repr((index in chosen, outline)), index)) != index:
+                        hidden[f"{path}{index}."] = f"{path}{first}."
+                        blocks.register_module(index, None)
+        yield hidden
+
+
+def _selectors(fields: Mapping[str, Any]) -> Iterator[str]:
+    """The names and patterns by which the config tells modules apart."""
+    for key in (SELECTING - {"layers_to_transform"}) | {"rank_pattern", "alpha_pattern"}:
+        yield from [fields[key]] if isinstance(fields.get(key), str) else fields.get(key) or ()
+
+
+def _outermost_lists(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.ModuleList]]:
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList):
+            yield f"{prefix}{name}.", child
+        else:
+            yield from _outermost_lists(child, f"{prefix}{name}.")
+
+
+def _repeated(found: Mapping[str, T], hidden: Mapping[str, str]) -> dict[str, T]:
+    """What was `found` in the blocks that stayed, under its names in those that were `hidden`."""
+    inside = {
+        first: [name for name in found if name.removeprefix(PEFT_PREFIX).startswith(first)]
+        for first in set(hidden.values())
+    }
+    return {
+        _moved(name, first, block): found[name] for block, first in hidden.items() for name in inside[first]
+    }
+
+
+def _moved(name: str, first: str, block: str) -> str:
+    prefix = PEFT_PREFIX if name.startswith(PEFT_PREFIX) else ""
+    return prefix + block + name.removeprefix(prefix + first)
 
 
 def _add_adapter(model: nn.Module, view: ModelView, adapter: str, rebuilt: RebuiltModel) -> nn.Module:

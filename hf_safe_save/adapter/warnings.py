@@ -115,7 +115,7 @@ def _other_layers(view: ModelView, adapter: str, rebuilt: RebuiltModel | None) -
     built = rebuilt.parameters
     if plan.is_hooked:
         # The live names say nothing then.
-        built = rebuilt.saved_shapes(adapter)
+        built = (rebuild(view, adapter, in_full=True) or rebuilt).saved_shapes(adapter)
         others = {key for key, name in plan.sources.items() if name not in view.plan.adapter_of}
         live = {key: t.shape for key, t in plan.expected.items() if key in built or key not in others}
     dropped = [name for name in live if name not in built]
@@ -152,6 +152,7 @@ def _tensors_not_loaded(view: ModelView, adapter: str, rebuilt: RebuiltModel | N
     }
     if not (needed and rebuilt and rebuilt.model):
         return
+    rebuilt = rebuild(view, adapter, in_full=True) or rebuilt
     loaded = rebuilt.loaded_by({key: tensor.shape for key, tensor in plan.expected.items()}, adapter)
     if loaded is None:
         return

@@ -13,6 +13,7 @@ import numpy as np
 import peft
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 from transformers.integrations import deepspeed
 
 from hf_safe_save.checks import methods
@@ -43,8 +44,20 @@ def undisturbed(seed: int = 0) -> Iterator[None]:
 @contextlib.contextmanager
 def without_weights() -> Iterator[None]:
     """Tensors that are made inside take no memory, and have no values."""
-    with undisturbed(), torch.device("meta"):
+    with undisturbed(), torch.device("meta"), _NoInitialization():
         yield
+
+
+class _NoInitialization(TorchFunctionMode):
+    """Drawing values for a tensor that has none takes a third of the time of building a model."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
+        return func(*args, **kwargs)
 
 
 def build(kind: Any, config: Any) -> Any:
@@ -126,7 +139,8 @@ def vocabulary_of(config: Any) -> int | None:
 
 def dtype_field(config: Any) -> str:
     """What this release of transformers calls a model's type, in its config and in `from_pretrained`."""
-    return "dtype" if hasattr(config, "dtype") else "torch_dtype"
+    # By the class, where the old name has become a property: a file may have either field.
+    return "dtype" if hasattr(type(config), "torch_dtype") else "torch_dtype"
 
 
 def reason_of(error: BaseException) -> str:

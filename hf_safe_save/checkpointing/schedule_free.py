@@ -40,10 +40,21 @@ def to_training(optimizer: Any) -> None:
         _schedule_free(optimizer).train()
         with torch.no_grad():
             for parameter, weights in kept:
+                if hasattr(parameter, "device_mesh") and not hasattr(weights, "device_mesh"):
+                    # FSDP2 loads whole what it did not expect. Each rank takes its part, with no collective.
+                    weights = type(parameter.data).from_local(weights, parameter.device_mesh, run_check=False)
                 parameter.copy_(weights)
 
 
-def forget(optimizer: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def before_loading(optimizer: Any) -> None:
+    """FSDP makes the state that it loads into by a step, which a new optimizer refuses to take."""
+    if (optimizer := _schedule_free(optimizer)) is not None and not optimizer.state:
+        optimizer.train()
+        # That has left empty entries, for which no step would be taken.
+        optimizer.state.clear()
+
+
+def forget(optimizer: Any) -> list[tuple[Any, torch.Tensor]]:
     """Takes the training weights out of the optimizer's state. The model keeps the weights that it has."""
     optimizer = _schedule_free(optimizer)
     states = optimizer.state.items() if optimizer is not None else ()

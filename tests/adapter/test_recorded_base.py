@@ -1,28 +1,32 @@
-"""Version 2 of the digests: its fixture, which is never regenerated, and the fingerprint's properties."""
+"""What the digests record of the base and the model. The fixture of version 2 is never regenerated."""
 
 import base64
 import json
 import math
 from pathlib import Path
 
+import hypothesis
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+import transformers
+from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file
 
 from hf_safe_save import SafeSaveError, load, repair, verify
 from hf_safe_save.adapter import live_base
+from hf_safe_save.base import settings
 from hf_safe_save.distributed.shards import LocalShard, Region, flat_region
 from hf_safe_save.findings import Code, Finding, Severity
 from hf_safe_save.formats.digests import BaseRecord, DigestRecord, read_record
 from hf_safe_save.formats.fingerprint import fingerprint_of, mismatches
+from hf_safe_save.formats.model_record import ModelRecord
 from support import oracle
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/digests_v2"
-quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+quick = hypothesis.settings(max_examples=60, derandomize=True, deadline=None, database=None)
 shapes = st.lists(st.integers(1, 70), min_size=1, max_size=2).map(tuple)
 
 
@@ -129,3 +133,52 @@ def test_a_damaged_record_is_read_or_refused_by_name(field, value):
         assert refusal.findings[0].code == "digests-unreadable"
     else:
         assert not mismatches(record.base.fingerprint, {})
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+field_names = st.text("abcxyz", min_size=1, max_size=3)
+
+
+@quick
+@given(st.dictionaries(st.text(), json_values, max_size=3), st.lists(field_names), st.none() | st.integers(1))
+def test_a_models_record_reads_back_as_it_was_written(config, names, rows):
+    model = ModelRecord(
+        "Model", config, list(config), config, rows, "bfloat16", saved=names, active=names[:1]
+    )
+    record = DigestRecord(
+        (), base=BaseRecord(converted_from=config, own_folder="base_model-0000000f"), model=model
+    )
+    assert read_record(record.to_metadata(), "file") == record
+
+
+@quick
+@given(st.sampled_from([*vars(ModelRecord("")), "other"]), json_values)
+def test_a_damaged_record_of_a_model_is_refused_by_name_or_is_usable(field, value):
+    fields = json.loads(DigestRecord((), model=ModelRecord("LlamaModel")).to_metadata()["hf_safe_save"])
+    fields["model"][field] = value
+    try:
+        model = read_record({"hf_safe_save": json.dumps(fields)}, "file").model
+    except SafeSaveError as refusal:
+        assert refusal.findings[0].code == "digests-unreadable"
+    else:
+        assert getattr(model, field) == value
+        assert all(isinstance(name, str) and ".." not in name for name in model.saved)
+
+
+@quick
+@given(*[st.dictionaries(field_names, json_values, max_size=4)] * 3)
+def test_the_difference_of_two_configs_makes_the_one_from_the_other(stored, changed, changed_inside):
+    def config(outer, inner):
+        made, part = transformers.PretrainedConfig(), transformers.PretrainedConfig()
+        vars(made).update(stored | outer, part=part)
+        vars(part).update(stored | inner)
+        return made
+
+    live = settings.fields_of(config(changed, changed_inside))
+    changes = json.loads(json.dumps(settings.changes_between(settings.fields_of(config({}, {})), live)))
+    assert changes.keys() <= {*changed, *(f"part.{key}" for key in changed_inside)}
+    assert settings.fields_of(settings.apply_changes(config({}, {}), changes)) == live

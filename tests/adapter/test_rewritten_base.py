@@ -194,6 +194,7 @@ def test_another_runs_file_of_twice_the_rank_is_not_cut_to_fit(base, tmp_path):
     ranks.run(1, body)
 
 
+@needs_newest
 def test_a_checkpoint_with_its_initial_adapter_beside_it_resumes(tmp_path):
     """Release 0.2.0 wrote this one. Its weights at step 4 are those of that release's unbroken run."""
     fixture = shutil.copytree(FIXTURES / "pissa_v2", tmp_path / "fixture")

@@ -18,7 +18,7 @@ from typing import Any
 
 from transformers import Trainer, TrainerState
 
-from hf_safe_save.checkpointing import restore
+from hf_safe_save.checkpointing import restore, schedule_free
 from hf_safe_save.checkpointing.portable import PortableResume
 from hf_safe_save.checkpointing.resume import plan_resume
 from hf_safe_save.distributed.coordinator import Coordinator
@@ -99,7 +99,9 @@ class Resuming(Trainer):  # type: ignore[misc]
         run = protected_run(self) if checkpoint else None
         if run is None or checkpoint is None:
             stock_load()
-        elif portable := _portable_resume(self):
+            return
+        schedule_free.before_loading(self.optimizer)
+        if portable := _portable_resume(self):
             with run.coordinate("portable") as coordinator:
                 portable.load(run, coordinator)
         elif message := run.backend.load_optimizer(self.optimizer, Path(checkpoint), stock_load):

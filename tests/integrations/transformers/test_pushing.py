@@ -85,14 +85,15 @@ def test_the_trainer_pushes_no_working_file_from_any_folder(base, tmp_path):
     assert "final_adapter/adapter_model.safetensors" in at_the_end
 
 
-def test_a_pushed_checkpoint_keeps_what_converts_its_adapter(base, tmp_path):
+def test_a_pushed_checkpoint_is_converted(base, tmp_path):
     def job():
         uploads = record_uploads()
         options = {"adapt": lambda m: lora(m, init_lora_weights="pissa_niter_4"), "max_steps": 2}
         train("single", base, tmp_path, [SafeAdapterSave()], push_to_hub=True, **options)
         return uploads
 
-    assert {"adapter_model.safetensors", "initial_adapter.safetensors"} <= ranks.run(1, job)[0].value[0]
+    assert {"adapter_model.safetensors", "adapter_config.json"} <= ranks.run(1, job)[0].value[0]
+    assert '"r": 8' in (tmp_path / "adapter_config.json").read_text()
 
 
 def test_the_final_adapter_is_written_where_no_push_looks(base, tmp_path):
@@ -129,3 +130,21 @@ def test_a_push_from_the_background_follows_the_seal_and_names_its_own_step(base
 
     expected = [(f"Training in progress, step {n}", str(tmp_path / f"checkpoint-{n}")) for n in (2, 4)]
     assert ranks.run(1, job)[0].value == expected
+
+
+def test_a_base_that_the_run_wrote_is_pushed_and_the_card_names_no_folder(base, tmp_path):
+    def adapt(model):
+        model.model.norm.weight.data *= 2
+        return lora(model)
+
+    def job():
+        create_model_card, uploads = Trainer.create_model_card, record_uploads()
+        Trainer.create_model_card = create_model_card
+        train("single", base, tmp_path, [SafeAdapterSave()], adapt=adapt, push_to_hub=True).push_to_hub()
+        return uploads
+
+    uploads = ranks.run(1, job)[0].value
+    (own,) = tmp_path.glob("base_model-*")
+    assert all({f"{own.name}/model.safetensors", "adapter_model.safetensors"} <= files for files in uploads)
+    # The Hub refuses a card whose base_model is not the name of a repository.
+    assert own.name not in str(huggingface_hub.ModelCard.load(tmp_path / "README.md").data)

@@ -1,10 +1,11 @@
 """SFT, DPO, GRPO and reward training on the newest TRL."""
 
+import peft
 import pytest
 import torch
 import transformers
 
-from hf_safe_save import SafeAdapterSave, verify
+from hf_safe_save import SafeAdapterSave, load, verify
 from support import backends, oracle, ranks
 from support.backends import world_of
 from support.reinforcement import HAS_TRAINER_PPO, datasets, trl
@@ -113,3 +114,27 @@ def test_ref_holds_the_reference_adapter_and_resuming_restores_both(base, tmp_pa
         for name, value in first["at_step_2"].items():
             assert torch.equal(rank.value["begun"][name], value), name
     assert_good_run(kind, base, tmp_path / "again", resumed)
+
+
+def test_a_reward_trainer_that_loads_a_causal_base_itself_keeps_its_random_head(base, tmp_path):
+    """TRL lists the head among the tensors that a base need not have, and this config does not train it."""
+
+    def body(folder, *callbacks):
+        options = {**ARGUMENTS, "bf16": False, "gradient_checkpointing": False}
+        args = backends.training_arguments("single", folder, cls=trl.RewardConfig, **options)
+        trainer = trl.RewardTrainer(
+            str(base),
+            args,
+            train_dataset=rows_for("Reward"),
+            peft_config=peft.LoraConfig(),
+            callbacks=list(callbacks),
+        )
+        trainer.train()
+        return oracle.observe(trainer)
+
+    (stock,) = ranks.run(1, lambda: body(tmp_path / "stock"))
+    assert oracle.is_wrong(base, tmp_path / "stock/checkpoint-4", stock.value, **auto_for("Reward"))
+    (ours,) = ranks.run(1, lambda: body(tmp_path, SafeAdapterSave()))
+    oracle.assert_holds(base, tmp_path / "final_adapter", ours.value, **auto_for("Reward"))
+    torch.testing.assert_close(load(tmp_path)(**oracle.PROBE).logits, ours.value["logits"])
+    assert "This model is a fine-tuned version" in (tmp_path / "final_adapter/README.md").read_text()
