@@ -86,6 +86,9 @@ def config_changes(view: ModelView, adapter: str, folder: Path) -> Iterator[Find
     if record is None:
         return
     old, new = record.config | (record.base.converted_from or {}), arithmetic_fields(plan.config)
+    # The script may build the adapter as it first did, or load it with the alphas that were saved.
+    if record.rescaled_from.items() <= new.items():
+        old |= record.rescaled_from
     prefix = AdapterConfig(new).prefix
     saved = {
         t.name: t.shape for t in record.tensors if t.name in plan.sources or methods.split(t.name, prefix)

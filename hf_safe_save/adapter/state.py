@@ -20,6 +20,7 @@ import torch
 from hf_safe_save.adapter import shadow_model
 from hf_safe_save.adapter.description import describe_model, stored_config
 from hf_safe_save.adapter.plan import AdapterPlan
+from hf_safe_save.adapter.scaling import live_alphas
 from hf_safe_save.adapter.shadow_model import PEFT_PREFIX
 from hf_safe_save.adapter.state_hooks import with_hooks
 from hf_safe_save.adapter.view import ModelView
@@ -109,7 +110,8 @@ def make_state(
     prefix = shadow_model.key_prefix(view.model)
     buffer_keys = {prefix + name: name for name in buffers if prefix + name not in tensors}
     tensors.update({key: live[name] for key, name in buffer_keys.items()})
-    config, history = plan.config, view.history
+    alphas, history = live_alphas(view, adapter), view.history
+    config = plan.config | alphas
     if history.own_base:
         config = {**config, "base_model_name_or_path": str(history.own_base), "revision": None}
     if adapter in history.rewriting_saved:
@@ -125,6 +127,7 @@ def make_state(
         base_record(view),
         tuple(caveats_of(view, adapter, buffers)),
         describe_model(view, adapter, saved),
+        {key: plan.config[key] for key in alphas},
     )
     state = AdapterState(tensors, config, record, plan.config_files)
     return state.on_original_base(initial) if (initial := history.initial_factors(adapter)) else state

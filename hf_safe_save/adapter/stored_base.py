@@ -135,6 +135,16 @@ def rebuild(view: ModelView, adapter: str, *, in_full: bool = False) -> RebuiltM
     return rebuilt
 
 
+def rebuilt_for(view: ModelView, adapter: str) -> RebuiltModel | None:
+    """As `rebuild`, but only once for each config. None until the base has been checked."""
+    if (known := view.history.base) is None:
+        return None
+    if (key := rebuild_key(view, adapter)) not in known.rebuilt:
+        known.rebuilt[key] = rebuild(view, adapter)
+    rebuilt: RebuiltModel | None = known.rebuilt[key]
+    return rebuilt
+
+
 def is_reshaped_by_config(view: ModelView, adapter: str, rebuilt: RebuiltModel) -> bool:
     """Whether the script's settings give the base other tensors than it is stored with, such as fewer layers.
 

@@ -7,7 +7,6 @@ Nothing here involves other ranks.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import peft
 
 from hf_safe_save.adapter.history import KnownBase
+from hf_safe_save.adapter.scaling import scaling_warnings
 from hf_safe_save.adapter.shadow_model import PEFT_PREFIX, key_prefix
 from hf_safe_save.adapter.stored_base import (
     RebuiltModel,
@@ -22,6 +22,7 @@ from hf_safe_save.adapter.stored_base import (
     live_parameters,
     rebuild,
     rebuild_key,
+    rebuilt_for,
 )
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.checks.keys import check_wrapped_twice
@@ -56,11 +57,8 @@ def caveats_of(view: ModelView, adapter: str, buffers: Iterable[str]) -> list[Fi
     """The caveats for the adapter's file. `buffers` are those of the base model that are saved with it."""
     known = view.history.base
     if known is None:
-        return [*_other_layers(view, adapter, None), *_other_scaling(view, adapter, None)]
-    key = rebuild_key(view, adapter)
-    if key not in known.rebuilt:
-        known.rebuilt[key] = rebuild(view, adapter)
-    rebuilt, version = known.rebuilt[key], (key, view.plan.digest)
+        return [*_other_layers(view, adapter, None), *scaling_warnings(view, adapter, mended=False)]
+    rebuilt, version = rebuilt_for(view, adapter), (rebuild_key(view, adapter), view.plan.digest)
     if version not in known.config_caveats:
         known.config_caveats[version] = [
             *_other_layers(view, adapter, rebuilt),
@@ -69,7 +67,7 @@ def caveats_of(view: ModelView, adapter: str, buffers: Iterable[str]) -> list[Fi
     return [
         *_other_base(view, adapter, known, buffers),
         *known.config_caveats[version],
-        *_other_scaling(view, adapter, rebuilt),
+        *scaling_warnings(view, adapter, mended=False),
     ]
 
 
@@ -167,44 +165,13 @@ def _tensors_not_loaded(view: ModelView, adapter: str, rebuilt: RebuiltModel | N
         yield warning(Code.CONFIG_DIFFERS, message, tensors=lost[:256])
 
 
-def _other_scaling(view: ModelView, adapter: str, rebuilt: RebuiltModel | None) -> Iterator[Finding]:
-    config, differing = view.model.peft_config[adapter], {}
-    for index, path in view.plan.tuner_layers.items():
-        layer = vars(view.modules[index])
-        live = scalings.get(adapter) if isinstance(scalings := layer.get("scaling"), dict) else None
-        if isinstance(live, (int, float)):
-            expected = (
-                rebuilt.scaling.get(path)
-                if rebuilt and rebuilt.parameters
-                else _scaling_by_formula(config, layer, adapter)
-            )
-            if expected is not None and not math.isclose(live, expected, rel_tol=1e-6):
-                differing[path] = live, expected
-    if differing:
-        live, expected = next(iter(differing.values()))
-        yield warning(
-            Code.SCALING_DIFFERS,
-            f"The live scaling of the adapter {adapter!r} is {live:g} where its config gives {expected:g}, "
-            "so the reloaded adapter will compute something else. Set the config's alpha to match.",
-            tensors=list(differing)[:256],
-        )
-
-
-def _scaling_by_formula(config: Any, layer: dict[str, Any], adapter: str) -> float | None:
-    """For a base that cannot be built again. It trusts that the patterns are those that built the layer."""
-    field = {"LORA": "lora_alpha", "LOHA": "alpha", "LOKR": "alpha"}.get(config.peft_type.value)
-    if field is None:
-        return None
-    alpha = layer[field][adapter] if config.alpha_pattern else getattr(config, field)
-    rank = layer["r"][adapter] if config.rank_pattern else config.r
-    return float(alpha / (math.sqrt(rank) if getattr(config, "use_rslora", False) else rank))
-
-
 def adapter_warnings(view: ModelView, adapters: Iterable[str], buffers: list[str]) -> list[Finding]:
     """All warnings and caveats of a save. `buffers` are the base's that are saved, or are expected to be."""
     findings = [*_unknown_vocabulary(view), *_base_tensors_saved(view, buffers)]
-    caveats = (caveat for adapter in adapters for caveat in caveats_of(view, adapter, buffers))
-    return [*findings, *_merged(view), *dict.fromkeys(caveats)]
+    findings += _merged(view)
+    for adapter in adapters:
+        findings += [*scaling_warnings(view, adapter, mended=True), *caveats_of(view, adapter, buffers)]
+    return list(dict.fromkeys(findings))
 
 
 def tokenizer_warnings(view: ModelView, processing_class: Any) -> list[Finding]:

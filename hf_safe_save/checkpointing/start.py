@@ -10,14 +10,14 @@ from hf_safe_save.adapter.live_base import changed_buffers, remember_buffers, ru
 from hf_safe_save.adapter.model_changes import Resumed, resumed_in
 from hf_safe_save.adapter.snapshot import Snapshot, take_snapshot
 from hf_safe_save.adapter.view import ModelView
-from hf_safe_save.adapter.warnings import adapter_warnings, tokenizer_warnings
+from hf_safe_save.adapter.warnings import adapter_warnings, caveats_of, tokenizer_warnings
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checkpointing.own_base import fetch_own_base, write_own_base
 from hf_safe_save.checkpointing.progress import Records
 from hf_safe_save.checkpointing.resume import adapter_folders, announce
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import fail
-from hf_safe_save.findings import Code, errors_in, warning
+from hf_safe_save.findings import Code, Finding, errors_in, warning
 from hf_safe_save.storage.layout import real
 from hf_safe_save.storage.remote import Storage
 from hf_safe_save.verification.merged import check_merged
@@ -50,11 +50,35 @@ def rehearse_save(
         )
         run.warn_once(warning(Code.NOTHING_TRAINABLE, message))
     buffers = running_statistics(view) if run.options.contents.save_trained_base_weights else []
-    if coordinator.leads:
-        findings = adapter_warnings(view, adapters, sorted({*buffers, *changed_buffers(view)}))
-        for finding in findings + tokenizer_warnings(view, run.processing_class):
+
+    def tell() -> None:
+        saved = sorted({*buffers, *changed_buffers(view)})
+        # A run that has trained already is not kept from going on.
+        if run.options.on_changed_model == "raise" and resumed is None:
+            _require_config_to_fit(
+                view, [c for adapter in adapters for c in caveats_of(view, adapter, saved)]
+            )
+        for finding in adapter_warnings(view, adapters, saved) + tokenizer_warnings(
+            view, run.processing_class
+        ):
             view.history.warn_once(finding)
+
+    coordinator.from_leader(tell)
     return {(target.folder, name): snapshot.states[name].record for name in learning if run.writes}
+
+
+def _require_config_to_fit(view: ModelView, caveats: list[Finding]) -> None:
+    """Refuses an adapter that its own config would not build again."""
+    assert view.history.base is not None
+    # Whoever loads it on a base of another structure has code to run first, of which the config says nothing.
+    if view.history.base.differences:
+        return
+    for finding in caveats:
+        # The same goes for a head that the script has replaced.
+        is_head = bool(finding.tensors) and all(".modules_to_save." in name for name in finding.tensors)
+        if finding.code in (Code.CONFIG_DIFFERS, Code.SCALING_DIFFERS) and not is_head:
+            advice = 'To train it all the same, pass on_changed_model="warn" to SafeAdapterSave.'
+            raise fail(finding.code, f"{finding.message} {advice}", tensors=finding.tensors)
 
 
 def _settle_base(

@@ -68,6 +68,8 @@ class DigestRecord:
     # Why the file, on the base that it names, does not give back the model that was trained.
     caveats: tuple[Finding, ...] = ()
     model: ModelRecord | None = None
+    # If `config` was given other alphas, to match the live scaling: those fields as the live config had them.
+    rescaled_from: dict[str, Any] = field(default_factory=dict)
     # Of the file that it was read from. Version 1 sorted the patterns in `config`, whose order matters.
     version: int = VERSION
 
@@ -92,6 +94,7 @@ class DigestRecord:
             "may_be_infinite": sorted(self.may_be_infinite),
             "caveats": [(c.code.value, c.severity.value, c.message, c.tensors) for c in self.caveats],
             "model": self.model and vars(self.model),
+            "rescaled_from": self.rescaled_from,
         }
         text = json.dumps(fields, separators=(",", ":"))
         return {"format": "pt", KEY: text, _PROOF: digest_of(text.encode())}
@@ -176,4 +179,6 @@ def _with_version_3(record: DigestRecord, fields: dict[str, Any]) -> DigestRecor
         raise ValueError("it would lead to another folder")
     base = replace(record.base, converted_from=None if before is None else dict(before), own_folder=own)
     model = None if fields["model"] is None else checked_model_record(fields["model"])
-    return replace(record, base=base, model=model, version=3)
+    return replace(
+        record, base=base, model=model, rescaled_from=dict(fields.get("rescaled_from", {})), version=3
+    )

@@ -29,14 +29,15 @@ class SafeAdapterSave(Hooks):
         subdir: A folder for a second copy in each checkpoint, and the name of the final adapter's folder.
         save_embedding_layers: As in PEFT, but "auto" never asks the network.
         save_trained_base_weights: Whether tensors of the base go into the adapter's file if they are
-            trained, or are not what loading the base gives.
+            trained, or are not what loading the base gives, and whether a base that was changed before
+            training is written into output_dir.
         guard_trainer: False leaves the Trainer and the model as they are, and uses the hooks alone.
         on_checkpoint_failure: "continue" sets a failed checkpoint aside and trains on.
         timeout: Seconds to wait for a rank that has not come to a save. By default 300 for a save that
             the script calls, and the run's `ddp_timeout` for those that the Trainer makes.
         portable: Also save optimizer state that any backend and world size can resume.
         on_changed_model: "warn" allows a resume onto another base model, or with a config that computes
-            something else.
+            something else, and training an adapter that its own config would not build again.
         background: Training waits only until a checkpoint is copied in memory, and a thread writes it.
         auto_resume: `train()` continues from the newest whole checkpoint, and starts if none was finished.
         mirror: An fsspec URL that receives each checkpoint and the final adapter. Resuming looks there.

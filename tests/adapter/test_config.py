@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from hf_safe_save import SafeAdapterSave, latest_checkpoint, repair, save_adapter, verify
+from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint, repair, save_adapter, verify
 from support import oracle, ranks
 from support.models import VOCABULARY, token_rows
 from support.training import lora, lora_config, on, train
@@ -29,23 +29,83 @@ def edited(**changes):
     return adapt
 
 
+def rescale(model, factor, part=""):
+    for name, module in model.named_modules():
+        if isinstance(getattr(module, "scaling", None), dict) and part in name:
+            module.scaling["default"] *= factor
+    return model
+
+
+def rescaled(factor, part="", **config):
+    return lambda model: rescale(lora(model, **config), factor, part)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "adapt",
+    [
+        pytest.param(edited(lora_alpha=64), id="edited alpha"),
+        pytest.param(rescaled(0, init_lora_weights=False), id="zero"),
+        pytest.param(rescaled(3, use_rslora=True), id="rslora"),
+        pytest.param(rescaled(2.5, "layers.1.", rank_pattern={"v_proj": 2}, use_dora=True), id="one block"),
+        pytest.param(
+            lambda m: rescale(peft.get_peft_model(m, peft.LoHaConfig(r=4, target_modules=["q_proj"])), 9),
+            id="loha",
+        ),
+    ],
+)
+@pytest.mark.parametrize("guard", [True, False])
+def test_the_saved_config_gives_the_live_scaling(base, tmp_path, adapt, guard):
+    def job(**options):
+        callbacks = [SafeAdapterSave(guard_trainer=guard)]
+        return oracle.observe(train("single", base, tmp_path, callbacks, adapt=adapt, **options))
+
+    (outcome,) = ranks.run(1, job)
+    for folder in ("checkpoint-4", "final_adapter"):
+        assert not oracle.is_wrong(base, tmp_path / folder, outcome.value)
+        assert not verify(tmp_path / folder).findings
+    assert outcome.logged("saved with the alpha that gives the live one") == 1
+    (resumed,) = ranks.run(1, lambda: job(resume=str(tmp_path / "checkpoint-2")))
+    assert torch.equal(resumed.value["logits"], outcome.value["logits"])
+
+
+def test_a_scaling_that_follows_a_schedule(base, tmp_path):
+    def job(**options):
+        doubling = on("on_step_begin", lambda args, state, control, model: rescale(model, 2), step=1)
+        return oracle.observe(train("single", base, tmp_path, [SafeAdapterSave(), doubling], **options))
+
+    assert not oracle.is_wrong(base, tmp_path / "final_adapter", ranks.run(1, job)[0].value)
+    # Neither the script's first config nor the saved one is taken for another model.
+    loaded = lambda model: peft.PeftModel.from_pretrained(model, tmp_path / "checkpoint-2", is_trainable=True)  # noqa: E731
+    for adapt in (lora, loaded):
+        (outcome,) = ranks.run(1, lambda adapt=adapt: job(adapt=adapt, resume=str(tmp_path / "checkpoint-2")))
+        assert not oracle.is_wrong(base, tmp_path / "final_adapter", outcome.value)
+
+
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("adapt", "code", "severity"),
     [
         (twice, "config-differs", "warning"),
-        pytest.param(edited(lora_alpha=64), "scaling-differs", "warning", id="alpha"),
+        pytest.param(rescaled(2, init_lora_weights="olora"), "scaling-differs", "warning", id="olora"),
         pytest.param(
             edited(r=8, lora_alpha=16, alpha_pattern={"q_proj": 6}), "config-differs", "error", id="r"
         ),
     ],
 )
-def test_a_config_that_builds_other_layers_is_told_before_training(base, tmp_path, adapt, code, severity):
-    def body():
+def test_a_config_that_builds_other_layers_is_refused_before_training(base, tmp_path, adapt, code, severity):
+    def body(**options):
         stepping = on("on_step_begin", lambda *_: print("first step"), step=0)
-        return oracle.observe(train("single", base, tmp_path, [SafeAdapterSave(), stepping], adapt=adapt))
+        return oracle.observe(
+            train("single", base, tmp_path, [SafeAdapterSave(**options), stepping], adapt=adapt)
+        )
 
-    (outcome,) = ranks.run(1, body)
+    def refused():
+        with pytest.raises(SafeSaveError, match=rf'\[{code}\].*on_changed_model="warn"'):
+            body()
+
+    assert not ranks.run(1, refused)[0].logged("first step")
+    (outcome,) = ranks.run(1, lambda: body(on_changed_model="warn"))
     assert oracle.is_wrong(base, tmp_path / "final_adapter", outcome.value)
     assert f"[{code}]" in outcome.log.partition("first step")[0]
     assert not outcome.logged("Saved and verified")
@@ -76,7 +136,7 @@ def test_a_file_is_called_verified_exactly_when_peft_loads_it(tmp_path):
             "single",
             tmp_path / "base",
             tmp_path / "run",
-            [SafeAdapterSave()],
+            [SafeAdapterSave(on_changed_model="warn")],
             auto=auto,
             tokenizer=False,
             **options,
