@@ -6,7 +6,7 @@ Nothing here involves other ranks.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hf_safe_save.adapter.base_model import base_paths
@@ -71,16 +71,19 @@ def _live_scalings(view: ModelView, adapter: str) -> dict[int, float]:
 
 def _differing(view: ModelView, adapter: str) -> dict[str, tuple[float, float]]:
     """The live scaling and the config's, by the path of each layer in which they differ."""
-    config, rebuilt, differing = view.model.peft_config[adapter], rebuilt_for(view, adapter), {}
-    for index, live in _live_scalings(view, adapter).items():
-        path = view.plan.tuner_layers[index]
-        if rebuilt and rebuilt.parameters:
-            expected = rebuilt.scaling.get(path)
-        else:
-            expected = _by_formula(config, vars(view.modules[index]), adapter)
-        if expected is not None and not math.isclose(live, expected, rel_tol=1e-6):
-            differing[path] = live, expected
-    return differing
+    config, rebuilt, paths = (
+        view.model.peft_config[adapter],
+        rebuilt_for(view, adapter),
+        view.plan.tuner_layers,
+    )
+    live = {paths[index]: scaling for index, scaling in _live_scalings(view, adapter).items()}
+    if rebuilt and rebuilt.parameters:
+        expected: Mapping[str, float | None] = rebuilt.scaling
+    else:
+        layers = ((path, vars(view.modules[index])) for index, path in paths.items() if path in live)
+        expected = {path: _by_formula(config, layer, adapter) for path, layer in layers}
+    pairs = () if live == expected else ((path, live[path], expected.get(path)) for path in live)
+    return {path: (a, b) for path, a, b in pairs if b is not None and not math.isclose(a, b, rel_tol=1e-6)}
 
 
 def _by_formula(config: Any, layer: dict[str, Any], adapter: str) -> float | None:

@@ -59,9 +59,9 @@ class Holdings:
     def hold(self, module: nn.Module, attribute: str) -> LocalShard:
         """This rank's shard of a module's parameter or buffer."""
         shard, live = self._find(module, attribute), gather.runtime.live
-        return shard._replace(
-            local=live(shard.local), gathered=None if shard.gathered is None else live(shard.gathered)
-        )
+        local, gathered = live(shard.local), None if shard.gathered is None else live(shard.gathered)
+        is_same = local is shard.local and gathered is shard.gathered
+        return shard if is_same else shard._replace(local=local, gathered=gathered)
 
     def _find(self, module: nn.Module, attribute: str) -> LocalShard:
         if (in_units := self._in_units.get(id(module))) and attribute in in_units:
