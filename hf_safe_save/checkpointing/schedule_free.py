@@ -27,9 +27,7 @@ def to_evaluation(optimizer: Any) -> bool:
         "train_mode", getattr(optimizer, "train_mode", False)
     ):
         return False
-    for parameter, state in optimizer.state.items():
-        if state and isinstance(parameter, torch.Tensor):
-            state[_TRAINING_WEIGHTS] = parameter.detach().clone()
+    _keep_training_weights(optimizer)
     optimizer.eval()
     return True
 
@@ -40,18 +38,22 @@ def to_training(optimizer: Any) -> None:
         _schedule_free(optimizer).train()
         with torch.no_grad():
             for parameter, weights in kept:
-                if hasattr(parameter, "device_mesh") and not hasattr(weights, "device_mesh"):
-                    # FSDP2 loads whole what it did not expect. Each rank takes its part, with no collective.
-                    weights = type(parameter.data).from_local(weights, parameter.device_mesh, run_check=False)
                 parameter.copy_(weights)
 
 
-def before_loading(optimizer: Any) -> None:
-    """FSDP makes the state that it loads into by a step, which a new optimizer refuses to take."""
-    if (optimizer := _schedule_free(optimizer)) is not None and not optimizer.state:
-        optimizer.train()
-        # That has left empty entries, for which no step would be taken.
-        optimizer.state.clear()
+@contextlib.contextmanager
+def loading(optimizer: Any) -> Iterator[None]:
+    """Around the loading of the optimizer's checkpoint.
+
+    FSDP takes an empty step to make the state that it loads into, and fills only the entries that are there.
+    """
+    with contextlib.ExitStack() as stack:
+        if (optimizer := _schedule_free(optimizer)) is not None and not optimizer.state:
+            # A new optimizer refuses to step. This leaves empty entries, for which no step would be taken.
+            optimizer.train()
+            optimizer.state.clear()
+            stack.enter_context(optimizer.register_step_post_hook(_keep_training_weights))
+        yield
 
 
 def forget(optimizer: Any) -> list[tuple[Any, torch.Tensor]]:
@@ -72,6 +74,12 @@ def as_evaluated(optimizer: Any) -> Iterator[None]:
     finally:
         if has_moved:
             to_training(optimizer)
+
+
+def _keep_training_weights(optimizer: Any, *_: object) -> None:
+    for parameter, state in optimizer.state.items():
+        if state and isinstance(parameter, torch.Tensor):
+            state[_TRAINING_WEIGHTS] = parameter.detach().clone()
 
 
 def _schedule_free(optimizer: Any) -> Any:

@@ -100,12 +100,12 @@ class Resuming(Trainer):  # type: ignore[misc]
         if run is None or checkpoint is None:
             stock_load()
             return
-        schedule_free.before_loading(self.optimizer)
-        if portable := _portable_resume(self):
-            with run.coordinate("portable") as coordinator:
-                portable.load(run, coordinator)
-        elif message := run.backend.load_optimizer(self.optimizer, Path(checkpoint), stock_load):
-            run.warn_once(warning(Code.RESUME_INEXACT, message, file=checkpoint))
+        with schedule_free.loading(self.optimizer):
+            if portable := _portable_resume(self):
+                with run.coordinate("portable") as coordinator:
+                    portable.load(run, coordinator)
+            elif message := run.backend.load_optimizer(self.optimizer, Path(checkpoint), stock_load):
+                run.warn_once(warning(Code.RESUME_INEXACT, message, file=checkpoint))
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         portable = _portable_resume(self)
