@@ -304,3 +304,22 @@ def test_a_conversion_that_the_script_asks_for_is_exact_and_raises_no_alarm(base
     assert oracle.distance(base, tmp_path / "out", model(**oracle.PROBE).logits.detach()) < 1e-5
     assert not saved.findings
     assert not verify(tmp_path / "out", base=base).findings
+
+
+@pytest.mark.parametrize("lost", ["weights and config", "the weights' end"])
+def test_repair_does_not_take_the_shards_factors_for_the_converted_ones(base, tmp_path, lost):
+    outcome = fine_tune("zero2", base, tmp_path / "run", fast_pissa())
+    weights = tmp_path / "run/checkpoint-4/adapter_model.safetensors"
+    if lost == "the weights' end":
+        weights.write_bytes(weights.read_bytes()[:-500])
+    else:
+        weights.unlink()
+    if lost == "weights and config":
+        weights.with_name("adapter_config.json").unlink()
+    # The final adapter is a copy of this step.
+    assert repair(weights.parent, tmp_path / "from the copy").ok
+    assert off(base, tmp_path / "from the copy", outcome) < 1e-5
+    shutil.rmtree(tmp_path / "run/final_adapter")
+    report = repair(weights.parent, tmp_path / "from shards")
+    assert not report.ok
+    assert not (tmp_path / "from shards").exists()
