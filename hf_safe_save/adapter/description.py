@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import json
+from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,8 @@ def describe_model(view: ModelView, adapter: str, saved: list[str]) -> ModelReco
     if not isinstance(base, PreTrainedModel):
         return ModelRecord(name, adapter=adapter, saved=saved, active=active)
     changes, late = config_changes(view, adapter)
-    generation = getattr(base, "generation_config", None)
+    # One that was set on the PeftModel comes first, as in its `generate`.
+    generation = getattr(view.model, "generation_config", None)
     quantization = getattr(base.config, "quantization_config", None)
     if hasattr(quantization, "to_dict"):
         quantization = quantization.to_dict()  # type: ignore[union-attr]
@@ -48,6 +50,7 @@ def describe_model(view: ModelView, adapter: str, saved: list[str]) -> ModelReco
         settings.plain_fields(generation.to_diff_dict()) if generation is not None else None,
         view.plan.embedding_rows,
         *_types(view, base),
+        str(view.plan.tables_dtype).removeprefix("torch.") if view.plan.tables_dtype else None,
         json.loads(json.dumps(quantization, default=str)) if isinstance(quantization, dict) else None,
         getattr(base.config, "_attn_implementation", None) == "eager",
         adapter,
@@ -140,11 +143,14 @@ def _set_late(base: Any, stored: Any, changes: Mapping[str, Any]) -> list[str]:
 
 
 def _traits(model: Any) -> Traits:
-    """What each module of the base has taken from the config: plain attributes, and tables like rope's."""
+    """What each module of the base has from the config: class, parameters, attributes, tables like rope's."""
     modules, traits = modules_of(model), Traits()
-    for module, path in zip(modules, base_paths(modules), strict=True):
-        if path is None or is_pefts(type(module)):
-            continue
+    paths = zip(modules, base_paths(modules), strict=True)
+    own = [(module, path) for module, path in paths if path is not None and not is_pefts(type(module))]
+    uses = Counter(id(parameter) for module, _ in own for parameter in module._parameters.values())
+    for module, path in own:
+        traits[path, "class"] = plain_class(module).__name__
+        traits[path, "is tied"] = {n: uses[id(p)] > 1 for n, p in module._parameters.items() if p is not None}
         for name, value in vars(module).items():
             if (value is None or type(value) in (bool, int, float, str)) and not name.startswith("_"):
                 traits[path, name] = value

@@ -98,6 +98,8 @@ class Plan:
     base_dtype: torch.dtype | None
     adapted_weights: tuple[str, ...]
     made_by_hooks: frozenset[str]
+    # The 16-bit type of the buffers that no file holds, if a cast of the whole model has rounded them.
+    tables_dtype: torch.dtype | None
     embedding_rows: int | None
     # The embeddings that are saved only because the base model's vocabulary is unknown.
     saved_in_doubt: tuple[str, ...]
@@ -176,6 +178,7 @@ class _Planner:
             self._base_dtype(),
             tuple(name for name, tensor in self.base.items() if ".base_layer." in tensor.live),
             self.made_by_hooks,
+            self._tables_dtype(),
             rows,
             tuple(sorted(self.saved_in_doubt)),
             digest_of(repr(summary).encode()),
@@ -209,6 +212,11 @@ class _Planner:
             shape, dtype = self.kinds[tensor.live]
             sizes[dtype] += 0 if tensor.is_quantized or not dtype.is_floating_point else math.prod(shape)
         return next((dtype for dtype, size in sizes.most_common() if size), None)
+
+    def _tables_dtype(self) -> torch.dtype | None:
+        tables = (m._buffers.get(name) for m in self.modules for name in m._non_persistent_buffers_set)
+        dtypes = {table.dtype for table in tables if table is not None and table.is_floating_point()}
+        return dtypes.pop() if dtypes in ({torch.bfloat16}, {torch.float16}) else None
 
     def _plan_adapter(self, adapter: str) -> AdapterPlan:
         plain = self._plan_from(self.shadow.state, adapter)

@@ -108,8 +108,9 @@ def _take_trained_halves(model: Any, state: dict[str, Any], prefix: str, *_: Any
             if f".{adapter}." in f"{name}." and prefix + name in state
         }
         factors = {key: state[prefix + name] for key, name in names.items() if rank_axis(key) is not None}
-        if not factors or any(
-            tensor.numel() != 2 * live[names[key]].numel() for key, tensor in factors.items()
+        # ZeRO-3 loads empty placeholders into empty ones.
+        if not factors or not all(
+            0 < t.numel() == 2 * live[names[key]].numel() for key, t in factors.items()
         ):
             continue
         trained, initial = halves(factors)

@@ -50,7 +50,13 @@ def base_record(view: ModelView) -> BaseRecord:
     tensors = view.plan.base
     entries = known.record.fingerprint.items()
     kept = {n: text for n, text in entries if n not in tensors or tensors[n].live not in trained}
-    return replace(known.record, fingerprint=kept)
+    # Nor does it matter any more how a weight began that is saved as it now is.
+    is_outgrown = bool(known.rewritten) and all(
+        n in tensors and tensors[n].live in trained for n in known.rewritten
+    )
+    return replace(
+        known.record, fingerprint=kept, repeated_init=None if is_outgrown else known.record.repeated_init
+    )
 
 
 def caveats_of(view: ModelView, adapter: str, buffers: Iterable[str]) -> list[Finding]:

@@ -95,6 +95,9 @@ def _settle_base(
     if resumed and name:
         history.own_base = Path(found) if found else None
         resumed = resumed._replace(own_base=history.own_base)
+    elif (earlier := history.own_base) and not coordinator.from_leader(earlier.is_dir):
+        # An earlier run of this process wrote it, and its output_dir has been moved since.
+        history.own_base = history.base = None
     notices = check_base(
         coordinator, view, snapshot, resumed, is_before_training=True, may_write_base=may_write
     )

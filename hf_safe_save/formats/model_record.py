@@ -26,6 +26,8 @@ class ModelRecord:
     # By torch's names: the type in which the base was loaded, and the one to which it was cast afterwards.
     dtype: str | None = None
     cast_to: str | None = None
+    # The 16-bit type of the buffers that no file holds, such as rope's table, if they have one.
+    tables_dtype: str | None = None
     # The arguments of the quantization config, and whether attention ran in transformers' own plain code.
     quantization: dict[str, Any] | None = None
     eager_attention: bool = False
@@ -47,7 +49,10 @@ def checked_model_record(fields: Any) -> ModelRecord:
         and isinstance(record.config, dict)
         and all(isinstance(part, dict | None) for part in (record.generation_config, record.quantization))
         and (record.vocab_size is None or (type(record.vocab_size) is int and record.vocab_size > 0))
-        and all(dtype is None or dtype in FROM_TORCH for dtype in (record.dtype, record.cast_to))
+        and all(
+            dtype is None or dtype in FROM_TORCH
+            for dtype in (record.dtype, record.cast_to, record.tables_dtype)
+        )
         and isinstance(record.eager_attention, bool)
     )
     if not is_sound:

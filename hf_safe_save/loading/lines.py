@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import keyword
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,12 @@ import transformers
 from hf_safe_save.base import building, settings
 from hf_safe_save.base.finding import base_of
 from hf_safe_save.base.stored import early_changes
+from hf_safe_save.checks import methods
+from hf_safe_save.checks.adapter_config import AdapterConfig
 from hf_safe_save.formats.bounded_json import read_object
 from hf_safe_save.formats.digests import DigestRecord
 from hf_safe_save.formats.model_record import ModelRecord
+from hf_safe_save.formats.tensors import TensorInfo
 from hf_safe_save.storage import names
 
 
@@ -33,7 +36,7 @@ def loading_lines(fields: Mapping[str, Any], record: DigestRecord, paths: Mappin
         imports = ["import torch", "import transformers", *imports]
         lines += _base_lines(model, str(base.name), base.commit or base.revision, base.find())
     active = [name for name in model.active if name in model.saved] or model.saved[:1]
-    is_narrow = any(t.dtype in ("BF16", "F16") for t in record.tensors if ".lora_" in t.name)
+    is_narrow = is_in_16_bits(fields, record.tensors)
     for number, name in enumerate(dict.fromkeys([*active, *model.saved])):
         arguments = [
             _text(paths[name]),
@@ -44,6 +47,12 @@ def loading_lines(fields: Mapping[str, Any], record: DigestRecord, paths: Mappin
         lines.append(f"{call}{', '.join(arguments)})")
     lines += [f"model.base_model.set_adapter({_text(active)})"] if len(active) > 1 else []
     return [*imports, "", *lines, "model.eval()"]
+
+
+def is_in_16_bits(fields: Mapping[str, Any], tensors: Iterable[TensorInfo]) -> bool:
+    """Whether the layers of the adapter with this config are. Unless told, PEFT would cast them to 32."""
+    prefix = AdapterConfig(dict(fields)).prefix
+    return any(tensor.dtype in ("BF16", "F16") and methods.split(tensor.name, prefix) for tensor in tensors)
 
 
 def _base_lines(record: ModelRecord, base: str, revision: str | None, folder: Path | None) -> Iterator[str]:
@@ -75,6 +84,11 @@ def _base_lines(record: ModelRecord, base: str, revision: str | None, folder: Pa
         yield "for parameter in model.parameters():"
         yield "    if type(parameter) is torch.nn.Parameter and parameter.is_floating_point():"
         yield f"        parameter.data = parameter.data.to(torch.{record.cast_to})"
+    if record.tables_dtype:
+        yield "in_files = model.state_dict().keys()"
+        yield "for name, table in model.named_buffers():"
+        yield "    if table.is_floating_point() and name not in in_files:"
+        yield f"        table.data = table.data.to(torch.{record.tables_dtype})"
     if record.vocab_size and any(map(settings.is_vocabulary, late)):
         yield f"model.resize_token_embeddings({record.vocab_size}, mean_resizing=False)"
     yield from _assignments(

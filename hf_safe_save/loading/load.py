@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ from hf_safe_save.formats.model_record import ModelRecord
 from hf_safe_save.formats.safetensors import write_tensors
 from hf_safe_save.formats.tensors import described
 from hf_safe_save.loading.adapters import Adapter, compare_base, download, find_base, open_adapter
+from hf_safe_save.loading.lines import is_in_16_bits
 from hf_safe_save.log import logger
 from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import examine, reported
@@ -162,6 +164,11 @@ def _load_base(stored: StoredBase, adapters: list[Adapter], options: dict[str, A
         for parameter in model.parameters():
             if type(parameter) is nn.Parameter and parameter.is_floating_point():
                 parameter.data = parameter.data.to(getattr(torch, record.cast_to))
+    if record and record.tables_dtype and field in recorded:
+        in_files = model.state_dict().keys()
+        for name, table in model.named_buffers():
+            if table.is_floating_point() and name not in in_files:
+                table.data = table.data.to(getattr(torch, record.tables_dtype))
     if rows := stored.vocabulary_for(subject):
         _require_embeddings(model, adapters)
         model.resize_token_embeddings(rows, mean_resizing=False)
@@ -234,15 +241,16 @@ def _saved_names(adapters: list[Adapter]) -> set[str]:
 
 def _add_adapters(model: Any, adapters: dict[str, Adapter], active: list[str]) -> Any:
     for name, adapter in adapters.items():
-        # PEFT would cast an adapter that was trained in 16 bits to 32.
-        own = (t.info.dtype for parts in adapter.subject.modules.values() for t in parts.values())
-        options = {"adapter_name": name, "autocast_adapter_dtype": {"BF16", "F16"}.isdisjoint(own)}
+        tensors = (tensor.info for tensor in adapter.subject.tensors.values())
+        options = {"adapter_name": name, "autocast_adapter_dtype": not is_in_16_bits(adapter.fields, tensors)}
         with (
             _for_peft(adapter) as folder,
             _as_refusal("PEFT cannot load the adapter on this base", adapter.folder),
             warnings.catch_warnings(),
         ):
-            warnings.filterwarnings("error", "Found missing adapter keys")
+            # PEFT also lists another adapter's keys, if this one's name is any part of them.
+            warnings.filterwarnings("ignore", "Found missing adapter keys")
+            warnings.filterwarnings("error", rf"Found missing adapter keys.*\.{re.escape(name)}[.']")
             if isinstance(model, peft.PeftModel):
                 model.load_adapter(str(folder), **options)
             else:

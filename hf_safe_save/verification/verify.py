@@ -357,7 +357,10 @@ def _check_value_head(files: SavedFiles, advance: Advance | None) -> list[Findin
 
 
 def _all_untrained(row: _Row) -> bool:
-    return all(adapter.subject and adapter.subject.is_untrained for adapter in row.adapters)
+    # ReLoRA moves what was learnt into the adapted weights, and begins again at zero.
+    saved = (key for adapter in row.adapters if adapter.record for key in adapter.record.base_tensors)
+    is_folded = any(key.endswith(".base_layer.weight") for key in saved)
+    return not is_folded and all(adapter.subject and adapter.subject.is_untrained for adapter in row.adapters)
 
 
 def _values(adapter: Examined) -> list[str]:

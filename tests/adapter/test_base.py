@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 
 from hf_safe_save import SafeAdapterSave, save_adapter, verify
 from support import oracle, ranks
-from support.backends import TRANSFORMERS, cases, needs_add_adapter, world_of
+from support.backends import TRANSFORMERS, cases, needs_add_adapter
 from support.models import VOCABULARY, save_tiny_llama, token_rows
+from support.protected import fine_tune
 from support.training import lora, lora_config, on, train
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
@@ -20,16 +21,6 @@ LABELLED = [
     {"input_ids": row["input_ids"], "labels": torch.tensor(i % 2)} for i, row in enumerate(token_rows())
 ]
 exhaustive = pytest.mark.exhaustive
-
-
-def fine_tune(backend, base, folder, *, safe=None, others=(), **options):
-    """Rank 0's outcome. Its value has the live logits."""
-
-    def body():
-        callbacks = [*([] if safe is False else [SafeAdapterSave(**(safe or {}))]), *others]
-        return oracle.observe(train(backend, base, folder, callbacks, **options))
-
-    return ranks.run(world_of(backend), body)[0]
 
 
 def codes(path):

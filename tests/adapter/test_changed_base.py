@@ -20,17 +20,10 @@ from support import oracle, ranks
 from support.backends import cases, needs_newest, world_of
 from support.merging import assert_computes
 from support.models import save_tiny_llama
+from support.protected import fine_tune
 from support.training import build_trainer, lora, on, resized, train
 
 exhaustive = pytest.mark.exhaustive
-
-
-def fine_tune(backend, base, folder, *, safe=None, others=(), **options):
-    def body():
-        callbacks = [*([] if safe is False else [SafeAdapterSave(**(safe or {}))]), *others]
-        return oracle.observe(train(backend, base, folder, callbacks, **options))
-
-    return ranks.run(world_of(backend), body)[0]
 
 
 def off(folder, outcome):
@@ -291,6 +284,38 @@ def test_a_change_during_training_is_saved_and_resumed(base, tmp_path, backend):
     )
     assert torch.equal(second.value["logits"], first.value["logits"])
     assert off(tmp_path / "second/final_adapter", second) < 1e-5
+
+
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+def test_a_change_to_weights_that_the_initialization_rewrote(base, tmp_path, init):
+    options = {"others": [folding(1)], "adapt": lambda model: lora(model, init_lora_weights=init)}
+    first = fine_tune("single", base, tmp_path / "first", **options)
+    second = fine_tune(
+        "single", base, tmp_path / "second", resume=str(tmp_path / "first/checkpoint-2"), **options
+    )
+    assert torch.equal(second.value["logits"], first.value["logits"])
+    assert off(tmp_path / "second/final_adapter", second) < 1e-5
+
+
+def test_an_adapter_that_was_just_reset_is_not_called_untrained(base, tmp_path):
+    def reset(args, state, control, model):
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.data.zero_()
+
+    fine_tune("single", base, tmp_path, others=[folding(4), on("on_step_end", reset, 4)])
+    assert not verify(tmp_path / "checkpoint-4").findings
+
+
+def test_it_is_written_again_for_a_second_trainer_if_it_was_moved(base, tmp_path):
+    def body():
+        model = transformers.AutoModelForCausalLM.from_pretrained(base)
+        model.model.norm.weight.data *= 2
+        model = train("single", base, tmp_path / "run", [SafeAdapterSave()], model=lora(model)).model
+        (tmp_path / "run").rename(tmp_path / "moved")
+        return oracle.observe(train("single", base, tmp_path / "run", [SafeAdapterSave()], model=model))
+
+    assert off(tmp_path / "run/final_adapter", ranks.run(1, body)[0]) < 1e-5
 
 
 def test_a_small_change_in_16_bits_is_not_taken_for_rounding(base, tmp_path):

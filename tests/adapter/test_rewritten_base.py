@@ -323,3 +323,19 @@ def test_repair_does_not_take_the_shards_factors_for_the_converted_ones(base, tm
     report = repair(weights.parent, tmp_path / "from shards")
     assert not report.ok
     assert not (tmp_path / "from shards").exists()
+
+
+@pytest.mark.parametrize("init", ["gaussian", "pissa_niter_1"])
+def test_a_resume_under_zero3(base, tmp_path, init):
+    def job(folder, **options):
+        # Before ZeRO-3 begins, as PiSSA needs the weights.
+        torch.manual_seed(0)
+        model = lora(transformers.AutoModelForCausalLM.from_pretrained(base), init_lora_weights=init)
+        return oracle.observe(
+            train("zero3", base, tmp_path / folder, [SafeAdapterSave()], model=model, **options)
+        )
+
+    first = ranks.run(2, lambda: job("first"))[0]
+    second = ranks.run(2, lambda: job("second", resume=str(tmp_path / "first/checkpoint-2")))[0]
+    assert torch.equal(second.value["logits"], first.value["logits"])
+    assert off(base, tmp_path / "second/final_adapter", second) < 1e-5

@@ -93,6 +93,23 @@ def generating(model):
     return lora(model)
 
 
+def generating_outside(model):
+    model = lora(model)
+    model.generation_config = transformers.GenerationConfig(max_new_tokens=2)
+    return model
+
+
+def with_a_short_name(model):
+    model = lora(model)
+    model.add_adapter("de", lora_config(target_modules=["up_proj"]))
+    return model
+
+
+def lokr_in_16_bits(model):
+    config = peft.LoKrConfig(r=4, target_modules=["q_proj"])
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+
+
 def two_active(model):
     model = lora(model)
     for name in ("style", "unused"):
@@ -146,6 +163,15 @@ SCRIPTS = [
     pytest.param(
         {"adapt": setting(rms_norm_eps=0.01, **ROPE)}, id="the same, set too late to count", marks=core
     ),
+    pytest.param({"adapt": setting(hidden_act="relu")}, id="an activation, set too late", marks=core),
+    pytest.param({"adapt": setting(attention_bias=True)}, id="biases, set too late"),
+    pytest.param(
+        {"adapt": setting(tie_word_embeddings=False), "load": "tied"}, id="untied too late", marks=core
+    ),
+    pytest.param({"adapt": generating_outside}, id="the PeftModel's generation config"),
+    pytest.param({"adapt": with_a_short_name}, id="a name that is part of any key"),
+    pytest.param({"adapt": lambda model: lora(model.to(torch.bfloat16))}, id="cast down, with rope's table"),
+    pytest.param({"load": {"torch_dtype": torch.bfloat16}, "adapt": lokr_in_16_bits}, id="bf16 LoKr"),
     pytest.param({"adapt": setting(is_causal=False)}, id="not causal", marks=needs_newest),
     pytest.param({"adapt": with_new_padding}, id="resized, with a new padding token", marks=core),
     pytest.param({"adapt": lambda model: resized(model, 80), "rows": token_rows(vocabulary=80)}, id="shrunk"),
@@ -171,6 +197,11 @@ def test_the_model_as_it_was_trained(base, tmp_path, script):
             folder = save_tiny_llama(tmp_path.with_name("wide"), hidden_size=64)
             quantized = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
             options["load"] = {"quantization_config": quantized, "device_map": "cpu", "dtype": torch.bfloat16}
+        elif options.get("load") == "tied":
+            folder, options["load"] = (
+                save_tiny_llama(tmp_path.with_name("tied"), tie_word_embeddings=True),
+                {},
+            )
         trainer = train("single", folder, tmp_path, [SafeAdapterSave()], tokenizer=False, **options)
         return behaviour(trainer.model.eval())
 
