@@ -15,6 +15,7 @@ from hf_safe_save.base.stored import StoredBase
 from hf_safe_save.checks.subject import Subject
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, Severity, errors_in
+from hf_safe_save.formats.model_record import ModelRecord
 from hf_safe_save.formats.tensors import LazyTensor
 from hf_safe_save.formats.weights import open_tensors
 from hf_safe_save.recovery.conversion import converted, read_initial
@@ -34,6 +35,8 @@ _NO_CONCERN = (
     Code.UNPROVEN,
     Code.BASE_UNKNOWN,
 )
+# With one of these, the folder gives another model than was trained.
+ANOTHER_MODEL = (Code.BASE_DIFFERS, Code.CONFIG_DIFFERS, Code.SCALING_DIFFERS, Code.CONFIG_EDITED)
 
 
 class Adapter(NamedTuple):
@@ -55,6 +58,45 @@ def download(location: PathLike, subfolder: str = "", **hub_options: Any) -> Pat
         what = "This is a file. Name the adapter's folder." if folder.exists() else "There is no such folder."
         raise fail(Code.BAD_ARGUMENT, what, file=folder)
     return folder
+
+
+def open_all(
+    folder: Path, findings: list[Finding], *, only_active: bool = False
+) -> tuple[dict[str, Adapter], list[str]]:
+    """The adapters that were saved together, by name, and the names of those that were active."""
+    if not layout.holds_adapter(folder) and (folder / names.FINAL_ADAPTER).is_dir():
+        folder = folder / names.FINAL_ADAPTER
+    inside = [
+        path
+        for path in layout.subfolders(folder)
+        if layout.holds_adapter(path) and not layout.is_checkpoint(path)
+    ]
+    records = (_record_in(path) for path in ([folder] if layout.holds_adapter(folder) else inside))
+    record = next(filter(None, records), None)
+    if record is None:
+        is_only_one = (
+            len(inside) == 1 and not layout.holds_adapter(folder) and not layout.is_checkpoint(folder)
+        )
+        return {"default": open_adapter(inside[0] if is_only_one else folder, findings)}, ["default"]
+    homes = {name: folder / name for name in record.saved}
+    if layout.holds_adapter(folder):
+        # A named adapter's own subfolder stands for that adapter alone.
+        is_alone = record.adapter != "default" and folder.resolve().name == record.adapter
+        homes = ({} if is_alone else homes) | {record.adapter: folder}
+    elif (beside := folder / names.BESIDE_FULL_MODEL) in inside and beside not in homes.values():
+        return open_all(beside, findings, only_active=only_active)
+    active = [name for name in record.active if name in homes] or list(homes)[:1]
+    if lost := [name for name in active if not layout.holds_adapter(homes[name])]:
+        message = f"The adapter {lost[0]!r} was active in training, and its subfolder is gone."
+        raise fail(Code.WEIGHTS_MISSING, message, file=folder)
+    # One that was not active, such as a reference for DPO, may have been deleted since.
+    others = [] if only_active else [name for name in homes if layout.holds_adapter(homes[name])]
+    return {name: open_adapter(homes[name], findings) for name in dict.fromkeys(active + others)}, active
+
+
+def _record_in(folder: Path) -> ModelRecord | None:
+    record = examine(folder).record
+    return record.model if record else None
 
 
 def open_adapter(folder: Path, findings: list[Finding]) -> Adapter:

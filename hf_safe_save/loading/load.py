@@ -25,16 +25,14 @@ from hf_safe_save.formats.bounded_json import read_object
 from hf_safe_save.formats.model_record import ModelRecord
 from hf_safe_save.formats.safetensors import write_tensors
 from hf_safe_save.formats.tensors import described
-from hf_safe_save.loading.adapters import Adapter, compare_base, download, find_base, open_adapter
+from hf_safe_save.loading.adapters import ANOTHER_MODEL, Adapter, compare_base, download, find_base, open_all
 from hf_safe_save.log import logger
-from hf_safe_save.storage import layout, names
-from hf_safe_save.verification.adapter import examine, reported
+from hf_safe_save.storage import names
+from hf_safe_save.verification.adapter import reported
 from hf_safe_save.verification.verify import PathLike, as_path
 
 _DTYPES = ("dtype", "torch_dtype")
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
-# With one of these, the folder gives another model than was trained.
-_ANOTHER_MODEL = (Code.BASE_DIFFERS, Code.CONFIG_DIFFERS, Code.SCALING_DIFFERS, Code.CONFIG_EDITED)
 
 
 def load(folder: PathLike, *, base: PathLike | None = None, **from_pretrained_options: Any) -> Any:
@@ -53,7 +51,7 @@ def load(folder: PathLike, *, base: PathLike | None = None, **from_pretrained_op
         as_path(base, "base")
     with reported(findings, str(folder)):
         home = download(folder, options.pop("subfolder", ""), revision=None if is_local else revision, **hub)
-        adapters, active = _open_all(home, findings)
+        adapters, active = open_all(home, findings)
         first = next(iter(adapters.values()))
         found = find_base(
             first,
@@ -71,43 +69,6 @@ def load(folder: PathLike, *, base: PathLike | None = None, **from_pretrained_op
     return _add_adapters(model, adapters, active).eval()
 
 
-def _open_all(folder: Path, findings: list[Finding]) -> tuple[dict[str, Adapter], list[str]]:
-    """The adapters that were saved together, by name, and the names of those that were active."""
-    if not layout.holds_adapter(folder) and (folder / names.FINAL_ADAPTER).is_dir():
-        folder = folder / names.FINAL_ADAPTER
-    inside = [
-        path
-        for path in layout.subfolders(folder)
-        if layout.holds_adapter(path) and not layout.is_checkpoint(path)
-    ]
-    records = (_record_in(path) for path in ([folder] if layout.holds_adapter(folder) else inside))
-    record = next(filter(None, records), None)
-    if record is None:
-        is_only_one = (
-            len(inside) == 1 and not layout.holds_adapter(folder) and not layout.is_checkpoint(folder)
-        )
-        return {"default": open_adapter(inside[0] if is_only_one else folder, findings)}, ["default"]
-    homes = {name: folder / name for name in record.saved}
-    if layout.holds_adapter(folder):
-        # A named adapter's own subfolder stands for that adapter alone.
-        is_alone = record.adapter != "default" and folder.resolve().name == record.adapter
-        homes = ({} if is_alone else homes) | {record.adapter: folder}
-    elif (beside := folder / names.BESIDE_FULL_MODEL) in inside and beside not in homes.values():
-        return _open_all(beside, findings)
-    active = [name for name in record.active if name in homes] or list(homes)[:1]
-    if lost := [name for name in active if not layout.holds_adapter(homes[name])]:
-        message = f"The adapter {lost[0]!r} was active in training, and its subfolder is gone."
-        raise fail(Code.WEIGHTS_MISSING, message, file=folder)
-    # One that was not active, such as a reference for DPO, may have been deleted since.
-    names_in_order = dict.fromkeys([*active, *(name for name in homes if layout.holds_adapter(homes[name]))])
-    return {name: open_adapter(homes[name], findings) for name in names_in_order}, active
-
-
-def _record_in(folder: Path) -> ModelRecord | None:
-    record = examine(folder).record
-    return record.model if record else None
-
-
 def _misfits(adapter: Adapter, base: StoredBase) -> Iterator[Finding]:
     subject = adapter.subject
     yield from compare_base(adapter, base, "base=")
@@ -117,7 +78,7 @@ def _misfits(adapter: Adapter, base: StoredBase) -> Iterator[Finding]:
 
 
 def _raise_or_log(findings: list[Finding]) -> None:
-    findings = [replace(f, severity=Severity.ERROR) if f.code in _ANOTHER_MODEL else f for f in findings]
+    findings = [replace(f, severity=Severity.ERROR) if f.code in ANOTHER_MODEL else f for f in findings]
     if errors := errors_in(dict.fromkeys(findings)):
         raise failure(*errors)
     for finding in dict.fromkeys(findings):
