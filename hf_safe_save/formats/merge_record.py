@@ -16,7 +16,7 @@ from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.weights import is_plain_name
 from hf_safe_save.storage import atomic, hashing, names
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class MergeRecord:
     adapter: str
     # What the merge said that `verify` repeats.
     caveats: tuple[Finding, ...] = ()
+    # The digests of the others that the weights hold: those merged with it, and those in its base.
+    other_adapters: tuple[str, ...] = ()
 
 
 def files_with_digests(folder: Path, known: dict[str, tuple[int, str]]) -> dict[str, tuple[int, str]]:
@@ -36,12 +38,15 @@ def files_with_digests(folder: Path, known: dict[str, tuple[int, str]]) -> dict[
 
 
 def write_merge_record(folder: Path, record: MergeRecord) -> None:
-    fields = {
-        "format_version": VERSION,
+    fields: dict[str, Any] = {
+        # Earlier releases can verify a folder that needs no more than version 1.
+        "format_version": 1,
         "files": record.files,
         "adapter": record.adapter,
         "caveats": [(c.code.value, c.severity.value, c.message) for c in record.caveats],
     }
+    if record.other_adapters:
+        fields.update(format_version=2, other_adapters=record.other_adapters)
     text = json.dumps({**fields, "digest": _digest(fields)}, indent=2, sort_keys=True)
     atomic.write_bytes(folder / names.MERGE_RECORD, f"{text}\n".encode())
 
@@ -59,7 +64,8 @@ def read_merge_record(folder: Path) -> MergeRecord:
         if not all(is_plain_name(part) and part.strip(".") for name in files for part in name.split("/")):
             raise ValueError("a path leads outside")
         caveats = (Finding(Code(c), Severity(s), str(text), str(folder)) for c, s, text in fields["caveats"])
-        return MergeRecord(files, str(fields["adapter"]), tuple(caveats))
+        others = fields["other_adapters"] if fields["format_version"] >= 2 else ()
+        return MergeRecord(files, str(fields["adapter"]), tuple(caveats), tuple(map(str, others)))
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
         message = "The record of the merge is damaged, so nothing proves the weights. Copy or merge it again."
         raise fail(Code.DIGESTS_UNREADABLE, message, file=path) from None

@@ -25,11 +25,14 @@ def said(folder):
     return [(f.code.value, f.severity.value) for f in verify(folder).findings if f.code is not Code.UNPROVEN]
 
 
-def test_version_1_is_read_and_written_as_it_was(tmp_path):
-    report = verify(FIXTURE)
+@pytest.mark.parametrize(("version", "others"), [(1, 0), (2, 1)])
+def test_each_version_is_read_and_written_as_it_was(tmp_path, version, others):
+    fixture = FIXTURE.with_name(f"merged_v{version}")
+    assert len(read_merge_record(fixture).other_adapters) == others
+    report = verify(fixture)
     assert (report.ok, report.proven, [f.code.value for f in report.findings]) == (True, True, ["unproven"])
-    write_merge_record(tmp_path, read_merge_record(FIXTURE))
-    assert (tmp_path / RECORD).read_bytes() == (FIXTURE / RECORD).read_bytes()
+    write_merge_record(tmp_path, read_merge_record(fixture))
+    assert (tmp_path / RECORD).read_bytes() == (fixture / RECORD).read_bytes()
 
 
 def test_it_is_found_below_a_folder(merged):
@@ -57,7 +60,7 @@ def test_any_flipped_bit_is_an_error(merged, name):
         (lambda folder: (folder / "generation_config.json").unlink(), [("file-changed", "warning")]),
         (lambda folder: (folder / "README.md").write_text("A model card."), []),
         (lambda folder: (folder / RECORD).unlink(), [("not-an-adapter", "error")]),
-        (lambda folder: (folder / RECORD).write_text('{"format_version": 2}'), [("format-too-new", "error")]),
+        (lambda folder: (folder / RECORD).write_text('{"format_version": 3}'), [("format-too-new", "error")]),
     ],
 )
 def test_changes(merged, change, expected):
@@ -84,8 +87,9 @@ def test_records_come_back_as_they_were_written(tmp_path):
 
     for _ in range(20):
         files = {f"{text()}/{text()}": (draw.randrange(2**40), text()) for _ in range(draw.randrange(4))}
+        others = tuple(text() for _ in range(draw.randrange(3)))
         caveat = Finding(draw.choice(list(Code)), Severity.WARNING, text(), str(tmp_path))
-        write_merge_record(tmp_path, record := MergeRecord(files, text(), (caveat,)))
+        write_merge_record(tmp_path, record := MergeRecord(files, text(), (caveat,), others))
         assert read_merge_record(tmp_path) == record
 
 
