@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hf_safe_save.checks import adapter_config, completeness, keys, proof, tensors
+from hf_safe_save.checks import adapter_config, completeness, experts, keys, proof, tensors
 from hf_safe_save.checks.subject import Check, Subject
 from hf_safe_save.findings import Code, Finding, error
 
 # For every file that has tensors, unless it has changed since it was saved.
-ALWAYS: tuple[Check, ...] = (tensors.check_finite, tensors.check_exploded)
+ALWAYS: tuple[Check, ...] = (tensors.check_finite, tensors.check_exploded, experts.check_expert_layout)
 
 # For a file without digests, with its keys put right. These infer from convention, which would only raise
 # false alarms about a file that was compared with the live model.
