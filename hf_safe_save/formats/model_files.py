@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hf_safe_save.formats.safetensors import stream_tensors
@@ -24,10 +26,15 @@ def write_model(
     shards = list(_shards(tensors))
     files = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
     written = {}
-    for name, shard in zip(files if len(shards) > 1 else [ONE_FILE], shards, strict=True):
-        with atomic.Transaction() as transaction:
+    with contextlib.ExitStack() as transactions, ThreadPoolExecutor(1, "hf_safe_save disk") as pool:
+        # A shard is synced and read back while the next one is made.
+        committing = pool.submit(lambda: None)
+        for name, shard in zip(files if len(shards) > 1 else [ONE_FILE], shards, strict=True):
+            transaction = transactions.enter_context(atomic.Transaction())
             written[name] = stream_tensors(transaction, folder / name, shard, bytes_of)
-            transaction.commit()
+            committing.result()
+            committing = pool.submit(transaction.commit)
+        committing.result()
     if len(shards) > 1:
         index = {
             "metadata": {"total_size": sum(tensor.size for tensor in tensors)},
