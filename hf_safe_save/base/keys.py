@@ -39,10 +39,12 @@ class Conversion(NamedTuple):
     keys: dict[str, str]
     converter: Any
 
-    def run(self, stored: Mapping[str, StoredTensor], base: Any) -> dict[str, torch.Tensor]:
+    def run(
+        self, stored: Mapping[str, Any], base: Any, read: Callable[[Any], torch.Tensor] = read_stored
+    ) -> dict[str, torch.Tensor]:
         converter = copy.deepcopy(self.converter)
         for key, pattern in self.keys.items():
-            converter.add_tensor(self.names[0], key, pattern, read_stored(stored[key]))
+            converter.add_tensor(self.names[0], key, pattern, read(stored[key]))
         tensors = converter.convert(self.names[0], model=base, config=base.config)
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in tensors.items()}
 
@@ -74,6 +76,10 @@ class KeyMap:
                     names = tuple(name.replace(targets[0], other) for other in targets)
                     self.conversions.update(dict.fromkeys(names, Conversion(names, {}, converter)))
                 self.conversions[name].keys[key] = pattern
+        # bitsandbytes' converter is given every weight, and passes on one that has no scales beside it.
+        for name, (_, own, converter) in list(self.conversions.items()):
+            if len(own) == 1 and all("bitsandbytes" in type(op).__module__ for op in converter.operations):
+                (self.plain[name],) = self.conversions.pop(name).keys
 
     def keys_of(self, name: str) -> list[str]:
         """Empty if the files lack the tensor."""
