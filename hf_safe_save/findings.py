@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -208,6 +209,13 @@ def errors_in(findings: Iterable[Finding]) -> list[Finding]:
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that a name from a file cannot drive a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def as_code(text: str) -> str:
+    """Markdown that shows `text` as it is, whatever it holds."""
+    text = printable(text).replace("<!--", "<! --")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{text}{fence}" if len(fence) == 1 else f"{fence} {text} {fence}"
 
 
 def sample(names: Sequence[str], shown: int = 4) -> str:

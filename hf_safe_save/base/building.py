@@ -77,16 +77,25 @@ def model_class(name: object) -> Any:
 
 def adapter_config(fields: Mapping[str, Any]) -> Any:
     """An adapter's config object, as PEFT makes it from the fields of adapter_config.json."""
-    return peft.PeftConfig.from_peft_type(**copy.deepcopy(dict(fields)))
+    config = peft.PeftConfig.from_peft_type(**copy.deepcopy(dict(fields)))
+    # By this PEFT knows the adapters of its early releases, some of which it converts.
+    config._peft_version_missing = "peft_version" not in fields
+    return config
 
 
 def put_adapter(
     model: Any, fields: Mapping[str, Any], name: str = "default", *, custom_modules: Any = None
 ) -> Any:
-    """The PeftModel that this config makes of `model`, which is changed. It raises whatever PEFT raises."""
+    """The PeftModel that this config makes of `model`, which is changed. It raises whatever PEFT raises.
+
+    A model that is a PeftModel already gets one more adapter.
+    """
     config = adapter_config({**fields, "inference_mode": False, "base_model_name_or_path": None})
     if custom_modules:
         config._custom_modules = custom_modules
+    if isinstance(model, peft.PeftModel):
+        model.add_adapter(name, config)
+        return model
     return peft.get_peft_model(model, config, name)
 
 

@@ -139,6 +139,15 @@ def commit_of(folder: Path) -> str | None:
     return folder.name if is_snapshot else None
 
 
+def snapshot_of(folder: Path) -> tuple[str, str, Path] | None:
+    """If `folder` lies in the Hub's cache: its repository, the commit, and the folder of that commit."""
+    for top in filter(commit_of, (folder, *folder.parents)):
+        repository = top.parents[1].name.removeprefix("models--").replace("--", "/")
+        if _is_on_hub(repository, None):
+            return repository, top.name, top
+    return None
+
+
 def _cached(name: object, revision: str | None) -> Path | None:
     if not _is_on_hub(name, revision):
         return None

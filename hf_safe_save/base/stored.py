@@ -92,6 +92,15 @@ class StoredBase:
         """A new copy of the config from which `model_for` was built."""
         return copy.deepcopy(self._configs[id(self.model_for(subject))])
 
+    def as_published(self) -> Any:
+        """The model that its own config describes, without weights. None if that names no known class."""
+        return next(filter(None, (self._build(name, {}) for name in self._config.architectures or ())), None)
+
+    def config_as_stored(self, kind: Any) -> Any:
+        """Its config, or the part of it that is of the class `kind`. Do not change it."""
+        parts = (self._config, *vars(self._config).values())
+        return next((part for part in parts if isinstance(part, kind)), self._config)
+
     def vocabulary_for(self, subject: Subject) -> int | None:
         """The size to which the adapter's script resized the embeddings. None if it did not."""
         model, record = self.model_for(subject), subject.record.model if subject.record else None

@@ -104,11 +104,16 @@ def _parser() -> argparse.ArgumentParser:
         description="Verifies an adapter and its base, and merges them in a new folder. Changes neither.",
         epilog="Exit status: 0 merged and read back, 1 refused, 2 could not check or write.",
     )
-    merge.add_argument("adapter", metavar="ADAPTER", help="an adapter's folder or Hub id")
+    merge.add_argument("adapter", metavar="ADAPTER", help="an adapter's or a run's folder, or a Hub id")
     merge.add_argument("--output", "-o", required=True, metavar="DIR", help="a new or empty folder")
     merge.add_argument("--base", metavar="MODEL", help="folder or Hub id; by default the adapter's own")
     merge.add_argument(
         "--dtype", choices=["bfloat16", "float16", "float32"], help="of the weights; by default the base's"
+    )
+    merge.add_argument(
+        "--original-base",
+        action="store_true",
+        help="after QLoRA, merge into the unquantized base: another model, which may score better",
     )
     merge.set_defaults(run=_merge)
     for command in (verify, repair, merge, listing):
@@ -186,7 +191,7 @@ def _merge(arguments: argparse.Namespace) -> int:
         from hf_safe_save.merging.merge import merge_with_progress
 
         given = arguments.adapter, arguments.output, arguments.base, arguments.dtype
-        report = merge_with_progress(*given, begin)
+        report = merge_with_progress(*given, begin, original_base=arguments.original_base)
     code = _exit_code(report, strict=False)
     if arguments.json:
         render.print_json("merge", [report], code)

@@ -71,7 +71,11 @@ def print_repaired(report: Report) -> None:
 
 def print_merged(report: Report) -> None:
     _print_findings(report.findings)
-    done = "Merged and proven" if report.proven else "Merged, but unproven"
+    if report.proven:
+        print(
+            "The adapter matches its digests, and samples of the base match the one that it was trained on."
+        )
+    done = "Merged" if report.proven else "Merged, but unproven"
     print(f"{done if report.ok else 'Not merged, and nothing was written'}: {printable(report.path)}")
 
 

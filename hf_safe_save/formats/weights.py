@@ -19,7 +19,7 @@ from hf_safe_save.storage import layout
 # The module of a value head, whose file TRL keeps under the name of a full model's weights.
 MODULE = "v_head"
 # The usual head is one row of floats, as wide as the model.
-_LARGEST_HEAD_BYTES = 1_000_000
+LARGEST_HEAD_BYTES = 1_000_000
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -145,7 +145,7 @@ def holds_only_a_head(path: Path) -> bool:
     try:
         return are_of_a_head(open_tensors(path).tensors)
     except SafeSaveError:
-        return path.stat().st_size <= _LARGEST_HEAD_BYTES
+        return path.stat().st_size <= LARGEST_HEAD_BYTES
 
 
 def model_weights_in(folder: Path) -> dict[str, StoredTensor]:

@@ -1,34 +1,45 @@
 """`merge`: checks an adapter and its base, then writes them as one model.
 
-1. `inputs` verifies the adapter, and finds and compares its base.
-2. `base` builds that model with placeholders for weights, and reads any one of them on demand.
-3. `layers` has PEFT put the adapter on it, and merge one layer whenever that is asked for.
+1. `inputs` verifies the active adapters, and compares their base. `twice` refuses one that holds them.
+2. `base` builds that model with placeholders for weights, and reads any one of them on demand, through
+   `quantization` if training saw it quantized.
+3. `attaching` has PEFT put the adapters on it, and `layers` merges one layer whenever that is asked for.
 4. `output` decides the files' keys, types and ties, and gives each tensor's bytes as the writer comes to it.
+5. `companions`, `configs` and `card` add all that is not weights.
 """
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from hf_safe_save.base.building import undisturbed
+from hf_safe_save.base.stored import StoredBase
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, Report, Severity, errors_in, note, printable, size_text
 from hf_safe_save.formats.merge_record import MergeRecord, files_with_digests, write_merge_record
 from hf_safe_save.formats.model_files import INDEX, ONE_FILE, write_model
 from hf_safe_save.formats.tensors import FROM_TORCH
-from hf_safe_save.loading.adapters import Adapter, find_base
+from hf_safe_save.loading.adapters import find_base
 from hf_safe_save.log import logger
+from hf_safe_save.merging import twice
 from hf_safe_save.merging.base import BaseWeights, CannotStream
+from hf_safe_save.merging.card import card_text
 from hf_safe_save.merging.companions import find_companions
-from hf_safe_save.merging.inputs import compare_for_merging, open_for_merging
+from hf_safe_save.merging.configs import write_configs
+from hf_safe_save.merging.downloads import complete_download
+from hf_safe_save.merging.inputs import Inputs, compare_for_merging, open_inputs
 from hf_safe_save.merging.layers import MergedWeights
 from hf_safe_save.merging.output import Output
+from hf_safe_save.merging.quantization import quantization_to_repeat
 from hf_safe_save.recovery.search import Begin
-from hf_safe_save.storage import atomic
+from hf_safe_save.storage import atomic, names
 from hf_safe_save.storage.new_folder import check_output, check_room, new_folder
 from hf_safe_save.verification.adapter import reported
 from hf_safe_save.verification.verify import PathLike, as_path
@@ -38,42 +49,76 @@ DTYPES = ("bfloat16", "float16", "float32")
 _NOT_OF_THE_INPUTS = (Code.BAD_ARGUMENT, Code.WRITE_FAILED, Code.READ_BACK_DIFFERS)
 
 
+class _Job(NamedTuple):
+    inputs: Inputs
+    target: Path
+    # One of safetensors' names, or None for the base's own.
+    dtype: str | None
+    # The digests of the adapters that the base holds already.
+    held: tuple[str, ...]
+    begin: Begin
+
+
 def merge(
     adapter: PathLike,
     output: PathLike,
     *,
     base: PathLike | None = None,
     dtype: str | torch.dtype | None = None,
+    original_base: bool = False,
 ) -> Report:
     """Merges `adapter` into its base model, in the new folder `output`. Changes neither.
 
     `adapter` and `base` are folders or Hub ids, and `base` defaults to the one that the adapter names.
-    `dtype` is bfloat16, float16 or float32, and by default the base's.
-    If the report is not `ok`, nothing was written, and it says why. It is `proven` if digests prove the
-    adapter and its base. A wrong argument or an output that cannot be written raises SafeSaveError.
+    `dtype` is bfloat16, float16 or float32, and by default the base's. If training saw the base quantized,
+    the adapter is merged into those values, or with `original_base` into the unquantized ones.
+    If the report is not `ok`, nothing was written, and it says why. It is `proven` if the adapter matches
+    its digests, and samples of the base its fingerprint. A wrong argument or an output that cannot be written
+    raises SafeSaveError.
     """
-    return merge_with_progress(adapter, output, base, dtype, lambda total: None)
+    return merge_with_progress(adapter, output, base, dtype, lambda total: None, original_base=original_base)
 
 
 def merge_with_progress(
-    adapter: PathLike, output: PathLike, base: PathLike | None, dtype: str | torch.dtype | None, begin: Begin
+    adapter: PathLike,
+    output: PathLike,
+    base: PathLike | None,
+    dtype: str | torch.dtype | None,
+    begin: Begin,
+    *,
+    original_base: bool = False,
 ) -> Report:
     """`begin` is given the number of bytes to write, and may answer with a function to tell as they are."""
     source, target = as_path(adapter, "adapter"), as_path(output, "output")
-    folders = [source] if base is None else [source, as_path(base, "base")]
+    given = [] if base is None else [as_path(base, "base")]
     dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
     if dtype_name not in (None, *DTYPES):
         raise fail(Code.BAD_ARGUMENT, f"`dtype` is {dtype!r:.100}. The choices are: {', '.join(DTYPES)}.")
+    if not isinstance(original_base, bool):
+        raise fail(
+            Code.BAD_ARGUMENT, f"`original_base` is {original_base!r:.100}, and must be True or False."
+        )
     findings: list[Finding] = []
     with reported(findings, source), undisturbed(), torch.no_grad():
-        check_output(target, folders, "merge")
-        opened = open_for_merging(adapter, findings)
-        folder = find_base(opened, base, "--base", source=adapter)
-        check_output(target, [opened.folder, folder], "merge")
-        weights = BaseWeights(folder, opened)
-        findings += compare_for_merging(opened, weights)
+        check_output(target, given, "merge")
+        inputs = open_inputs(adapter, findings)
+        folder = find_base(inputs.first, base, "--base", source=adapter)
+        check_output(
+            target, [*inputs.folders, *(a.folder for a in inputs.adapters.values()), folder], "merge"
+        )
+        held = twice.held_by_record(folder, inputs)
+        # These are true only of a merge that succeeds.
+        notes: list[Finding] = []
+        stored = StoredBase(folder)
+        quantization = quantization_to_repeat(inputs.first, folder, original_base, notes)
+        open_base = functools.partial(BaseWeights, stored, inputs.first.subject, quantization)
+        weights = open_base()
+        findings += [f for each in inputs.adapters.values() for f in compare_for_merging(each, stored)]
         if not errors_in(findings):
-            findings = _merge(opened, weights, target, FROM_TORCH.get(dtype_name or ""), findings, begin)
+            complete_download(folder, findings)
+            job = _Job(inputs, target, FROM_TORCH.get(dtype_name or ""), held, begin)
+            findings = _merge(job, weights, open_base, [*findings, *notes])
+    findings = list(dict.fromkeys(findings))
     if errors := errors_in(findings):
         if raised := [finding for finding in errors if finding.code in _NOT_OF_THE_INPUTS]:
             raise failure(*raised)
@@ -83,11 +128,11 @@ def merge_with_progress(
 
 
 def _merge(
-    adapter: Adapter, base: BaseWeights, target: Path, dtype: str | None, said: list[Finding], begin: Begin
+    job: _Job, base: BaseWeights, open_base: Callable[..., BaseWeights], said: list[Finding]
 ) -> list[Finding]:
     """Gives `said` with what the merge adds to it."""
     try:
-        return _write(Output(MergedWeights(base, adapter), dtype), adapter, target, said, begin)
+        return _write(job, base, said)
     except CannotStream as obstacle:
         message = (
             f"The base cannot be read a module at a time, because {obstacle}. It is loaded whole, which "
@@ -95,22 +140,25 @@ def _merge(
         )
     # Said beforehand too, since the system may kill a process that takes too much.
     logger.info(printable(message))
-    said = [*said, note(Code.LOADED_WHOLE, message)]
-    whole = BaseWeights(base.folder, adapter, whole=True)
-    return _write(Output(MergedWeights(whole, adapter), dtype), adapter, target, said, begin)
+    try:
+        return _write(job, open_base(whole=True), [*said, note(Code.LOADED_WHOLE, message)])
+    except CannotStream as obstacle:
+        raise fail(
+            Code.NOT_MERGEABLE, f"The base cannot be read, because {obstacle}.", file=base.folder
+        ) from None
 
 
-def _write(model: Output, adapter: Adapter, target: Path, said: list[Finding], begin: Begin) -> list[Finding]:
-    companions = find_companions(adapter.folder, model.base.folder)
+def _write(job: _Job, base: BaseWeights, said: list[Finding]) -> list[Finding]:
+    inputs, target, findings = job.inputs, job.target, list(said)
+    weights = MergedWeights(base, inputs.adapters)
+    twice.refuse_by_values(weights)
+    model = Output(weights, inputs, job.dtype)
+    companions = find_companions([*inputs.folders, base.folder], findings)
     total = sum(tensor.size for tensor in model.tensors)
     with new_folder(target, last=[ONE_FILE, INDEX]) as staging:
-        check_room(
-            staging,
-            total + sum(path.stat().st_size for path in companions.values()),
-            "The merged model",
-            target,
-        )
-        advance = begin(total)
+        others = sum(path.stat().st_size for path in companions.values() if isinstance(path, Path))
+        check_room(staging, total + others, "The merged model", target)
+        advance = job.begin(total)
 
         def bytes_of(key: str) -> memoryview:
             data = model.bytes_of(key)
@@ -119,14 +167,21 @@ def _write(model: Output, adapter: Adapter, target: Path, said: list[Finding], b
             return data
 
         written = write_model(staging, model.tensors, bytes_of)
-        for name, path in companions.items():
-            atomic.copy_file(path, staging / name)
-        # After the weights: without it, what a killed merge leaves does not load.
-        model.config.save_pretrained(staging)
-        findings = [*said, *model.findings()]
-        findings = [replace(finding, file=finding.file or str(target)) for finding in findings]
-        caveats = (f for f in findings if f.severity is Severity.WARNING or f.code is Code.UNPROVEN)
+        for name, content in companions.items():
+            if isinstance(content, Path):
+                atomic.copy_file(content, staging / name)
+            else:
+                atomic.write_bytes(staging / name, content)
+        # After the weights: without a config, what a killed merge leaves does not load.
+        write_configs(staging, model.config, inputs)
+        findings = [
+            replace(f, file=f.file or str(target)) for f in dict.fromkeys([*findings, *model.findings()])
+        ]
+        caveats = tuple(f for f in findings if f.severity is Severity.WARNING or f.code is Code.UNPROVEN)
+        first, *rest = (*(adapter.digest for adapter in inputs.adapters.values()), *job.held)
         write_merge_record(
-            staging, MergeRecord(files_with_digests(staging, written), adapter.digest, tuple(caveats))
+            staging, MergeRecord(files_with_digests(staging, written), first, caveats, tuple(rest))
         )
+        # After the record, which leaves it out: the card is there to be edited.
+        atomic.write_bytes(staging / names.MODEL_CARD, card_text(inputs, base, findings))
     return findings

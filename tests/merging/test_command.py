@@ -13,7 +13,6 @@ import huggingface_hub.constants
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from hf_safe_save import SafeSaveError, merge, save_adapter, verify
 from hf_safe_save.cli import main
@@ -21,8 +20,7 @@ from hf_safe_save.formats import model_files
 from hf_safe_save.merging import merge as merging
 from hf_safe_save.merging.layers import MergedWeights
 from hf_safe_save.storage import atomic
-from support.backends import needs_newest
-from support.merging import CAUSAL, assert_computes, codes, load, lora, outputs
+from support.merging import CAUSAL, assert_computes, codes, edit_json, edit_tensors, load, lora, outputs
 from support.models import save_tiny_llama
 
 WEIGHTS = "adapter_model.safetensors"
@@ -58,14 +56,6 @@ def contents(*folders):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in paths}
 
 
-def edit_json(path, **fields):
-    path.write_text(json.dumps({**json.loads(path.read_text()), **fields}))
-
-
-def edit_tensors(path, edit):
-    save_file(edit(load_file(path)), path, {"format": "pt"})
-
-
 def refusal(adapter, **options):
     """The report of a merge that must leave nothing behind."""
     before = contents(adapter.parent).keys()
@@ -78,7 +68,10 @@ def refusal(adapter, **options):
 def test_the_command(base, saved, adapter, stock, tmp_path, capsys):
     before = contents(base, adapter), torch.get_rng_state()
     assert main(["merge", str(adapter), "--output", str(tmp_path / "merged")]) == 0
-    assert capsys.readouterr().out.endswith(f"Merged and proven: {tmp_path / 'merged'}\n")
+    assert capsys.readouterr().out.splitlines() == [
+        "The adapter matches its digests, and samples of the base match the one that it was trained on.",
+        f"Merged: {tmp_path / 'merged'}",
+    ]
     assert contents(base, adapter) == before[0]
     assert torch.equal(torch.get_rng_state(), before[1])
     assert_computes(tmp_path / "merged", saved[1])
@@ -99,11 +92,15 @@ def test_the_command(base, saved, adapter, stock, tmp_path, capsys):
     assert not (tmp_path / "third").exists()
 
 
-def test_a_run_is_told_from_its_adapter(adapter):
-    adapter = adapter.rename(adapter.parent / "final_adapter")
-    report = merge(adapter.parent, adapter.parent.with_name("beside-the-run"))
+def test_a_runs_folder_stands_for_its_final_adapter(saved, adapter, tmp_path):
+    shutil.copytree(adapter, tmp_path / "run/checkpoint-2")
+    report = merge(tmp_path / "run", tmp_path / "unfinished")
     assert codes(report) == ["not-an-adapter"]
-    assert str(adapter) in report.findings[0].message
+    assert "checkpoint-2" in report.findings[0].message
+
+    adapter.rename(tmp_path / "run/final_adapter")
+    assert merge(tmp_path / "run", tmp_path / "run/merged").proven
+    assert_computes(tmp_path / "run/merged", saved[1])
 
 
 def test_a_flipped_bit_in_the_adapter(adapter):
@@ -178,42 +175,9 @@ def test_a_base_that_cannot_be_used(base, stock, tmp_path, damage, code):
     assert codes(refusal(stock, base=other), "error") == [code]
 
 
-@needs_newest
-def test_training_on_a_quantized_base_is_a_warning(base, tmp_path):
-    from transformers import BitsAndBytesConfig
-
-    quantized = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
-    save_adapter(lora(base, load=quantized), tmp_path / "adapter")
-    report = merge(tmp_path / "adapter", tmp_path / "merged")
-    assert (report.proven, codes(report, "warning")) == (True, ["trained-quantized"])
-    assert codes(verify(tmp_path / "merged")) == ["trained-quantized"]
-    assert_computes(
-        tmp_path / "merged", outputs(peft.PeftModel.from_pretrained(load(base), tmp_path / "adapter"))
-    )
-
-
-@pytest.mark.parametrize(("size", "severity"), [(1e-4, "warning"), (0.1, "info")])
-def test_it_rounds_once_and_says_what_that_cost(tmp_path, size, severity):
-    wide = save_tiny_llama(tmp_path / "wide", hidden_size=320, num_hidden_layers=1)
-    CAUSAL.from_pretrained(wide).bfloat16().save_pretrained(base := tmp_path / "base")
-    model = lora(base, size, load={"torch_dtype": torch.float32})
-    model.save_pretrained(tmp_path / "adapter")
-    exact, before = model.merge_and_unload().state_dict(), load_file(base / "model.safetensors")
-
-    report = merge(tmp_path / "adapter", tmp_path / "merged")
-    stored = load_file(tmp_path / "merged/model.safetensors")
-    torch.testing.assert_close(stored, {k: v.bfloat16() for k, v in exact.items()}, atol=0, rtol=0)
-    error, update = (sum((t[k].float() - exact[k]).square().sum() for k in exact) for t in (stored, before))
-    (finding,) = (f for f in report.findings if f.code.value == "rounding")
-    said = float(finding.message.partition("%")[0].split()[-1]) / 100
-    assert said == pytest.approx(float(error / update) ** 0.5, rel=0.15, abs=1e-3)
-    assert finding.severity.value == severity
-    assert ("--dtype float32" in finding.message) == (severity == "warning")
-
-    assert not codes(merge(tmp_path / "adapter", tmp_path / "cured", dtype=torch.float32), "warning")
-    for folder, dtype in (("merged", torch.bfloat16), ("cured", torch.float32)):
-        assert CAUSAL.from_pretrained(tmp_path / folder, torch_dtype="auto").dtype == dtype
-    torch.testing.assert_close(load_file(tmp_path / "cured/model.safetensors"), dict(exact), atol=0, rtol=0)
+def test_a_base_whose_config_has_changed_since(base, adapter, tmp_path):
+    edit_json((other := shutil.copytree(base, tmp_path / "other")) / "config.json", rms_norm_eps=0.1)
+    assert codes(refusal(adapter, base=other), "error") == ["base-differs"]
 
 
 def test_a_merge_that_is_not_what_the_layer_computed(adapter, monkeypatch):
@@ -250,6 +214,7 @@ def test_wrong_arguments(base, adapter, tmp_path):
         (adapter / "merged", {}),
         (base / "merged", {}),
         (tmp_path / "new", {"dtype": "int8"}),
+        (tmp_path / "new", {"original_base": "no"}),
         (None, {}),
     ]:
         with pytest.raises(SafeSaveError, match="bad-argument"):
@@ -320,10 +285,12 @@ def test_hub_ids(base, saved, stock, tmp_path):
 
     edit_json(stock / "adapter_config.json", revision="v1")
     assert "--revision v1" in refusal(stock).findings[0].message
-    cached(tmp_path / "cache", "someone/base", tmp_path / "merged", "b" * 40, "v1")
-    assert merge(stock, tmp_path / "twice").ok
-    twice = peft.PeftModel.from_pretrained(load(tmp_path / "merged"), stock)
-    assert_computes(tmp_path / "twice", outputs(twice))
+    other = save_tiny_llama(tmp_path / "other", initializer_range=0.05)
+    cached(tmp_path / "cache", "someone/base", other, "b" * 40, "v1")
+    assert merge(stock, tmp_path / "pinned").ok
+    assert_computes(tmp_path / "pinned", outputs(peft.PeftModel.from_pretrained(load(other), stock)))
+    card = huggingface_hub.ModelCard.load(tmp_path / "pinned/README.md")
+    assert (card.data.base_model, "b" * 40 in card.text) == ("someone/base", True)
 
 
 @pytest.mark.exhaustive

@@ -19,6 +19,7 @@ MERGED = {
     "olora": ("LORA", {"init_lora_weights": "olora"}),
     "activated-lora": ("LORA", {"alora_invocation_tokens": [5, 6]}),
     "lora-with-a-bias-that-the-base-lacks": ("LORA", {"lora_bias": True}),
+    "lora-on-all-linear-layers": ("LORA", {"target_modules": "all-linear", "lora_alpha": 5}),
     "saved-modules": ("LORA", {"modules_to_save": ["norm", "lm_head"]}),
 }
 # PEFT computes a part of these from the base's values each time that it builds them.

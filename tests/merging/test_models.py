@@ -1,7 +1,6 @@
 """Kinds of model, and what an adapter brings besides its layers. transformers alone loads each result."""
 
 import json
-import shutil
 
 import peft
 import pytest
@@ -11,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from hf_safe_save import merge, save_adapter, verify
 from support.backends import NEWEST, needs_newest
-from support.merging import CAUSAL, assert_computes, codes, load, lora, move, outputs, trained
+from support.merging import CAUSAL, assert_computes, codes, load, lora, move, outputs, tensors_in, trained
 from support.models import save_tiny_llama
 from support.oracle import PROBE
 
@@ -32,7 +31,7 @@ def stored(tmp_path, auto, config, **options):
 
 
 def keys_in(folder):
-    return {key for file in folder.glob("model*.safetensors") for key in load_file(file)}
+    return set(tensors_in(folder))
 
 
 def rename_keys(folder, rename):
@@ -292,32 +291,3 @@ def test_an_initialization_that_loading_cannot_repeat(base, tmp_path):
 
     model.save_pretrained(tmp_path / "stock")
     assert codes(merge(tmp_path / "stock", tmp_path / "other"), "error") == ["needs-conversion"]
-
-
-def test_the_adapters_tokenizer_comes_before_the_bases(base, tmp_path):
-    base = shutil.copytree(base, tmp_path / "base")
-    (base / "chat_template.jinja").write_text("the base's")
-    (base / "preprocessor_config.json").write_text("{}")
-    check(tmp_path, lora(base))
-    for name in (
-        "tokenizer.json",
-        "chat_template.jinja",
-        "generation_config.json",
-        "preprocessor_config.json",
-    ):
-        assert (tmp_path / "merged" / name).read_bytes() == (base / name).read_bytes()
-    assert not (tmp_path / "merged/README.md").exists()
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
-    tokenizer.eos_token = "w7"
-    tokenizer.save_pretrained(tmp_path / "adapter")
-    # Older releases keep the template in the tokenizer's config, which a file of its own would overrule.
-    (tmp_path / "adapter/chat_template.jinja").unlink(missing_ok=True)
-    path = tmp_path / "adapter/tokenizer_config.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "chat_template": "the adapter's"}))
-    transformers.GenerationConfig(eos_token_id=11).save_pretrained(tmp_path / "adapter")
-    assert merge(tmp_path / "adapter", tmp_path / "second").ok
-    loaded = transformers.AutoTokenizer.from_pretrained(tmp_path / "second")
-    assert (loaded.eos_token, loaded.chat_template) == ("w7", "the adapter's")
-    assert load(tmp_path / "second").generation_config.eos_token_id == 11
-    assert (tmp_path / "second/preprocessor_config.json").exists()

@@ -1,8 +1,11 @@
 """Adapters to merge, and the judge of a merged model: stock transformers, with none of our code."""
 
+import json
+
 import peft
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from support.oracle import PROBE
 
@@ -45,6 +48,18 @@ def load(folder, auto=CAUSAL):
 
 def assert_computes(folder, expected, auto=CAUSAL, inputs=PROBE):
     torch.testing.assert_close(outputs(load(folder, auto), inputs), expected, atol=5e-5, rtol=1e-4)
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **fields}))
+
+
+def edit_tensors(path, edit):
+    save_file(edit(load_file(path)), path, {"format": "pt"})
+
+
+def tensors_in(folder):
+    return {key: t for file in folder.glob("model*.safetensors") for key, t in load_file(file).items()}
 
 
 def codes(report, severity=None):
