@@ -1,6 +1,8 @@
-"""Times `merge` beside PEFT's merge_and_unload with save_pretrained, and beside a plain copy of the base.
+"""Times `merge` beside PEFT's merge_and_unload, axolotl's merge by shards, and a plain copy of the base.
 
 python -m benchmarks.merging [--gigabytes 0.5 5] [--repeats 3]
+
+The first run installs axolotl, without its dependencies, into .venvs/axolotl-merge.
 """
 
 import argparse
@@ -15,7 +17,17 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-WAYS = ("ours", "peft", "copy")
+WAYS = ("ours", "peft", "axolotl", "copy")
+AXOLOTL = ROOT / ".venvs/axolotl-merge"
+
+
+def install_axolotl():
+    """Only what its merge imports, so that all ways run on the same torch and PEFT."""
+    pins = (ROOT / "stacks/axolotl.no-deps.txt").read_text().split()
+    wanted = [pin for pin in pins if pin.partition("==")[0] in ("axolotl", "click", "colorama")]
+    if not (AXOLOTL / "axolotl").exists():
+        command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", AXOLOTL]
+        subprocess.run([*command, *wanted], check=True)
 
 
 def generate(folder, gigabytes):
@@ -64,6 +76,9 @@ def once(folder, way):
         from transformers import LlamaForCausalLM
 
         from hf_safe_save import merge
+    if way == "axolotl":
+        sys.path.append(str(AXOLOTL))
+        from axolotl.cli.utils.lora_merge import merge_lora_sharded_efficient
 
     output, before, start = folder / "output", resident("VmRSS"), time.perf_counter()
     if way == "ours":
@@ -72,6 +87,8 @@ def once(folder, way):
     elif way == "peft":
         base = LlamaForCausalLM.from_pretrained(folder / "base", torch_dtype=torch.bfloat16)
         peft.PeftModel.from_pretrained(base, folder / "adapter").merge_and_unload().save_pretrained(output)
+    elif way == "axolotl":
+        merge_lora_sharded_efficient(folder / "base", folder / "adapter", output)
     else:
         shutil.copytree(folder / "base", output)
     for path in output.iterdir():
@@ -87,7 +104,7 @@ def in_new_process(function, folder, argument):
     code = f"from benchmarks.merging import *; print(json.dumps({call})); os.sync()"
     # The tests' set-up, which the other parts use, leaves torch one thread.
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    environment["HF_HUB_OFFLINE"] = "1"
+    environment.update(HF_HUB_OFFLINE="1", AXOLOTL_DO_NOT_TRACK="1")
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, capture_output=True)
     if done.returncode:
         raise SystemExit(done.stderr.decode())
@@ -98,13 +115,13 @@ def row(folder, gigabytes, repeats):
     largest = in_new_process(generate, folder, gigabytes)["largest"]
     base, adapter = (sum(f.stat().st_size for f in (folder / n).iterdir()) for n in ("base", "adapter"))
     runs = [{way: in_new_process(run, folder, way) for way in WAYS} for _ in range(repeats)]
-    ours, stock, copy = (statistics.median(turn[way]["seconds"] for turn in runs) for way in WAYS)
-    memory = [max(turn[way]["memory"] for turn in runs) for way in WAYS[:2]]
+    ours, *others = (statistics.median(turn[way]["seconds"] for turn in runs) for way in WAYS)
+    memory = [max(turn[way]["memory"] for turn in runs) for way in WAYS[:3]]
     return [
         f"{base / 1e9:.1f} GB",
-        *(f"{seconds:.1f} s" for seconds in (ours, stock, copy)),
-        *(f"{ours / other:.2f}x" for other in (stock, copy)),
-        *(f"{size / 1e6:,.0f} MB" for size in (memory[0], 4 * largest + adapter, memory[1])),
+        f"{ours:.1f} s",
+        *(f"{seconds:.1f} s, {ours / seconds:.2f}x" for seconds in others),
+        *(f"{size / 1e6:,.0f} MB" for size in (memory[0], 4 * largest + adapter, *memory[1:])),
     ]
 
 
@@ -113,9 +130,9 @@ def main(argv=()):
     parser.add_argument("--gigabytes", type=float, nargs="+", default=[0.5, 5], help="the sizes of the bases")
     parser.add_argument("--repeats", type=int, default=3, help="each time is the median of so many runs")
     arguments = parser.parse_args(argv)
-    print(
-        "| Base | `merge` | PEFT + fsync | Copy + fsync | To PEFT | To the copy | Memory | Bound | PEFT's |"
-    )
+    install_axolotl()
+    # Each way is synced to the disk. Beside its time is the ratio of ours to it.
+    print("| Base | `merge` | PEFT | axolotl | Copy | Memory | Bound | PEFT's | axolotl's |")
     print("|---" * 9 + "|")
     for gigabytes in arguments.gigabytes:
         with tempfile.TemporaryDirectory(dir=os.environ.get("BENCH_DIR")) as scratch:
