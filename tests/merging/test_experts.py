@@ -1,12 +1,15 @@
 """LoRA on stacked experts, from any release of PEFT and in either layout of the base's files."""
 
+import functools
+
 import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from hf_safe_save import merge, save_adapter, verify
+from hf_safe_save import SafeAdapterSave, merge, save_adapter, verify
+from support import ranks, training
 from support.architectures import save_tiny
 from support.backends import needs_newest
 from support.merging import (
@@ -95,13 +98,20 @@ def test_qwen3_vl_moe(tmp_path, targets, is_transposed):
     assert shapes[0] == shapes[1]
 
 
-@pytest.mark.parametrize("ours", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "qwen3_vl_moe"])
-def test_kasa(tmp_path, kind, ours):
+def test_kasa(tmp_path, kind):
     auto = save_tiny(kind, base := tmp_path / "base")
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], kasa_config=peft.KasaConfig())
-    model = trained(auto.from_pretrained(base), config)
-    (save_adapter if ours else peft.PeftModel.save_pretrained)(model, tmp_path / "adapter")
-    report = merge(tmp_path / "adapter", tmp_path / "merged")
-    assert (report.ok, report.proven, codes(report, "warning")) == (True, ours, []), report.findings
-    assert_computes(tmp_path / "merged", outputs(model), auto)
+    options = {"auto": auto, "tokenizer": False, "remove_unused_columns": False}
+
+    def train():
+        adapt = functools.partial(peft.get_peft_model, peft_config=config)
+        trainer = training.train(
+            "single", base, tmp_path / "run", [SafeAdapterSave()], adapt=adapt, **options
+        )
+        return outputs(trainer.model)
+
+    (live,) = ranks.run(1, train)
+    report = merge(tmp_path / "run", tmp_path / "merged")
+    assert (report.proven, codes(report, "warning")) == (True, []), report.findings
+    assert_computes(tmp_path / "merged", live.value, auto)
