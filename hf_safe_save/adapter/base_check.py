@@ -40,7 +40,7 @@ from hf_safe_save.distributed.host_memory import TORCH_TYPES, HostTensor, dtype_
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, note, warning
 from hf_safe_save.formats.digests import BaseRecord
-from hf_safe_save.formats.fingerprint import Sample, fingerprint_of
+from hf_safe_save.formats.fingerprint import Sample, fingerprint_of, in_fixed_shuffle
 from hf_safe_save.formats.tensors import LazyTensor
 
 # More than this did not come in with an adapter.
@@ -356,13 +356,15 @@ class _Judge:
         ]
         fingerprint = fingerprint_of(samples)
         others = [name for name in dict.fromkeys(telling) if name in samples and name not in fingerprint]
+        # By these, a base that another tool has merged this adapter into is told from the original.
+        adapted = in_fixed_shuffle(name for name in view.plan.adapted_weights if name in samples)[:4]
         settings = {}
         if self.comparison.rebuilt:
             stored = stored_config(view, self.adapter)
             changes = computing_settings(config_changes(view, self.adapter)[0])
             settings = computing_settings(stored.in_file if stored else {}) | changes
         return BaseRecord(
-            fingerprint | fingerprint_of({name: samples[name] for name in others[:16]}),
+            fingerprint | fingerprint_of({name: samples[name] for name in (*others[:16], *adapted)}),
             self.comparison.dtype(),
             self._rewriting.repeated_init if self._rewriting else None,
             settings=settings,

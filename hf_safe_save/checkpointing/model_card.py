@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_safe_save.adapter.snapshot import Snapshot
-from hf_safe_save.findings import printable
+from hf_safe_save.findings import as_code
 from hf_safe_save.loading.lines import loading_lines
 from hf_safe_save.storage import atomic, names
 
@@ -42,21 +42,14 @@ def _section(final: Path, snapshot: Snapshot, step: int) -> Iterator[str]:
     states = snapshot.states
     first = states.get("default") or next(iter(states.values()))
     base = first.config.get("base_model_name_or_path")
-    on_base = f" on the base model {_as_code(str(base))}" if base else ""
+    on_base = f" on the base model {as_code(str(base))}" if base else ""
     yield from ("## Load this adapter", "", f"These are the weights of step {step}, trained{on_base}.", "")
     paths = {name: (final / snapshot.folders[name]).as_posix() for name in states}
     lines = loading_lines(first.config, first.record, paths)
     yield from ("```python", *lines, "```", "")
     yield "With `hf_safe_save` installed, `hf_safe_save.load(folder)` checks the files and does the same."
     for caveat in dict.fromkeys(caveat for state in states.values() for caveat in state.record.caveats):
-        yield from ("", f"**Warning:** {_as_code(caveat.message)}")
-
-
-def _as_code(text: str) -> str:
-    """Markdown that shows `text` as it is, whatever it holds."""
-    text = printable(text).replace("<!--", "<! --")
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}{text}{fence}" if len(fence) == 1 else f"{fence} {text} {fence}"
+        yield from ("", f"**Warning:** {as_code(caveat.message)}")
 
 
 def _read(folder: Path) -> str:

@@ -45,6 +45,6 @@ def check_expert_layout(subject: Subject) -> Iterator[Finding]:
             f"PEFT {config.text('peft_version') or '0.17'} saved this LoRA on stacked experts "
             "(`target_parameters`). For most models, 0.19.1 and later read its two factors the other way "
             "round: they fail with a size mismatch, or silently compute another model. Load it with the "
-            "release that saved it, or use `hf-safe-save merge`, which allows for that."
+            "release that saved it, or use `hf_safe_save.load` or `hf-safe-save merge`, which allow for that."
         )
         yield warning(Code.OLD_LAYOUT, message, file=subject.file, tensors=stacked)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import tempfile
 import warnings
@@ -27,6 +28,7 @@ from hf_safe_save.formats.model_record import ModelRecord
 from hf_safe_save.formats.safetensors import write_tensors
 from hf_safe_save.formats.tensors import described
 from hf_safe_save.loading.adapters import ANOTHER_MODEL, Adapter, compare_base, download, find_base, open_all
+from hf_safe_save.loading.experts import turn_factors
 from hf_safe_save.loading.lines import is_in_16_bits
 from hf_safe_save.log import logger
 from hf_safe_save.storage import names
@@ -201,13 +203,16 @@ def _saved_names(adapters: list[Adapter]) -> set[str]:
 
 
 def _add_adapters(model: Any, adapters: dict[str, Adapter], active: list[str]) -> Any:
+    base = model
     for name, adapter in adapters.items():
+        turning = functools.partial(_before_loading, base, name, adapter)
         tensors = (tensor.info for tensor in adapter.subject.tensors.values())
         options = {"adapter_name": name, "autocast_adapter_dtype": not is_in_16_bits(adapter.fields, tensors)}
         with (
             _for_peft(adapter) as folder,
             _as_refusal("PEFT cannot load the adapter on this base", adapter.folder),
             warnings.catch_warnings(),
+            base._register_load_state_dict_pre_hook(turning),
         ):
             # PEFT also lists another adapter's keys, if this one's name is any part of them.
             warnings.filterwarnings("ignore", "Found missing adapter keys")
@@ -219,6 +224,10 @@ def _add_adapters(model: Any, adapters: dict[str, Adapter], active: list[str]) -
     if len(active) > 1:
         model.base_model.set_adapter(active)
     return model.requires_grad_(False)
+
+
+def _before_loading(base: Any, name: str, adapter: Adapter, state: Any, prefix: str, *_: object) -> None:
+    turn_factors(base, name, adapter, state, prefix)
 
 
 @contextlib.contextmanager

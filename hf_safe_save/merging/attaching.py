@@ -17,8 +17,8 @@ from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, errors_in
 from hf_safe_save.formats.tensors import LazyTensor
 from hf_safe_save.loading.adapters import Adapter
+from hf_safe_save.loading.experts import turn_factors
 from hf_safe_save.merging.base import BaseWeights, CannotStream
-from hf_safe_save.merging.experts import turn_factors
 from hf_safe_save.merging.placeholders import PlaceholderWatch
 from hf_safe_save.merging.rounding import on_one_thread
 

@@ -52,8 +52,7 @@ def open_inputs(location: PathLike, findings: list[Finding]) -> Inputs:
                 "Load it with PEFT."
             )
             raise fail(Code.NOT_MERGEABLE, message, file=adapter.folder)
-    # The merge allows for the layout of earlier releases.
-    findings += [_refusing(finding) for finding in said if finding.code is not Code.OLD_LAYOUT]
+    findings += map(_refusing, said)
     name, first = next(iter(adapters.items()))
     for folder in (folders := _folders_of(first, given)):
         complete_download(folder, findings)

@@ -253,6 +253,22 @@ def test_a_pickled_adapter_has_the_record_too(base, tmp_path):
     assert [finding.code for finding in verify(tmp_path).findings] == ["unproven"]
 
 
+def test_a_runs_folder_stands_for_what_was_saved_last(base, tmp_path):
+    def body():
+        model = train("single", base, tmp_path, [SafeAdapterSave()]).model.eval()
+        final = behaviour(model)
+        for name, parameter in model.named_parameters():
+            parameter.data *= 3 if "lora_B" in name else 1
+        model.save_pretrained(tmp_path)
+        return final, behaviour(model)
+
+    final, later = ranks.run(1, body)[0].value
+    assert_gives(load, tmp_path, later)
+    # As the copy is that a push makes of a checkpoint.
+    os.utime(tmp_path / WEIGHTS, (0, 0))
+    assert_gives(load, tmp_path, final)
+
+
 def test_options_win_over_the_record(base, tmp_path):
     save_adapter(trained(CAUSAL.from_pretrained(base, rms_norm_eps=0.01), lora_config()), tmp_path)
     model = load(tmp_path, torch_dtype=torch.bfloat16, rms_norm_eps=0.5).get_base_model()

@@ -1,5 +1,7 @@
 """Which adapters go into the merged model: all that were active, and none a second time."""
 
+import shutil
+
 import peft
 import pytest
 import torch
@@ -97,6 +99,16 @@ def test_the_base_was_overwritten_with_an_update_too_small_for_its_fingerprint(b
     save_adapter(model, tmp_path / "adapter")
     model.merge_and_unload().save_pretrained(base)
     assert codes(merge(tmp_path / "adapter", tmp_path / "twice"), "error") == ["adapter-merged"]
+
+
+def test_the_base_was_overwritten_in_a_single_layer(deep, tmp_path):
+    base = shutil.copytree(deep, tmp_path / "base")
+    model = on_the_last_layer(base, 0.02, target_modules=["v_proj"])
+    save_adapter(model, tmp_path / "adapter")
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    shutil.rmtree(base)
+    report = merge(tmp_path / "adapter", tmp_path / "twice", base=tmp_path / "merged")
+    assert codes(report, "error") in (["adapter-merged"], ["base-mismatch"])
 
 
 @pytest.mark.parametrize("other", ["cast", "with another adapter"])

@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import hf_safe_save
 from hf_safe_save import SafeAdapterSave, merge, save_adapter, verify
 from support import ranks, training
 from support.architectures import save_tiny
@@ -69,6 +70,9 @@ def test_an_adapter_of_another_release(tmp_path, kind, width, stacks, version, a
     assert codes(verify(tmp_path / "adapter"), "warning") == ["old-layout"] * is_named
     assert codes(merge(tmp_path / "adapter", tmp_path / "merged")) == ["unproven"]
     assert_computes(tmp_path / "merged", outputs(model))
+    torch.testing.assert_close(
+        outputs(hf_safe_save.load(tmp_path / "adapter")), outputs(model), atol=1e-4, rtol=0
+    )
 
 
 def test_square_experts_of_an_unknown_release_are_refused(tmp_path):

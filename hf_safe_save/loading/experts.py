@@ -13,12 +13,17 @@ from hf_safe_save.findings import Code
 from hf_safe_save.loading.adapters import Adapter
 
 
-def turn_factors(model: Any, name: str, adapter: Adapter, state: MutableMapping[str, torch.Tensor]) -> None:
-    """Puts the factors in `state`, which is about to be loaded, the way round that this PEFT reads them."""
+def turn_factors(
+    model: Any, name: str, adapter: Adapter, state: MutableMapping[str, torch.Tensor], prefix: str = ""
+) -> None:
+    """Puts the factors in `state`, which is about to be loaded, the way round that this PEFT reads them.
+
+    `prefix` is what the keys of `state` have before the names in `model`.
+    """
     if not adapter.fields.get("target_parameters"):
         return
     stacks, by_shape = [], set()
-    for path, layer in model.named_modules():
+    for path, layer in model.named_modules(prefix=prefix.removesuffix(".")):
         keys = [f"{path}.lora_{factor}.{name}.weight" for factor in "AB"]
         if hasattr(layer, "parameter_name") and layer.get_param().ndim == 3 and all(k in state for k in keys):
             saved = [state[key].shape for key in keys]
