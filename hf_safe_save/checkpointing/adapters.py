@@ -115,8 +115,8 @@ def mend(
             continue
         verdict = _judge(run, target, path, proof.record, keep_sound)
         # A model's own `save_pretrained` may have described the file, as by its hash.
-        wants_digests = not (verdict.is_replacement or run.saves_own_way(target)) and _lacks_digests(path)
-        if verdict.damage or wants_digests:
+        is_theirs = verdict.is_replacement or run.saves_own_way(target)
+        if verdict.damage or (not is_theirs and _lacks_digests(path)):
             again[proof.adapter] = snapshot.states[proof.adapter]
             complaints += [f"{path}: {verdict.damage}"] if verdict.damage else []
         else:

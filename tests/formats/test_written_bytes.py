@@ -82,6 +82,7 @@ RECORD_V3 = replace(
         100,
         "bfloat16",
         "float32",
+        "float16",
         {"quant_method": "bitsandbytes"},
         True,
         "style",

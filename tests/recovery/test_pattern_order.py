@@ -34,7 +34,7 @@ def as_version_1(folder):
     end = 8 + struct.unpack("<Q", data[:8])[0]
     header = json.loads(data[8:end])
     record = json.loads(header["__metadata__"]["hf_safe_save"]) | {"version": 1}
-    header["__metadata__"]["hf_safe_save"] = json.dumps(record, sort_keys=True)
+    header["__metadata__"] = {"format": "pt", "hf_safe_save": json.dumps(record, sort_keys=True)}
     text = json.dumps(header).encode()
     (folder / WEIGHTS).write_bytes(struct.pack("<Q", len(text)) + text + data[end:])
 
