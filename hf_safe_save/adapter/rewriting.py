@@ -122,7 +122,9 @@ def find_rewriting(
     moved = {n for n in compared if layers[n].a in factors and _adds_up(comparison, n, layers[n], factors)}
     affected = set() if loading is _Loading.KEEPS else set(layers)
 
-    if loading is _Loading.REPEATS and not initial:
+    # A resumed run stays as converted as its checkpoint. Otherwise the config may have been another just for
+    # an earlier save, as ms-swift's is for that of the initial adapter.
+    if loading is _Loading.REPEATS and not (initial and age is AdapterAge.RESUMED):
         # While the factors still add up, a near miss can be converted, so it need not be put up with.
         is_new = bool(moved) and moved == compared and age is not AdapterAge.RESUMED
         tried = _within_budget(comparison, compared & comparison.in_files.keys())

@@ -2,6 +2,8 @@
 
 import huggingface_hub
 import pytest
+import torch
+import transformers
 from markdown_it import MarkdownIt
 
 from hf_safe_save import SafeAdapterSave
@@ -60,3 +62,14 @@ def test_a_users_text_stays_text(base, tmp_path):
     assert html.count("<pre>") == 1
     assert "<script>" not in html and "<a " not in html
     assert card.count("<!-- hf_safe_save: end") == 1
+
+
+def test_a_card_that_runs_the_model_does_not_hang_a_sharded_run(base, tmp_path):
+    class WithExamples(transformers.Trainer):
+        def create_model_card(self, **options):
+            self.model(input_ids=torch.tensor([[5, 6]]))
+
+    ranks.run(
+        2, lambda: train("zero3", base, tmp_path, [SafeAdapterSave()], trainer_class=WithExamples) and None
+    )
+    assert "Training hyperparameters" in (tmp_path / "final_adapter/README.md").read_text()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import inspect
 import io
 import pickle
@@ -17,6 +18,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from transformers import Trainer
 
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.distributed.coordinator import Coordinator
@@ -48,10 +50,14 @@ def save_model_card(trainer: Any, folder: Path, name: str) -> None:
     """The Trainer's own, which it writes into output_dir alone. Without it, PEFT writes a blank one."""
     # Without a licence, transformers asks the Hub for the base's, and may wait long for an answer.
     wanted = {"model_name": name, "license": _NO_LICENCE}
+    create = trainer.create_model_card
+    # Only the writer is here. Other code may need all ranks, as sentence-transformers does to run the model.
+    if trainer.args.world_size > 1 and not getattr(create, "__module__", "").startswith("trl."):
+        create = functools.partial(Trainer.create_model_card, trainer)
     output_dir, trainer.args.output_dir = trainer.args.output_dir, str(folder)
     try:
-        known = inspect.signature(trainer.create_model_card).parameters
-        trainer.create_model_card(**{key: value for key, value in wanted.items() if key in known})
+        known = inspect.signature(create).parameters
+        create(**{key: value for key, value in wanted.items() if key in known})
         card = folder / names.MODEL_CARD
         card.write_bytes(card.read_bytes().replace(f"license: {_NO_LICENCE}\n".encode(), b""))
     except Exception as error:  # It reads the model, the data and the logs, and no run must end over a card.
