@@ -50,7 +50,7 @@ def describe_model(view: ModelView, adapter: str, saved: list[str]) -> ModelReco
         settings.plain_fields(generation.to_diff_dict()) if generation is not None else None,
         view.plan.embedding_rows,
         *_types(view, base),
-        str(view.plan.tables_dtype).removeprefix("torch.") if view.plan.tables_dtype else None,
+        _spelled(view.plan.tables_dtype),
         json.loads(json.dumps(quantization, default=str)) if isinstance(quantization, dict) else None,
         getattr(base.config, "_attn_implementation", None) == "eager",
         adapter,
@@ -186,5 +186,9 @@ def _types(view: ModelView, base: Any) -> tuple[str | None, str | None]:
     if live is None:
         return None, None
     if isinstance(loaded, torch.dtype) and loaded.itemsize < live.itemsize:
-        return str(loaded).removeprefix("torch."), str(live).removeprefix("torch.")
-    return str(live).removeprefix("torch."), None
+        return _spelled(loaded), _spelled(live)
+    return _spelled(live), None
+
+
+def _spelled(dtype: torch.dtype | None) -> str | None:
+    return str(dtype).removeprefix("torch.") if dtype else None

@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hf_safe_save.adapter.base_model import base_paths
 from hf_safe_save.adapter.rewriting import rewrites_when_loaded
 from hf_safe_save.adapter.stored_base import rebuilt_for
 from hf_safe_save.adapter.view import ModelView
@@ -29,10 +28,10 @@ def live_alphas(view: ModelView, adapter: str) -> dict[str, Any]:
     # cannot tell their parameters apart.
     if rewrites_when_loaded(fields) or (known and known.rewritten) or fields.get("target_parameters"):
         return {}
-    paths, power = base_paths(view.modules), 0.5 if fields.get("use_rslora") else 1
+    paths, power = view.plan.tuner_layers, 0.5 if fields.get("use_rslora") else 1
     ranks, alphas = {}, {}
     # PEFT takes the first pattern that a layer's path ends in.
-    for index, live in sorted(_live_scalings(view, adapter).items(), key=lambda e: -len(str(paths[e[0]]))):
+    for index, live in sorted(_live_scalings(view, adapter).items(), key=lambda e: -len(paths[e[0]])):
         ranks[paths[index]] = rank = vars(view.modules[index])["r"][adapter]
         alphas[paths[index]] = (
             int(alpha) if (alpha := round(float(live * rank**power), 10)).is_integer() else alpha

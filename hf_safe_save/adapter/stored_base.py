@@ -78,12 +78,6 @@ class RebuiltModel:
     # adapter.
     model: Any = None
 
-    def saved_shapes(self, adapter: str) -> Shapes:
-        """The tensors that PEFT would save of this model's adapter, and so looks for in a file."""
-        with building.without_weights():
-            saved = peft.get_peft_model_state_dict(self.model, None, adapter, save_embedding_layers=False)
-        return {key: tuple(tensor.shape) for key, tensor in saved.items()}
-
     def loaded_by(self, file: Mapping[str, tuple[int, ...]], adapter: str) -> set[str] | None:
         """The base's tensors that PEFT fills from a file with these shapes. None if that cannot be tried."""
         tensors = {key: torch.empty(shape, device="meta") for key, shape in file.items()}

@@ -25,6 +25,7 @@ from hf_safe_save.adapter.stored_base import (
     rebuilt_for,
 )
 from hf_safe_save.adapter.view import ModelView
+from hf_safe_save.base.building import saved_shapes
 from hf_safe_save.checks.keys import check_wrapped_twice
 from hf_safe_save.findings import Code, Finding, error, size_text, warning
 from hf_safe_save.formats.digests import BaseRecord
@@ -119,7 +120,7 @@ def _other_layers(view: ModelView, adapter: str, rebuilt: RebuiltModel | None) -
     built = rebuilt.parameters
     if plan.is_hooked:
         # The live names say nothing then.
-        built = (rebuild(view, adapter, in_full=True) or rebuilt).saved_shapes(adapter)
+        built = saved_shapes((rebuild(view, adapter, in_full=True) or rebuilt).model, adapter)
         others = {key for key, name in plan.sources.items() if name not in view.plan.adapter_of}
         live = {key: t.shape for key, t in plan.expected.items() if key in built or key not in others}
     dropped = [name for name in live if name not in built]

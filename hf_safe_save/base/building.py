@@ -109,6 +109,13 @@ def put_weightless_adapter(
         return put_adapter(model, {**fields, **plain}, name, **options)
 
 
+def saved_shapes(model: Any, name: str = "default") -> dict[str, tuple[int, ...]]:
+    """The tensors that PEFT would save of a weightless model's adapter, and so looks for in a file."""
+    with without_weights():
+        saved = peft.get_peft_model_state_dict(model, None, name, save_embedding_layers=False)
+    return {key: tuple(tensor.shape) for key, tensor in saved.items()}
+
+
 def name_in_model(key: str) -> str:
     """The name in the base model of a tensor that PEFT has wrapped, or has saved."""
     name = methods.in_base(key)

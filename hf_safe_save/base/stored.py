@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
@@ -277,6 +276,5 @@ def _shapes_that_peft_builds(model: Any, subject: Subject) -> dict[str, Shape]:
     # Some methods compute on the base's values, which this model lacks. They get the check of names.
     with contextlib.suppress(Exception), building.without_weights():
         built = building.put_weightless_adapter(copy.deepcopy(model), subject.config.fields)
-        tensors = peft.get_peft_model_state_dict(built, save_embedding_layers=False)
-        return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        return building.saved_shapes(built)
     return {}

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 
 from hf_safe_save.adapter.rewriting import is_loaded_at_random
 from hf_safe_save.adapter.warnings import CHANGED_IN_TRAINING
-from hf_safe_save.base.finding import SMALL_FILES, BaseName, base_of, commit_of, fetch_named, local_folder
+from hf_safe_save.base.finding import (
+    SMALL_FILES,
+    BaseName,
+    base_of,
+    commit_of,
+    fetch_named,
+    local_folder,
+    snapshot_of,
+)
 from hf_safe_save.base.stored import StoredBase
 from hf_safe_save.checks.subject import Subject
 from hf_safe_save.errors import fail, failure
@@ -162,7 +170,8 @@ def find_base(
     if own and not os.path.lexists(os.path.expanduser(source)):
         # A push takes the run's own base along.
         hub_options = {key: value for key, value in options.items() if key != "code"}
-        local_folder(source, [f"{own}/*"], revision=_commit_above(adapter.folder), **hub_options)
+        snapshot = snapshot_of(adapter.folder)
+        local_folder(source, [f"{own}/*"], revision=snapshot and snapshot[1], **hub_options)
     base = base_of(adapter.subject.config.fields, record, adapter.folder, given)
     base = BaseName(base.name, revision) if base and revision else base
     if given is not None:
@@ -185,7 +194,3 @@ def compare_base(adapter: Adapter, base: StoredBase, option: str) -> Iterator[Fi
             advice = f"Name a saved copy of the changed base with {option}."
             yield replace(caveat, severity=Severity.ERROR, message=f"{caveat.message} {advice}")
     yield from (finding for finding in found if finding.code is Code.BASE_MISMATCH or not caveats)
-
-
-def _commit_above(folder: Path) -> str | None:
-    return next(filter(None, map(commit_of, (folder, *folder.parents))), None)
