@@ -22,7 +22,7 @@ from hf_safe_save.storage import atomic
 from hf_safe_save.storage.remote import Storage
 from support import ranks
 from support.stores import join_uploads, s3_server
-from support.training import join_writer
+from support.writer import join_writer
 
 HAS_S3 = all(map(importlib.util.find_spec, ("s3fs", "moto")))
 _MB = 10**6

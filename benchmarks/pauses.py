@@ -18,7 +18,7 @@ from benchmarks.saving import Work, build, memory_rise
 from hf_safe_save import SafeAdapterSave
 from hf_safe_save.storage.hashing import rank_of
 from support import backends, ranks
-from support.training import join_writer
+from support.writer import join_writer
 
 MODES = ("stock", "default", "background")
 STANDARD = Work("standard")

@@ -16,7 +16,8 @@ from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint, veri
 from support import oracle, ranks
 from support.backends import cases, needs_newest, world_of
 from support.faults import failing
-from support.training import Trainer, build_trainer, checkpoints, join_writer, lora, on, own_slice, train
+from support.training import Trainer, build_trainer, checkpoints, lora, on, own_slice, train
+from support.writer import join_writer
 
 FOREGROUND = "[saved-in-foreground]"
 LONG = pytest.mark.exhaustive

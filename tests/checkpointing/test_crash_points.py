@@ -13,7 +13,8 @@ from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 from support import oracle, ranks
 from support.backends import world_of
 from support.faults import FileOperations
-from support.training import join_writer, lora, train
+from support.training import lora, train
+from support.writer import join_writer
 
 FAULTS = ("kill", "ENOSPC", "EIO")
 

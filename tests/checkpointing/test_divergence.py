@@ -19,17 +19,8 @@ from hf_safe_save.cli import main
 from hf_safe_save.distributed.staging import Staging
 from support import damage, ranks, strict_device
 from support.backends import cases, world_of
-from support.training import (
-    Trainer,
-    build_trainer,
-    checkpoints,
-    join_writer,
-    lora,
-    on,
-    own_slice,
-    p_tuning,
-    train,
-)
+from support.training import Trainer, build_trainer, checkpoints, lora, on, own_slice, p_tuning, train
+from support.writer import join_writer
 
 # Checkpoints at 4 and 8, and a log at each even step.
 LONG = {"max_steps": 12, "save_steps": 4, "logging_strategy": "steps", "logging_steps": 2}

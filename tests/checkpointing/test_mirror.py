@@ -17,7 +17,8 @@ from support import oracle, ranks
 from support.backends import needs_newest
 from support.faults import failing
 from support.stores import CHANGES, join_uploads, watch, whole_in
-from support.training import Trainer, build_trainer, checkpoints, join_writer, on, own_slice, train
+from support.training import Trainer, build_trainer, checkpoints, on, own_slice, train
+from support.writer import join_writer
 
 LONG = pytest.mark.exhaustive
 BOTH_MODES = pytest.mark.parametrize("background", [False, True])

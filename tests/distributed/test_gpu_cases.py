@@ -23,7 +23,7 @@ def test_case(base, tmp_path, name):
         cases.CASES[name].world, lambda: cases.run(name, "cpu", base, tmp_path), ranks_per_node=1
     )
     assert not outcomes[0].logged("hf_safe_save WARNING")
-    assert all(cost["pause"] > 0 for cost in cases.judge(tmp_path))
+    assert all(cost["pause"] > 0 for cost in cases.judge(tmp_path).values())
 
 
 @pytest.mark.exhaustive

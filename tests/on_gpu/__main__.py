@@ -11,8 +11,9 @@ import time
 from pathlib import Path
 
 NEEDED = ("torch", "transformers", "peft", "accelerate", "safetensors", "numpy", "xxhash", "rich", "regex")
-# An adapter of 20 MB, which takes two buckets.
-MODEL = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 8}
+# The benchmark's standard work: the layers of SmolLM2-135M, with an adapter of 78 MB.
+MODEL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+MODEL.update(num_attention_heads=9, num_key_value_heads=3)
 SECONDS_FOR_A_CASE = 180
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
@@ -78,21 +79,20 @@ def main():
         print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}. Memory is the whole device's.")
     else:
         print(f"torch {torch.__version__} on CPU ranks: NO GPU IS TESTED. Memory is rank 0's resident set.")
-    print("\n| Case | Result | Pause | Stock's | Extra memory | Stock's |\n" + "| --- " * 6 + "|")
+    print("\n| Case | Result | Stock | Default | Background |\n" + "| --- " * 5 + "|")
     failures, started = [], time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         base = save_tiny_llama(Path(scratch, "base"), **MODEL)
         for name in options.cases or cases.CASES:
-            folder, cells = Path(scratch, name), ["-"] * 4
+            folder, cells = Path(scratch, name), []
             folder.mkdir()
             if reason := cases.what_is_missing(name, device):
                 result = f"skipped: {reason}"
             else:
                 try:
                     launch(name, cases.CASES[name].world, device, base, folder)
-                    result, (ours, stock) = "passed", cases.judge(folder)
-                    cells = [f"{cost['pause'] * 1000:,.0f} ms" for cost in (ours, stock)]
-                    cells += [f"{cost['memory'] / 1e6:,.0f} MB" for cost in (ours, stock)]
+                    result, costs = "passed", cases.judge(folder).values()
+                    cells = [f"{c['pause'] * 1000:,.0f} ms, {c['memory'] / 1e6:,.0f} MB" for c in costs]
                 except Exception as error:
                     result = "FAILED"
                     failures.append(f"\n{name}: {type(error).__name__}: {error}")

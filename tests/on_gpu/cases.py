@@ -1,6 +1,7 @@
-"""The cases of `make test-gpu`. Each saves as stock does and then as we do, in the same processes.
+"""The cases of `make test-gpu`. Each saves as stock does and then as we do, in both modes.
 
-Stock goes first, so whatever NCCL connects later is charged to us. Run as a module, this is one rank.
+All three run in the same processes. Stock goes first, so whatever NCCL connects later is charged to us.
+Run as a module, this is one rank.
 """
 
 import importlib.util
@@ -23,6 +24,7 @@ from support import oracle
 from support.models import token_rows
 
 STEPS = 5
+SIDES = ("stock", "default", "background")
 ZERO3 = {
     "train_micro_batch_size_per_gpu": "auto",
     "gradient_accumulation_steps": "auto",
@@ -73,32 +75,39 @@ def what_is_missing(name, device):
 
 def run(name, device, base, folder):
     """On every rank."""
-    save, costs = _save_offloaded if name == "device-map" else _train, {}
-    for side in ("stock", "ours"):
+    save, results = _save_offloaded if name == "device-map" else _train, {}
+    # `save_adapter` has no background mode.
+    for side in SIDES[:2] if name == "device-map" else SIDES:
         print(f"--- {name}: {side} ---", flush=True)
         meter = Meter(device)
         live = save(name, device, base, folder / side, meter)
-        costs[side] = meter.cost()
-    if os.environ.get("RANK", "0") == "0":
         live = {key: value.cpu() for key, value in live.items() if ".lora_" in key}
-        torch.save({**costs, "live": live}, folder / "result.pt")
+        results[side] = {"cost": meter.cost(), "live": live}
+    if os.environ.get("RANK", "0") == "0":
+        torch.save(results, folder / "result.pt")
 
 
 def judge(folder):
-    """Raises unless what we saved is the live adapter. Gives our costs and stock's."""
-    result = torch.load(folder / "result.pt", weights_only=True)
-    assert all(value.any() for value in result["live"].values()), "the adapter has not learnt"
-    oracle.assert_same_lora(folder / f"ours/checkpoint-{STEPS}", result["live"])
-    report = verify(folder / "ours")
-    assert report.ok, report.findings
-    return result["ours"], result["stock"]
+    """Raises unless what we saved is the live adapter. Gives the costs of each side."""
+    results = torch.load(folder / "result.pt", weights_only=True)
+    for side in results.keys() - {"stock"}:
+        live = results[side]["live"]
+        assert all(value.any() for value in live.values()), "the adapter has not learnt"
+        oracle.assert_same_lora(folder / side / f"checkpoint-{STEPS}", live)
+        report = verify(folder / side)
+        assert report.ok, report.findings
+    return {side: result["cost"] for side, result in results.items()}
 
 
 def _model(base, config=None, **load):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(base, **load)
     linear = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-    options = {"task_type": "CAUSAL_LM", "r": model.config.hidden_size // 3, "target_modules": linear}
+    options = {
+        "task_type": "CAUSAL_LM",
+        "r": min(64, model.config.hidden_size // 3),
+        "target_modules": linear,
+    }
     return peft.get_peft_model(model, peft.LoraConfig(**options, **(config or {})))
 
 
@@ -108,9 +117,9 @@ def _train(name, device, base, folder, meter):
     if name == "qlora":
         quantized = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         load = {"quantization_config": quantized, "device_map": {"": 0 if device == "cuda" else "cpu"}}
-    callbacks = [SafeAdapterSave(), meter] if folder.name == "ours" else [meter]
+    protection = [] if folder.name == "stock" else [SafeAdapterSave(background=folder.name == "background")]
     model = _model(base, **load)
-    trainer = transformers.Trainer(model, args, train_dataset=token_rows(), callbacks=callbacks)
+    trainer = transformers.Trainer(model, args, train_dataset=token_rows(), callbacks=[*protection, meter])
     if device == "cpu" and name == "fp16":
         # accelerate makes one only for a GPU.
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
@@ -129,7 +138,13 @@ def _train(name, device, base, folder, meter):
 
 
 def _arguments(name, device, folder):
-    options = {"max_steps": STEPS, "save_steps": 1, "learning_rate": 1e-3, "per_device_train_batch_size": 2}
+    options = {
+        "max_steps": STEPS,
+        "save_steps": 1,
+        "save_total_limit": 1,
+        "learning_rate": 1e-3,
+        "per_device_train_batch_size": 2,
+    }
     options.update(report_to=[], disable_tqdm=True, logging_steps=1, **CASES[name].arguments)
     if device == "cpu":
         options["use_cpu"] = True
@@ -161,7 +176,7 @@ def _save_offloaded(name, device, base, folder, meter):
         # Left to itself it fails on the placeholders.
         model.save_pretrained(directory, state_dict=get_state_dict_offloaded_model(model))
 
-    save = save_adapter if folder.name == "ours" else stock
+    save = stock if folder.name == "stock" else save_adapter
     for step in range(1, STEPS + 1):
         meter.around(save)(model, str(folder / f"checkpoint-{step}"))
     return live

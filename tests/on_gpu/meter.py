@@ -8,6 +8,8 @@ import psutil
 import torch
 import transformers
 
+from support.writer import join_writer
+
 
 class Meter(transformers.TrainerCallback):
     """As a callback, it measures from the end of a step that saves to the start of the next."""
@@ -20,6 +22,10 @@ class Meter(transformers.TrainerCallback):
 
     def on_step_end(self, args, state, control, **kwargs):
         if control.should_save and not control.should_training_stop:
+            # The pause is for saves that are far enough apart.
+            join_writer()
+            if torch.distributed.is_initialized():
+                torch.distributed.barrier()
             self.start()
 
     def on_step_begin(self, args, state, control, **kwargs):

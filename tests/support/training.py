@@ -1,7 +1,5 @@
 """A short LoRA run on any backend. Call these inside a rank."""
 
-import threading
-
 import peft
 import torch
 import transformers
@@ -102,13 +100,6 @@ def p_tuning(model):
 def projected_prefix(model):
     options = {"num_virtual_tokens": 3, "prefix_projection": True, "encoder_hidden_size": 8}
     return peft.get_peft_model(model, peft.PrefixTuningConfig(task_type="CAUSAL_LM", **options))
-
-
-def join_writer():
-    """Waits for the checkpoint that is being written in the background, if there is one."""
-    for thread in threading.enumerate():
-        if thread.name == "hf_safe_save checkpoint":
-            thread.join()
 
 
 def checkpoints(folder):
