@@ -14,8 +14,8 @@ import transformers
 
 from benchmarks.saving import Work, build, memory_rise
 from hf_safe_save import SafeAdapterSave
-from hf_safe_save.checkpointing.mirror import Mirror
-from hf_safe_save.checkpointing.uploads import Uploads, pin
+from hf_safe_save.checkpointing.store.mirror import Mirror
+from hf_safe_save.checkpointing.store.uploads import Uploads, pin
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.formats.seal import COMPLETE, Seal, write_seal
 from hf_safe_save.storage import atomic
@@ -43,7 +43,7 @@ def pauses(background):
 
 def _pauses(folder, background):
     send, taken = Mirror.send, ([], [])
-    Mirror.send = lambda self, run, *args: send(self, run, *args) if run.state.global_step % 2 else None
+    Mirror.send = lambda self, ranks, name, best: send(self, ranks, name, best) if int(name[-1]) % 2 else None
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):

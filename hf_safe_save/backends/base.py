@@ -51,7 +51,7 @@ class UnitParameter(NamedTuple):
     local_shard: Callable[[], LocalShard]
 
 
-class Part(NamedTuple):
+class Share(NamedTuple):
     """One parameter's share of an `OptimizerShard` on this rank. It may be empty."""
 
     name: str
@@ -72,7 +72,7 @@ class OptimizerShard(NamedTuple):
     tensor: torch.Tensor
     optimizer: Any
     group: int
-    parts: list[Part]
+    parts: list[Share]
     is_copy: bool = False
 
 
@@ -153,7 +153,7 @@ class Backend:
             for tensor in group["params"]
         ]
 
-    def _parts_finder(self, parameters: NamedParameters) -> Callable[[torch.Tensor], list[Part]]:
+    def _parts_finder(self, parameters: NamedParameters) -> Callable[[torch.Tensor], list[Share]]:
         """Gives the function from a tensor in the optimizer's groups to its parts."""
         return lambda tensor: [part_of(parameters, parameters.name_of(tensor))]
 
@@ -243,11 +243,11 @@ def part_of(
     parameters: NamedParameters,
     name: str,
     cut: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
-) -> Part:
+) -> Share:
     """The part of a parameter whose state the ranks divide as they divide the parameter."""
-    return Part(name, parameters.local_shard(name), cut)
+    return Share(name, parameters.local_shard(name), cut)
 
 
 def span(start: int, count: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """A `Part.cut` that takes `count` elements of a flat tensor."""
+    """A `Share.cut` that takes `count` elements of a flat tensor."""
     return lambda tensor: tensor.view(-1)[start : start + count]

@@ -17,9 +17,9 @@ from hf_safe_save.backends.base import (
     Backend,
     FsdpBackend,
     NamedParameters,
-    Part,
     Ranks,
     Setup,
+    Share,
     UnitParameter,
     part_of,
 )
@@ -65,7 +65,7 @@ class DTensorBackend(FsdpBackend):
                 for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
                     yield UnitParameter(module, name, id(sharded), find)
 
-    def _parts_finder(self, parameters: NamedParameters) -> Callable[[torch.Tensor], list[Part]]:
+    def _parts_finder(self, parameters: NamedParameters) -> Callable[[torch.Tensor], list[Share]]:
         return lambda tensor: [part_of(parameters, parameters.name_of(tensor), _local_tensor)]
 
 

@@ -15,9 +15,9 @@ from hf_safe_save.backends.base import (
     Backend,
     FsdpBackend,
     NamedParameters,
-    Part,
     Ranks,
     Setup,
+    Share,
     UnitParameter,
     part_of,
     span,
@@ -74,7 +74,7 @@ class Fsdp1Backend(FsdpBackend):
                 tied.module, tied.param_name, *owners[id(tied.prim_module), tied.prim_param_name]
             )
 
-    def _parts_finder(self, parameters: NamedParameters) -> Callable[[torch.Tensor], list[Part]]:
+    def _parts_finder(self, parameters: NamedParameters) -> Callable[[torch.Tensor], list[Share]]:
         units: list[Any] = [module for module in parameters.modules if self.is_unit(type(module))]
         flats = {id(unit._handle.flat_param): unit._handle.flat_param for unit in units if unit._handle}
         originals = {
@@ -83,7 +83,7 @@ class Fsdp1Backend(FsdpBackend):
             for place, original in enumerate(flat._params or ())
         }
 
-        def parts_of(tensor: torch.Tensor) -> list[Part]:
+        def parts_of(tensor: torch.Tensor) -> list[Share]:
             if id(tensor) in flats:
                 return _parts_of_flat(tensor, parameters)
             return [part_of(parameters, parameters.name_of(tensor, originals.get(id(tensor))))]
@@ -133,11 +133,11 @@ def _local_shard(handle: Any, index: int, offset: int, peers: tuple[int, ...], r
     return LocalShard(shape, shard.dtype, trainable, local, peers, region, gathered, strides)
 
 
-def _parts_of_flat(flat: Any, parameters: NamedParameters) -> list[Part]:
+def _parts_of_flat(flat: Any, parameters: NamedParameters) -> list[Share]:
     first = getattr(flat, "_local_shard", flat).storage_offset()
     names = [parameters.name_of(flat, (id(flat), place)) for place in range(len(flat._param_infos))]
     shards = {name: parameters.local_shard(name) for name in names}
-    return [Part(n, s, span(s.local.storage_offset() - first, s.local.numel())) for n, s in shards.items()]
+    return [Share(n, s, span(s.local.storage_offset() - first, s.local.numel())) for n, s in shards.items()]
 
 
 def _make_state(optimizer: torch.optim.Optimizer) -> None:

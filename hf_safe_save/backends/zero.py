@@ -19,9 +19,9 @@ from hf_safe_save.backends.base import (
     Backend,
     NamedParameters,
     OptimizerShard,
-    Part,
     Ranks,
     Setup,
+    Share,
     part_of,
     span,
 )
@@ -66,7 +66,13 @@ class ZeroBackend(Backend):
             self._config.get("tensor_parallel", {}),
         )
         quantized = ("zero_quantized_weights", "zero_quantized_nontrainable_weights")
+        writer = (self._config.get("checkpoint") or {}).get("writer") or {}
         return {
+            # These finish a checkpoint's files only during a later step, after it would have been sealed.
+            "DeepSpeed's decoupled writer (checkpoint.writer.decoupled)": writer.get("decoupled"),
+            "DeepSpeed's DataStates engine (datastates_ckpt)": self._config.get("datastates_ckpt", False)
+            is not False,
+            "DeepSpeed's Nebula engine (nebula)": (self._config.get("nebula") or {}).get("enabled"),
             "NVMe offload of parameters (offload_param)": offload.get("device") == "nvme",
             **{f"ZeRO's quantized weights ({setting})": self._zero.get(setting) for setting in quantized},
             "DeepSpeed's tensor parallelism (autotp_size)": tensor_parallel.get("autotp_size", 0) > 1,
@@ -180,7 +186,7 @@ def _sliced_by_parameter(wrapper: Any, parameters: NamedParameters) -> Iterator[
         for parameter in wrapper.fp16_groups[place]:
             name = parameters.name_of(parameter)
             shard = parameters.local_shard(name)
-            parts.append(Part(name, shard, span(start, shard.local.numel())))
+            parts.append(Share(name, shard, span(start, shard.local.numel())))
             start += parameter.partition_numel()
         # With a `ratio` of offload below 1, a second optimizer steps what stays on the device.
         stays = wrapper.offload_optimizer and wrapper.subgroup_to_device[place] != "cpu"
@@ -207,7 +213,7 @@ def _sliced_by_group(
             offset = parameter.storage_offset() - flat.storage_offset()
             region = functools.partial(_overlap, parameter.numel(), offset, each)
             division = parameters.local_shard(name)._replace(peers=peers, region=region)
-            parts.append(Part(name, division, span(max(offset - own * each, 0), region(own).count)))
+            parts.append(Share(name, division, span(max(offset - own * each, 0), region(own).count)))
         yield OptimizerShard(copy, wrapper.optimizer, place, parts, is_copy=True)
 
 

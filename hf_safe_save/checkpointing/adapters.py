@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from hf_safe_save.adapter.history import history_of
 from hf_safe_save.adapter.save import write_snapshot
-from hf_safe_save.adapter.snapshot import Snapshot, take_snapshot, take_sound_snapshot, warnings_of
+from hf_safe_save.adapter.snapshot import Snapshot, take_sound_snapshot, warnings_of
 from hf_safe_save.adapter.state import describe_file
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.adapter.warnings import tokenizer_warnings
@@ -93,7 +93,10 @@ def confirm(run: RunContext, target: Target, proofs: Proofs, *, keep_sound: bool
 
     With `keep_sound`, so do those whose files other code has replaced by a sound variant, such as a cast.
     """
-    verdicts = {path: _judge(run, target, path, proof.record, keep_sound) for path, proof in proofs.items()}
+    verdicts = {
+        path: _compare_with_live(run, target, path, proof.record, keep_sound)
+        for path, proof in proofs.items()
+    }
     return {path: proofs[path]._replace(digest=v.digest) for path, v in verdicts.items() if not v.damage}
 
 
@@ -113,7 +116,7 @@ def mend(
         if path in confirmed:
             proofs[path] = confirmed[path]
             continue
-        verdict = _judge(run, target, path, proof.record, keep_sound)
+        verdict = _compare_with_live(run, target, path, proof.record, keep_sound)
         # A model's own `save_pretrained` may have described the file, as by its hash.
         is_theirs = verdict.is_replacement or run.saves_own_way(target)
         if verdict.damage or (not is_theirs and _lacks_digests(path)):
@@ -156,12 +159,6 @@ def confirm_or_mend(
     return coordinator.agree(mend_here if run.writes else dict)
 
 
-def compare_replicas(run: RunContext, coordinator: Coordinator, target: Target, view: ModelView) -> None:
-    """All ranks call this for an unsharded adapter: its writer saves alone, and would see no drift."""
-    if take_snapshot(coordinator, view, list(view.plan.adapters), writes=False).health.drift.ranks:
-        snapshot_of(run, coordinator, target, view)
-
-
 def adapter_home(folder: Path) -> Path:
     """Where adapters go in `folder`: at its top, unless a full model was saved there in their place."""
     has_full_model = (folder / names.MODEL_CONFIG).exists() and full_model_files(folder)
@@ -189,7 +186,9 @@ class _Verdict(NamedTuple):
     is_replacement: bool = False
 
 
-def _judge(run: RunContext, target: Target, folder: Path, live: DigestRecord, keep_sound: bool) -> _Verdict:
+def _compare_with_live(
+    run: RunContext, target: Target, folder: Path, live: DigestRecord, keep_sound: bool
+) -> _Verdict:
     """Reads one adapter's folder and holds it against the live adapter. Warns of a replacement that stays."""
     weights = weights_in(folder)
     if weights is None:

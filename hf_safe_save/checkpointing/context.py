@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, get_args
 
 from torch import nn
 
+from hf_safe_save.adapter.history import history_of
 from hf_safe_save.adapter.peft_root import PeftRoot
 from hf_safe_save.adapter.plan import Contents, require_flag
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.backends import Backend
-from hf_safe_save.distributed.coordinator import Coordinator, checked_timeout, coordinate, global_rank
+from hf_safe_save.checkpointing.store.settings import Settings
+from hf_safe_save.distributed.coordinator import Coordinator, checked_timeout, global_rank
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, warning
 from hf_safe_save.log import SeenWarnings, logger
@@ -194,13 +196,29 @@ class RunContext(abc.ABC):
         """Where failed checkpoints and refused weights are kept."""
         return self.directory / names.FAILED
 
+    @property
+    def settings(self) -> Settings:
+        """What the store needs to know of this run."""
+        options, backend = self.options, self.backend
+        return Settings(
+            self.directory,
+            self.save_total_limit,
+            background=options.background,
+            trains_on=options.on_checkpoint_failure == "continue",
+            mirror=options.mirror,
+            bases=tuple(own for target in self.targets if (own := history_of(target.root).own_base)),
+            world_size=self.world_size,
+            writes=self.writes,
+            leads_node=self.leads_node,
+            timeout=self.timeout,
+            has_collectives=not backend.saves_without_collectives,
+            backend=backend.name,
+            ordered_by=backend.ordered_by,
+        )
+
     def coordinate(self, purpose: str) -> contextlib.AbstractContextManager[Coordinator]:
         """All ranks call this with the same `purpose`."""
-        advice = (
-            "All ranks must come to a save: see their logs, and set control.should_save alike on all. "
-            "If they were only slow, pass a larger timeout."
-        )
-        return coordinate(purpose, self.timeout, advice, together=self.world_size > 1)
+        return Settings(Path(), world_size=self.world_size, timeout=self.timeout).coordinate(purpose)
 
     def view(self, target: Target) -> ModelView:
         return ModelView(target.root, self.options.contents)

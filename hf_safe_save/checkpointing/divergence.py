@@ -81,13 +81,13 @@ def _way_back(run: RunContext) -> str:
 
 
 def _last_good(run: RunContext) -> CheckpointStatus | None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(SafeSaveError):
         # Without the guard, the Trainer has already written this step's, which has no seal to condemn it.
-        found = {
-            checkpoint.path: checkpoint
-            for checkpoint in reversed(list_checkpoints(run.directory))
-            if checkpoint.sealed or checkpoint.path != run.checkpoint_folder
-        }
-        chosen = choose_among(found, lambda path: found[path].verdict).checkpoint
-        return found[chosen] if chosen and not found[chosen].exploded else None
+        found = [
+            c
+            for c in reversed(list_checkpoints(run.directory))
+            if c.sealed or c.path != run.checkpoint_folder
+        ]
+        chosen = choose_among(found, lambda checkpoint: checkpoint.verdict)[0]
+        return chosen if chosen and not chosen.exploded else None
     return None

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import io
 import os
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,53 +17,42 @@ from typing import Any
 import torch
 
 from hf_safe_save.backends import dtensor
-from hf_safe_save.checkpointing.transaction import CheckpointTransaction
+from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.checkpointing.stand_ins import standing_in
+from hf_safe_save.checkpointing.store.part import Checkpoint
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.gather import Gather
 from hf_safe_save.distributed.host_memory import as_tensor
 from hf_safe_save.distributed.staging import Staging
 
-_DCP = "torch.distributed.checkpoint"
-
 
 @contextlib.contextmanager
-def writing_loop_files(checkpoint: CheckpointTransaction, staging: Staging | None) -> Iterator[None]:
-    """All ranks call this around the loop's code. With `staging`, the files are left for a thread."""
-    with contextlib.ExitStack() as stack:
-        # DeepSpeed and FSDP sync some files, one after another. The seal syncs them all, side by side.
-        stack.enter_context(_standing_in("os", "fsync", lambda *_: None))
+def writing_loop_files(run: RunContext, checkpoint: Checkpoint, staging: Staging | None) -> Iterator[None]:
+    """All ranks call this around the loop's code. With `staging`, the files are left for the thread.
+
+    All of this only saves time, so a function that a release no longer has is left out.
+    """
+    # DeepSpeed and FSDP sync some files, one after another. The thread syncs them all, side by side.
+    stand_ins: list[tuple[object, str, Callable[..., Any]]] = [(os, "fsync", lambda *_: None)]
+    if staging is not None:
+        stand_ins.append((torch, "save", functools.partial(_stage_pickle, run, checkpoint.folder, staging)))
+    if run.backend.file_format == "fsdp":
+        from torch.distributed import checkpoint as dcp
+        from torch.distributed.checkpoint import state_dict
+
+        gather = functools.partial(_gather_in_buckets, checkpoint.coordinator, staging)
+        stand_ins.append((state_dict, "_gather_state_dict", gather))
         if staging is not None:
-            stack.enter_context(_standing_in("torch", "save", _stage_pickle, checkpoint, staging))
-        if checkpoint.run.backend.file_format == "fsdp":
-            gather = _gather_in_buckets, checkpoint.coordinator, staging
-            stack.enter_context(_standing_in(f"{_DCP}.state_dict", "_gather_state_dict", *gather))
-            if staging is not None:
-                stack.enter_context(_standing_in(_DCP, "FileSystemWriter", _staged_writer, staging))
+            stand_ins.append((dcp, "FileSystemWriter", functools.partial(_staged_writer, staging)))
+    with contextlib.ExitStack() as stack:
+        for stand_in in stand_ins:
+            stack.enter_context(standing_in(*stand_in))
         yield
-
-
-@contextlib.contextmanager
-def _standing_in(module_name: str, name: str, ours: Callable[..., Any], *given: object) -> Iterator[None]:
-    """This thread's calls go to `ours`, which gets `given`, the stock function and the call's arguments."""
-    module, thread = importlib.import_module(module_name), threading.current_thread()
-    stock, is_on = getattr(module, name), True
-
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        # A module that is first imported inside the block may keep this function.
-        if is_on and threading.current_thread() is thread:
-            return ours(*given, stock, *args, **kwargs)
-        return stock(*args, **kwargs)
-
-    setattr(module, name, stand_in)
-    try:
-        yield
-    finally:
-        is_on = False
-        setattr(module, name, stock)
 
 
 def _stage_pickle(
-    checkpoint: CheckpointTransaction,
+    run: RunContext,
+    folder: Path,
     staging: Staging,
     save: Callable[..., None],
     obj: object,
@@ -74,20 +61,23 @@ def _stage_pickle(
     **kwargs: Any,
 ) -> None:
     """Stands in for `torch.save`, whose arguments have these names."""
-    if isinstance(f, (str, os.PathLike)) and Path(f).is_relative_to(checkpoint.folder):
+    if not (isinstance(f, (str, os.PathLike)) and Path(f).is_relative_to(folder)):
+        if run.backend.file_format != "fsdp":
+            run.warn_of_foreground("the backend writes its files in a way of its own", "Some files are")
+    elif not staging.can_copy(obj):
+        run.warn_of_foreground("its tensors are of a class of their own", "The optimizer's state is")
+    else:
         staging.later(functools.partial(save, staging.copy_of(obj), f, *args, **kwargs))
         return
-    if checkpoint.run.backend.file_format != "fsdp":
-        checkpoint.run.warn_of_foreground(
-            "the backend writes its files in a way of its own", "Some files are"
-        )
     save(obj, f, *args, **kwargs)
 
 
 def _staged_writer(staging: Staging, make_writer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For FSDP's sharded files. Planning them takes collectives, so they are made now, but in memory."""
     writer = make_writer(*args, **kwargs)
-    disk = writer.fs
+    disk: Any = getattr(writer, "fs", None)
+    if not hasattr(disk, "create_stream"):
+        return writer
 
     class InMemory(type(disk)):  # type: ignore[misc]
         @contextlib.contextmanager
@@ -113,11 +103,12 @@ def _gather_in_buckets(
     staging: Staging | None,
     gather_each: Callable[..., dict[str, Any]],
     state_dict: dict[str, Any],
+    *more: Any,
     **options: Any,
 ) -> dict[str, Any]:
     """For FSDP2's full state dicts, where torch would run a collective for each tensor."""
-    if not options.get("cpu_offload") or tuple(options.get("ranks_only", ())) != (0,):
-        return gather_each(state_dict, **options)
+    if more or not options.get("cpu_offload") or tuple(options.get("ranks_only", ())) != (0,):
+        return gather_each(state_dict, *more, **options)
     sharded: list[Any] = []
     _map_dtensors(sharded.append, state_dict)
     shards = {}

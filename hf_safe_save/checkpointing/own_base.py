@@ -19,7 +19,7 @@ from hf_safe_save.adapter.peft_root import plain_class
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.base.building import dtype_field
 from hf_safe_save.checkpointing.context import RunContext
-from hf_safe_save.checkpointing.disks import find_disk, transit_folder
+from hf_safe_save.checkpointing.store.disks import find_disk, transit_folder
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.gather import Gather
 from hf_safe_save.distributed.host_memory import dtype_name

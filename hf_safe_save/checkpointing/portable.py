@@ -10,13 +10,12 @@ from pathlib import Path
 
 from hf_safe_save.checkpointing.adapters import adapter_home
 from hf_safe_save.checkpointing.context import RunContext
+from hf_safe_save.checkpointing.store.part import Checkpoint
 from hf_safe_save.distributed.coordinator import Coordinator
-from hf_safe_save.distributed.staging import Staging
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.formats.optimizer_index import Index, read_index
 from hf_safe_save.log import logger
-from hf_safe_save.storage import atomic, names
 from hf_safe_save.verification.status import CheckpointStatus
 
 _SPELLINGS = {"single": "", "replicated": "", "zero": "ZeRO", "zero0": "DeepSpeed"}
@@ -31,38 +30,24 @@ def rehearse(run: RunContext, coordinator: Coordinator) -> None:
         coordinator.agree(lambda: require_savable(live_optimizer(run.optimization())))
 
 
-def add_to_checkpoint(
-    run: RunContext,
-    coordinator: Coordinator,
-    folder: Path,
-    run_id: str,
-    staging: Staging | None,
-    *,
-    guarded: bool,
-) -> None:
-    """Once for each checkpoint, after the loop's files and before the seal."""
-    if run.options.portable:
-        from hf_safe_save.optimizer.live import live_optimizer
-        from hf_safe_save.optimizer.save import save_state
+def add_to_checkpoint(run: RunContext, checkpoint: Checkpoint) -> None:
+    """Once for each checkpoint, after the adapters."""
+    from hf_safe_save.optimizer.live import live_optimizer
+    from hf_safe_save.optimizer.save import save_state
 
-        live, in_adapters = coordinator.agree(
-            lambda: (live_optimizer(run.optimization()), _in_adapters(run, folder))
-        )
-        step = run.state.global_step
-        save_state(
-            coordinator,
-            live,
-            folder,
-            in_adapters,
-            step=step,
-            run_id=run_id,
-            writes=run.writes,
-            staging=staging,
-        )
-    elif not guarded:
-        # The loop has written over an earlier checkpoint of this name, to which they belonged.
-        is_stale = run.writes and CheckpointStatus(folder).files.has_portable
-        coordinator.in_turn(is_stale, lambda: atomic.remove_folder(folder / names.PORTABLE))
+    live, in_adapters = checkpoint.coordinator.agree(
+        lambda: (live_optimizer(run.optimization()), _in_adapters(run, checkpoint.folder))
+    )
+    save_state(
+        checkpoint.coordinator,
+        live,
+        checkpoint.folder,
+        in_adapters,
+        step=checkpoint.step,
+        run_id=checkpoint.seal.run_id,
+        writes=run.writes,
+        staging=checkpoint.staging,
+    )
 
 
 def read_fitting_index(

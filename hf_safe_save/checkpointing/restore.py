@@ -70,18 +70,6 @@ def load_added_adapters(run: RunContext, checkpoint: Path) -> None:
                 parameter.requires_grad_(True)
 
 
-def complete_resume(
-    run: RunContext, coordinator: Coordinator, checkpoint: Path | None, plan: resume.ResumePlan | None
-) -> None:
-    """All ranks call this when training begins. A `checkpoint` without a `plan` was resumed unguarded."""
-    portable = plan.portable if plan else None
-    if plan is None and checkpoint:
-        # Finding no optimizer state that it knows, the Trainer has gone on without a word.
-        portable = resume.choose_files(run, coordinator, resume.read_together(coordinator, checkpoint).files)
-    if portable:
-        portable.complete(run, coordinator)
-
-
 def load_foreign_best(run: RunContext, coordinator: Coordinator, best: Path) -> bool:
     """Loads a best checkpoint of another backend or world size. All ranks call this.
 
@@ -97,7 +85,7 @@ def load_foreign_best(run: RunContext, coordinator: Coordinator, best: Path) -> 
     if not (is_portable or lacks_files):
         return False
     load_beyond_adapters(run, coordinator, best, is_portable=is_portable)
-    # Putting the adapters right is what loads them here.
+    # The Trainer does not load the adapters on this path, so this call does.
     confirm_restored(run, coordinator, best, trains_on=False, were_loaded=False)
     return True
 
@@ -128,10 +116,10 @@ def confirm_restored(
             _handle_inexact(run, differences.view, adapter, trains_on)
 
 
-def drop_stray_adapters(run: RunContext, checkpoint: Path | None) -> None:
+def drop_stray_adapters(run: RunContext, checkpoint: Path) -> None:
     """Unguarded, the Trainer has loaded every subfolder of the checkpoint as an adapter of that name."""
-    seal = CheckpointStatus(checkpoint).seal if checkpoint else None
-    if checkpoint is None or seal is None:
+    seal = CheckpointStatus(checkpoint).seal
+    if seal is None:
         return
     real = {adapter.name for adapter in seal.adapters}
     for model in (target.root.model for target in run.targets):

@@ -1,7 +1,6 @@
 """Decides, before anything is loaded, where a run resumes and from which files. All ranks get the same plan.
 
-1. Choose the checkpoint: the newest whose `CheckpointStatus` is good on every node, or the one named.
-   One that only the mirror has is downloaded first.
+1. Have the store find the checkpoint: the one that was named, or the newest that is sound on every node.
 2. Choose its files: the backend's own if they can be loaded here, else the portable ones, else raise.
 3. Refuse a checkpoint of another model.
 
@@ -10,7 +9,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -23,18 +21,16 @@ from hf_safe_save.backends import Backend
 from hf_safe_save.checkpointing.adapters import adapter_home
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checkpointing.portable import PortableResume, describe_setup, read_fitting_index
-from hf_safe_save.checkpointing.retention import settle_replaced
-from hf_safe_save.checkpointing.sources import Source, Sources
+from hf_safe_save.checkpointing.store.resuming import Search
 from hf_safe_save.distributed.coordinator import Coordinator, global_rank
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, Finding, Severity, errors_in, sample, warning
 from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.log import logger
-from hf_safe_save.storage import layout, names
-from hf_safe_save.storage.hashing import share_of
-from hf_safe_save.verification.latest import Choice, choose_among, list_checkpoints, newest_first
+from hf_safe_save.storage import layout
+from hf_safe_save.verification.latest import list_checkpoints
 from hf_safe_save.verification.resume_files import Origin, SavedFiles, apparent_origin
-from hf_safe_save.verification.status import CheckpointStatus, Verdict
+from hf_safe_save.verification.status import CheckpointStatus
 
 
 @dataclass(frozen=True)
@@ -86,38 +82,20 @@ def plan_resume(
     """
     named = None if isinstance(requested, bool) else Path(requested)
     with run.coordinate("resume") as coordinator:
-        coordinator.in_turn(run.writes, lambda: _settle(directory, named))
-        judge = _Judge(run, coordinator, directory)
-        chosen = judge.newest() if named is None else judge.named(named)
-        if chosen is None:
+        search = Search(
+            replace(run.settings, directory=directory), coordinator, auto_resume=run.options.auto_resume
+        )
+        if (found := search.find(named)) is None:
             return None
-        _warn_of_changes(run, coordinator, judge.read[chosen])
-        portable = choose_files(run, coordinator, judge.read[chosen].files)
+        _warn_of_changes(run, coordinator, found)
+        chosen, portable = found.path, choose_files(run, coordinator, found.files)
         require_same_configs(run, coordinator, chosen)
         best = coordinator.from_leader(lambda: _best_of(chosen)) if run.loads_best else None
-        changes = judge.find_best(Path(best)) if best and run.options.mirror is not None else {}
+        is_mirrored = run.options.mirror is not None
+        changes = _fetch_best(run, coordinator, search, Path(best), directory) if best and is_mirrored else {}
         best = changes.get("best_model_checkpoint", best)
         is_foreign = portable is not None or coordinator.from_leader(lambda: _is_foreign(run, best))
     return ResumePlan(chosen, portable, is_foreign, changes)
-
-
-def read_together(coordinator: Coordinator, checkpoint: Path) -> CheckpointStatus:
-    """All ranks call this. Each checks the files that are named after it, as it is about to load them.
-
-    Each node's first rank reads the others when it asks about them.
-    """
-    status = CheckpointStatus(checkpoint)
-    files = status.files
-
-    def read_share() -> dict[str, bool]:
-        # A file that cannot be read is left to the first rank, which says why.
-        with contextlib.suppress(OSError):
-            files.changed_for_resuming(share_of(checkpoint, coordinator.rank, coordinator.size))
-        return files.intact
-
-    found = coordinator.decide(read_share, lambda shares: {k: v for s in shares for k, v in s.items()})
-    files.intact.update(found)
-    return status
 
 
 def choose_files(run: RunContext, coordinator: Coordinator, files: SavedFiles) -> PortableResume | None:
@@ -191,132 +169,26 @@ def examine_best(backend: Backend, best: CheckpointStatus) -> ForeignBest:
     return ForeignBest(is_saved_elsewhere, lacks_files)
 
 
-class _Judge:
-    """Gives every rank the same verdict on a checkpoint: the worst that any node comes to on its disk."""
-
-    def __init__(self, run: RunContext, coordinator: Coordinator, directory: Path) -> None:
-        self._run, self._coordinator, self._directory = run, coordinator, directory
-        self._sources = Sources(run, coordinator, directory)
-        # What has been read of each checkpoint so far, so that nothing is read twice.
-        self.read: dict[Path, CheckpointStatus] = {}
-
-    def verdict(self, checkpoint: Path) -> Verdict:
-        status = self.read[checkpoint] = read_together(self._coordinator, checkpoint)
-        return Verdict(
-            *self._coordinator.decide(lambda: status.verdict if self._run.leads_node else None, _worst)
-        )
-
-    def newest(self, instead_of: Path | None = None) -> Path | None:
-        """With `instead_of`, the mirror's copy of that checkpoint or else the newest before it."""
-        sources, starts = self._sources.newest_first, self._run.options.auto_resume
-        if instead_of is not None:
-            last = names.step_of(instead_of) or 0
-            earlier = (source for source in sources if (names.step_of(Path(source.name)) or 0) <= last)
-            sources = [source for source in earlier if source != Source(instead_of.name)]
-        chosen, skipped = self._choose(sources)
-        if chosen is None and (self._sources.was_any_finished() if starts else skipped):
-            reasons = "; ".join(f"{path.name}: {reason}" for path, reason in skipped)
-            reasons = reasons or (
-                f"none is older than {instead_of.name}" if instead_of else "rank 0 has none"
-            )
-            advice = "move them away" if starts else "call train() without resume_from_checkpoint"
-            message = (
-                f"None of the checkpoints can be resumed ({reasons}). `hf-safe-save verify` says more. To "
-                f"start again from step 0, {advice}."
-            )
-            raise fail(Code.NOT_RESUMABLE, message, file=self._directory)
-        if self._coordinator.leads:
-            for path, reason in skipped:
-                logger.warning("Skipped %s: %s.", path, reason)
-            if chosen is not None:
-                logger.info("Resuming from %s", chosen)
-            elif starts:
-                logger.info("No checkpoint was ever finished, so training starts from step 0.")
-        return chosen
-
-    def named(self, checkpoint: Path) -> Path | None:
-        directory, coordinator = self._directory, self._coordinator
-        if layout.real(checkpoint.parent) == layout.real(directory / names.REPLACED):
-            # `latest` named it where it waited, and it has just been put back.
-            checkpoint = directory / checkpoint.name
-        if not (obstacle := self.verdict(checkpoint).obstacle):
-            return checkpoint
-        if self._run.options.auto_resume and self._is_own(checkpoint):
-            if coordinator.leads:
-                logger.warning("Skipped %s: %s.", checkpoint, obstacle)
-            return self.newest(instead_of=checkpoint)
-        advice = coordinator.from_leader(lambda: _instead_of(checkpoint))
-        raise fail(
-            Code.NOT_RESUMABLE, f"The checkpoint cannot be resumed: {obstacle}.{advice}", file=checkpoint
-        )
-
-    def find_best(self, recorded: Path) -> dict[str, str | None]:
-        """Downloads the best checkpoint if it must. Gives what to change in the loop's record of it."""
-        own = self._directory / recorded.name
-        sources = [source for source in self._sources.newest_first if source.name == recorded.name]
-        if self._choose(sources).checkpoint:
-            return {} if own == recorded else {"best_model_checkpoint": str(own)}
-        # Its adapter may load, although it cannot be resumed.
-        if self._coordinator.from_leader(recorded.is_dir):
-            return {}
-        message = "The best checkpoint so far is lost or damaged, so the best is chosen among the later ones."
-        self._run.warn_once(warning(Code.RESUME_INEXACT, message, file=recorded))
-        return dict.fromkeys(("best_metric", "best_global_step", "best_model_checkpoint"))
-
-    def _choose(self, sources: list[Source]) -> Choice:
-        in_step, verdicts = iter(sources), dict[Path, Verdict]()
-
-        def judge(path: Path) -> Verdict:
-            source = next(in_step)
-            # One that was only doubted may yet be taken, so nothing is downloaded over it.
-            if path not in verdicts or not verdicts[path].resumable:
-                damage = self._sources.bring(source)
-                verdicts[path] = Verdict(damage) if damage else self.verdict(path)
-            return verdicts[path]
-
-        return choose_among((self._directory / source.name for source in sources), judge)
-
-    def _is_own(self, checkpoint: Path) -> bool:
-        """Whether output_dir or the mirror has it. A name that neither has is a mistake, and no damage."""
-        is_inside = self._coordinator.from_leader(
-            lambda: layout.real(checkpoint.parent) == layout.real(self._directory)
-        )
-        return is_inside and any(source.name == checkpoint.name for source in self._sources.newest_first)
-
-
-def _worst(answers: list[Any]) -> Verdict:
-    found = {rank: Verdict(*answer) for rank, answer in enumerate(answers) if answer}
-    for rank, verdict in found.items():
-        if verdict.obstacle:
-            return Verdict(f"on the node of rank {rank}, {verdict.obstacle}") if rank else verdict
-    return next((verdict for verdict in found.values() if verdict.doubt), Verdict())
-
-
-def _settle(directory: Path, named: Path | None) -> None:
-    """Of a checkpoint and the one that it was to replace, keeps the one that `latest` would take."""
-
-    def choose(successor: Path, old: Path) -> Path | None:
-        is_old_named = named is not None and layout.real(named) == layout.real(old)
-        return choose_among([old, successor] if is_old_named else [successor, old]).checkpoint
-
-    settle_replaced(directory, choose)
-
-
-def _instead_of(refused: Path) -> str:
-    newest = choose_among(path for path in newest_first(refused.parent) if path != refused).checkpoint
-    advice = f" The newest one that can is {newest}." if newest else ""
-    if (refused / names.CONFIG).exists():
-        advice += " To go on from a sound adapter alone, load it with is_trainable=True and start a new run."
-    return advice
+def _fetch_best(
+    run: RunContext, coordinator: Coordinator, search: Search, recorded: Path, directory: Path
+) -> dict[str, str | None]:
+    """Downloads the best checkpoint if it must. Gives what to change in the loop's record of it."""
+    if search.fetch(recorded.name):
+        own = directory / recorded.name
+        return {} if own == recorded else {"best_model_checkpoint": str(own)}
+    # Its adapter may load, although it cannot be resumed.
+    if coordinator.from_leader(recorded.is_dir):
+        return {}
+    message = "The best checkpoint so far is lost or damaged, so the best is chosen among the later ones."
+    run.warn_once(warning(Code.RESUME_INEXACT, message, file=recorded))
+    return dict.fromkeys(("best_metric", "best_global_step", "best_model_checkpoint"))
 
 
 def _warn_of_changes(run: RunContext, coordinator: Coordinator, status: CheckpointStatus) -> None:
     for finding in status.state_warnings() if coordinator.leads else ():
         run.warn_once(finding)
-    if status.awaits_callbacks:
-        message = (
-            "This checkpoint was copied or interrupted while other callbacks ran. Their files may be missing."
-        )
+    if status.awaits_seal:
+        message = "It was copied or interrupted before it was sealed. Other callbacks' files may be missing."
         run.warn_once(warning(Code.CHECKPOINT_INCOMPLETE, message, file=status.path))
 
 
@@ -395,7 +267,7 @@ def _require_portable_files(files: SavedFiles, then: Origin, now: Origin) -> Non
             f"The checkpoint was saved {describe_setup(*then)}. Resuming {describe_setup(*now)} needs "
             f"its portable files, but {'; '.join(obstacles)}. Nothing was loaded."
         )
-        advice = f" Those of {undamaged.path} are whole: resume from there." if undamaged else ""
+        advice = f" Those of {undamaged.path} are undamaged: resume from there." if undamaged else ""
         raise fail(Code.PORTABLE_DAMAGED, message + advice, file=checkpoint)
 
 

@@ -82,19 +82,19 @@ EMBEDDINGS = frozenset(
 _INSIDE_A_SAVED_MODULE = re.compile(r"\.(?:original_module|modules_to_save)\.")
 
 
-class Part(NamedTuple):
+class KeyParts(NamedTuple):
     """`base_model.model.layers.0.q_proj.lora_A.weight` is the part `lora_A.weight` of a module."""
 
     module: str
     part: str
 
 
-def split(name: str, prefix: str | None) -> Part | None:
+def split(name: str, prefix: str | None) -> KeyParts | None:
     """None for a tensor that is not the method's own, such as a saved head."""
     if prefix is None:
         return None
     module, found, rest = f".{name}".rpartition(f".{prefix}")
-    return Part(module[1:], prefix + rest) if found else None
+    return KeyParts(module[1:], prefix + rest) if found else None
 
 
 def in_base(name: str) -> str:

@@ -216,8 +216,8 @@ def _latest(arguments: argparse.Namespace) -> int:
     if checkpoint is None:
         run = printable(without_secrets(arguments.output_dir))
         print(f"{run} has no checkpoint that a Trainer can resume.", file=sys.stderr)
-        for path, reason in skipped:
-            print(f"{path.name}: {reason}.", file=sys.stderr)
+        for status, reason in skipped:
+            print(f"{status.path.name}: {reason}.", file=sys.stderr)
         return DAMAGED
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A script will open this path, so its bytes must come out as they are.

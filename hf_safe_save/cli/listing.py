@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import math
 from datetime import datetime, timezone
 from typing import Any
 
 from hf_safe_save.cli.render import SCHEMA_VERSION
 from hf_safe_save.findings import printable, size_text
+from hf_safe_save.formats.metrics import for_json
 from hf_safe_save.verification.listing import Final, Listing, Row
 
 _HOLDS = {"last": "the last", "best": "the best", "modified": "which the script then changed"}
@@ -22,13 +22,14 @@ def print_table(listing: Listing) -> None:
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         print("\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table), end="\n\n")
         if not any(row.is_resumed for row in listing.rows):
-            has_others = any(row.state == "accelerate" for row in listing.rows)
+            has_others = any(row.verdict.state == "accelerate" for row in listing.rows)
             print(f"No checkpoint can be resumed{' by a Trainer' if has_others else ''}.")
     else:
         print(f"{printable(listing.path)} has no checkpoints.")
     if listing.final:
         print(printable(_sentence(listing.final)))
-    print("No tensors were read. `hf-safe-save verify` checks them.")
+    read = "Only the tensors of suspect files were read" if listing.tensors_read else "No tensors were read"
+    print(f"{read}. `hf-safe-save verify` checks them all.")
 
 
 def print_json(listing: Listing) -> None:
@@ -37,7 +38,7 @@ def print_json(listing: Listing) -> None:
         "schema_version": SCHEMA_VERSION,
         "command": "list",
         "path": listing.path,
-        "tensors_read": False,
+        "tensors_read": listing.tensors_read,
         "metric": listing.metric,
         "checkpoints": [_as_dict(row) for row in listing.rows],
         "final_adapter": final
@@ -52,18 +53,22 @@ def print_json(listing: Listing) -> None:
 
 
 def _cells(row: Row, metric: str | None) -> list[str]:
-    value = (row.log.evaluation or {}).get(metric or "")
-    when = "" if value is None or row.log.evaluated_step == row.step else f" (step {row.log.evaluated_step})"
+    value = row.metrics.evaluation.get(metric or "")
+    when = (
+        ""
+        if value is None or row.metrics.evaluated_step == row.step
+        else f" (step {row.metrics.evaluated_step})"
+    )
     marks = [mark for mark, is_set in (("best", row.is_best), ("resume", row.is_resumed)) if is_set]
     reason = row.verdict.obstacle or row.verdict.doubt
     time = _time(row)
     return [
         printable(row.folder),
         str(row.step),
-        row.state,
+        row.verdict.state,
         size_text(row.size),
         time.astimezone().strftime("%Y-%m-%d %H:%M") if time else "-",
-        "-" if row.log.loss is None else f"{row.log.loss:.4g}",
+        "-" if row.metrics.loss is None else f"{row.metrics.loss:.4g}",
         "-" if value is None else f"{value:.4g}{when}",
         ", ".join(marks + ([printable(reason)] if reason else [])),
     ]
@@ -80,13 +85,13 @@ def _as_dict(row: Row) -> dict[str, Any]:
     return {
         "folder": row.folder,
         "step": row.step,
-        "state": row.state,
+        "state": row.verdict.state,
         "reason": row.verdict.obstacle or row.verdict.doubt or None,
         "size": row.size,
         "time": time and time.isoformat(timespec="seconds"),
-        "loss": _number(row.log.loss),
-        "evaluation": {name: _number(value) for name, value in (row.log.evaluation or {}).items()},
-        "evaluated_step": row.log.evaluated_step,
+        "loss": for_json(row.metrics.loss),
+        "evaluation": {name: for_json(value) for name, value in row.metrics.evaluation.items()},
+        "evaluated_step": row.metrics.evaluated_step,
         "best": row.is_best,
         "resume": row.is_resumed,
     }
@@ -94,8 +99,3 @@ def _as_dict(row: Row) -> dict[str, Any]:
 
 def _time(row: Row) -> datetime | None:
     return None if row.time is None else datetime.fromtimestamp(row.time, timezone.utc)
-
-
-def _number(value: float | None) -> float | str | None:
-    """JSON has no NaN or infinity."""
-    return value if value is None or math.isfinite(value) else str(value)

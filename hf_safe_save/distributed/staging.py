@@ -36,9 +36,10 @@ class Staging:
         self._taken = 0
         self._writes: list[Callable[[], object]] = []
 
-    def clear(self) -> None:
+    def cleared(self) -> Staging:
         """Before each checkpoint. What the last one was given is written over from here on."""
         self._taken, self._writes = 0, []
+        return self
 
     def take(self, sizes: Iterable[int], sources: Iterable[torch.Tensor]) -> Block:
         """Memory for pieces of these sizes in bytes. It is pinned if any of `sources` is on a CUDA device."""
@@ -48,6 +49,11 @@ class Staging:
             self._blocks.append(_allocate(sizes, pinned=any(source.is_cuda for source in sources)))
         self._taken += 1
         return self._blocks[place]
+
+    def can_copy(self, value: Any) -> bool:
+        """False if `value` has a tensor that would have to copy itself on its device, or cannot at all."""
+        tensors = (leaf for leaf in _leaves(value) if isinstance(leaf, torch.Tensor))
+        return all(_is_plain_tensor(t) or (type(t) is torch.Tensor and t.is_cpu) for t in tensors)
 
     def copy_of(self, value: Any) -> Any:
         """A deep copy with its tensors in this memory. Those that share a storage still do."""
@@ -114,7 +120,7 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _is_plain_tensor(value: Any) -> bool:
-    """Any other tensor, such as a sparse or a quantized one, copies itself."""
+    """Others are sparse, quantized, or of a subclass, as the state of 8-bit optimizers is."""
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
     return is_plain and value.layout is torch.strided and not (value.is_quantized or value.is_meta)
 

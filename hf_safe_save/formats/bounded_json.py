@@ -11,8 +11,6 @@ from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, size_text
 
 MAX_BYTES = 16_000_000
-# For trainer_state.json, which has the log history of a long run.
-MAX_STATE_BYTES = 1_000_000_000
 MAX_DEPTH = 32
 # What JSON takes in memory goes by its values, up to 100 bytes each, and not by its length.
 MAX_VALUES = 4_000_000

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, get_args
@@ -17,20 +18,23 @@ from typing import Any, Literal, get_args
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import bounded_json
+from hf_safe_save.formats.metrics import Metrics, for_json
 from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.storage import atomic, names
 
-VERSION = 2
+VERSION = 3
 FINAL_RECORD_VERSION = 1
 
 # A seal's states, in order. `CheckpointStatus` says what follows from them.
 WRITING = "writing"
-# The Trainer's files are complete, and other callbacks are running. A copy that one of them makes says this.
+# All files are written, but not yet synced and hashed. A copy that another callback makes says this.
 SAVED = "saved"
 COMPLETE = "complete"
 
 # The sequence number of a seal on output_dir itself. Those of checkpoints start at 1.
 OF_A_RUN = 0
+# The name of the part that stands for the Trainer's own files.
+TRAINER = "trainer"
 
 
 @dataclass(frozen=True)
@@ -64,14 +68,24 @@ class Seal:
     ordered_by: tuple[str, ...] = ()
     # Of each file's bytes. Version 1, and the seal of a run's own folder, have only the value head's.
     digests: dict[str, str] = field(default_factory=dict)
+    # By name, what the checkpoint holds, each with the files that must be exactly as they were sealed for it
+    # to be restored. Before version 3 this is empty, and the checkpoint is a Trainer's.
+    parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # None before version 3.
+    metrics: Metrics | None = None
+
+    @property
+    def best(self) -> str | None:
+        """The name of the run's best checkpoint when this one was saved."""
+        return self.metrics.best if self.metrics else None
 
     @property
     def exploded(self) -> bool:
         return any(adapter.exploded for adapter in self.adapters)
 
 
-def write_seal(checkpoint: Path, seal: Seal, *, syncs: bool = True) -> None:
-    atomic.write_bytes(checkpoint / names.SEAL, seal_bytes(seal), syncs=syncs)
+def write_seal(checkpoint: Path, seal: Seal) -> None:
+    atomic.write_bytes(checkpoint / names.SEAL, seal_bytes(seal))
 
 
 def seal_bytes(seal: Seal) -> bytes:
@@ -99,8 +113,33 @@ def seal_bytes(seal: Seal) -> bytes:
         "outdates": seal.outdates,
         "ordered_by": seal.ordered_by,
         "digests": seal.digests,
+        "parts": seal.parts,
+        "metrics": seal.metrics and _metrics_to_fields(seal.metrics),
     }
     return _to_bytes(fields)
+
+
+def _metrics_to_fields(metrics: Metrics) -> dict[str, Any]:
+    return {
+        "loss": for_json(metrics.loss),
+        "evaluation": {name: for_json(value) for name, value in metrics.evaluation.items()},
+        "evaluated_step": metrics.evaluated_step,
+        "best": metrics.best,
+        "best_metric": for_json(metrics.best_metric),
+    }
+
+
+def _metrics_from_fields(fields: dict[str, Any]) -> Metrics:
+    def optional(kind: Callable[[Any], Any], key: str) -> Any:
+        return None if fields[key] is None else kind(fields[key])
+
+    return Metrics(
+        optional(float, "loss"),
+        {name: float(value) for name, value in fields["evaluation"].items()},
+        optional(int, "evaluated_step"),
+        optional(str, "best"),
+        optional(float, "best_metric"),
+    )
 
 
 def read_seal(checkpoint: Path) -> Seal | None:
@@ -179,6 +218,8 @@ def _from_fields(fields: dict[str, Any]) -> Seal:
         outdates={name: str(digest) for name, digest in fields["outdates"].items()},
         ordered_by=tuple(map(str, fields.get("ordered_by", ()))),
         digests={_inside(name): str(digest) for name, digest in fields.get("digests", {}).items()},
+        parts={name: tuple(map(_inside, files)) for name, files in fields.get("parts", {}).items()},
+        metrics=None if fields.get("metrics") is None else _metrics_from_fields(fields["metrics"]),
     )
 
 

@@ -11,11 +11,12 @@ from hf_safe_save.adapter.plan import Contents
 from hf_safe_save.adapter.restore import accept_converted_files
 from hf_safe_save.checkpointing.context import Options, checked_mirror, checked_subdir
 from hf_safe_save.errors import fail
-from hf_safe_save.findings import Code, warning
+from hf_safe_save.findings import Code
 from hf_safe_save.integrations.llamafactory.trainers import LlamaFactory
 from hf_safe_save.integrations.transformers import guard
+from hf_safe_save.integrations.transformers.callers import trainer_of
 from hf_safe_save.integrations.transformers.hooks import Hooks
-from hf_safe_save.integrations.transformers.run import TrainerRun, trainer_of
+from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.integrations.trl.ppo import TrlPPO
 
 # The first that matches a Trainer has it.
@@ -39,7 +40,7 @@ class SafeAdapterSave(Hooks):
         on_changed_model: "warn" allows a resume onto another base model, or with a config that computes
             something else, and training an adapter that its own config would not build again.
         background: Training waits only until a checkpoint is copied in memory, and a thread writes it.
-        auto_resume: `train()` continues from the newest whole checkpoint, and starts if none was finished.
+        auto_resume: `train()` continues from the newest sound checkpoint, and starts if none was finished.
         mirror: An fsspec URL that receives each checkpoint and the final adapter. Resuming looks there.
     """
 
@@ -87,12 +88,16 @@ class SafeAdapterSave(Hooks):
         if (trainer := trainer_of(self, args)) is not None:
             self._guard(self._run_of(trainer))
 
-    def _guard(self, run: TrainerRun) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_step_end(args, state, control, **kwargs)
+        if control.should_save or control.should_evaluate:
+            guard.renew(trainer_of(self, args))
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_epoch_end(args, state, control, **kwargs)
+        guard.renew(trainer_of(self, args))
+
+    def _guard(self, run: TrainerRun) -> list[str]:
         for target in run.targets:
             accept_converted_files(target.root)
-        if self._options.guard_trainer and (obstacle := guard.install(run)):
-            message = (
-                f"{obstacle}, so only on_save and on_train_end are protected: not save_model(), "
-                "save_pretrained(), resuming, or the order of pushing and deleting."
-            )
-            run.warn_once(warning(Code.GUARD_UNAVAILABLE, message))
+        return guard.install(run)

@@ -144,7 +144,6 @@ def _protecting(callbacks: list[Any]) -> list[Any]:
 
 
 def _calling_trainers() -> list[Any]:
-    """Innermost first, each once."""
-    from hf_safe_save.integrations.transformers.run import calling_trainers
+    from hf_safe_save.integrations.transformers.callers import calling_trainers
 
-    return list({id(trainer): trainer for trainer, _ in calling_trainers()}.values())
+    return calling_trainers()

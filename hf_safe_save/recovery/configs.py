@@ -78,7 +78,7 @@ def implied_fields(tensors: Mapping[str, LazyTensor]) -> str | None:
     """What the tensors say about the config that is missing."""
     for method, prefix in sorted(methods.PREFIXES.items(), key=lambda entry: entry[0] != "LORA"):
         config = AdapterConfig({"peft_type": method})
-        parts: dict[methods.Part, tuple[int, ...]] = {}
+        parts: dict[methods.KeyParts, tuple[int, ...]] = {}
         others = set()
         for key, tensor in tensors.items():
             name = parse_key(key, config, BaseHint()).name
@@ -93,7 +93,7 @@ def implied_fields(tensors: Mapping[str, LazyTensor]) -> str | None:
 
 def _describe(
     method: str,
-    parts: Mapping[methods.Part, tuple[int, ...]],
+    parts: Mapping[methods.KeyParts, tuple[int, ...]],
     others: set[tuple[bool, str]],
     *,
     has_base: bool,

@@ -165,7 +165,7 @@ def _give_up(source: Path, rebuildable: list[Path]) -> Finding:
     folder = source if source.is_dir() else source.parent
     try:
         checkpoints = [checkpoint.path for checkpoint in reversed(list_checkpoints(run_of(folder)))]
-    except OSError:
+    except SafeSaveError:
         checkpoints = []
     own = (layout.real(folder), layout.real(folder).parent)
     sound = next((path for path in checkpoints if layout.real(path) not in own and verify(path).ok), None)

@@ -18,6 +18,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
 from types import TracebackType
 from typing import BinaryIO, TypeVar
@@ -49,13 +50,28 @@ _MOST_THREADS = 32
 Chunks = Iterable[bytes | memoryview]
 T = TypeVar("T")
 
+_SYNCED_LATER: ContextVar[Path | None] = ContextVar("synced_later", default=None)
+
+
+@contextlib.contextmanager
+def syncing_later(folder: Path) -> Iterator[None]:
+    """While this lasts, this thread's transactions inside `folder` do not wait for the disk."""
+    before = _SYNCED_LATER.set(folder)
+    try:
+        yield
+    finally:
+        _SYNCED_LATER.reset(before)
+
+
+def _is_synced_later(path: Path) -> bool:
+    folder = _SYNCED_LATER.get()
+    return folder is not None and path.is_relative_to(folder)
+
 
 class Transaction:
     """Stage any number of files, then `commit`. Until then no final name has changed."""
 
-    def __init__(self, *, syncs: bool = True) -> None:
-        """Without `syncs` nothing waits for the disk, and the caller must sync files and folders later."""
-        self._syncs = syncs
+    def __init__(self) -> None:
         self._staged: list[tuple[Path, Path]] = []
         self._unproven: list[Callable[[], None]] = []
 
@@ -82,9 +98,10 @@ class Transaction:
         self._staged.append((temporary, path))
         with open(temporary, "xb") as file:
             write(file)
+        syncs = not _is_synced_later(path)
 
         def sync_and_prove() -> None:
-            if self._syncs:
+            if syncs:
                 sync_path(temporary)
             prove(temporary)
 
@@ -140,7 +157,7 @@ class Transaction:
             is_config = path.name == names.CONFIG and path.is_file()
             replaced = (path, path.read_bytes()) if is_config else None
             try:
-                _publish(temporary, path)
+                publish(temporary, path)
             except BaseException:
                 if old_config and old_config[0].parent == path.parent:
                     with contextlib.suppress(Exception):
@@ -149,7 +166,7 @@ class Transaction:
             old_config = replaced
         folders = dict.fromkeys(path.parent for _, path in self._staged)
         self._staged.clear()
-        sync_paths(folders if self._syncs else ())
+        sync_paths(folder for folder in folders if not _is_synced_later(folder))
 
 
 def side_by_side(steps: Sequence[Callable[[], T]]) -> list[T]:
@@ -161,33 +178,32 @@ def side_by_side(steps: Sequence[Callable[[], T]]) -> list[T]:
         return list(pool.map(lambda step: step(), steps))
 
 
-def sync_paths(paths: Iterable[Path]) -> set[Path]:
-    """Syncs files and folders side by side. Gives those that were there: an uploader may take any away."""
+def sync_paths(paths: Iterable[Path]) -> None:
+    """Syncs files and folders side by side, and passes over those that an uploader has taken away."""
 
-    def sync(path: Path) -> list[Path]:
+    def sync(path: Path) -> None:
         with contextlib.suppress(FileNotFoundError):
             sync_path(path)
-            return [path]
-        return []
 
-    return set().union(*side_by_side([functools.partial(sync, path) for path in paths]))
+    side_by_side([functools.partial(sync, path) for path in paths])
 
 
 def write_eagerly(file: BinaryIO, chunks: Chunks) -> None:
     """Sets the disk to work while later bytes are still being copied, so that the fsync has little left."""
     sent = written = file.tell()
+    is_eager = hasattr(os, "posix_fadvise") and not _is_synced_later(Path(file.name))
     for chunk in chunks:
         for start in range(0, len(chunk), _WRITE_BLOCK):
             written += file.write(chunk[start : start + _WRITE_BLOCK])
-            if written - sent >= _WRITE_BLOCK and hasattr(os, "posix_fadvise"):
+            if written - sent >= _WRITE_BLOCK and is_eager:
                 # For pages that are dirty, this advice starts their writeback and keeps them cached.
                 with contextlib.suppress(OSError):
                     os.posix_fadvise(file.fileno(), sent, written - sent, os.POSIX_FADV_DONTNEED)
                 sent = written
 
 
-def write_bytes(path: Path, data: bytes, *, syncs: bool = True) -> None:
-    with Transaction(syncs=syncs) as transaction:
+def write_bytes(path: Path, data: bytes) -> None:
+    with Transaction() as transaction:
         transaction.stage_bytes(path, data)
         transaction.commit()
 
@@ -275,8 +291,9 @@ def remove_folder(folder: Path) -> None:
         # What it points to may be another run's.
         remove_quietly(folder)
         return
-    # The state goes first, so that what a kill leaves is never taken for a checkpoint.
+    # These two go first, so that what a kill leaves is never taken for a checkpoint.
     remove_quietly(folder / names.TRAINER_STATE)
+    remove_quietly(folder / names.SEAL)
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -344,7 +361,8 @@ def _prove(file: Path, digest: str, final: Path) -> None:
         )
 
 
-def _publish(temporary: Path, path: Path) -> None:
+def publish(temporary: Path, path: Path) -> None:
+    """Gives a file its final name, also where there is no rename."""
     try:
         _patiently(os.replace, temporary, path)
     except OSError as error:

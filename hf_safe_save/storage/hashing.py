@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hf_safe_save.storage import atomic, names
 
@@ -20,10 +20,6 @@ class Hashed(NamedTuple):
     size: int
     # The file's times just before it was read. While they and the size stay, so does the digest.
     times: str
-
-    @property
-    def is_large(self) -> bool:
-        return self.size > 1_000_000
 
 
 def rank_of(name: str) -> int | None:
@@ -41,24 +37,7 @@ def share_of(checkpoint: Path, rank: int, world_size: int) -> list[str]:
     return [name for name in own if (checkpoint / name).is_file()]
 
 
-def sync_and_hash(checkpoint: Path, known: Mapping[str, Hashed]) -> dict[str, Hashed]:
-    """Every file. They are hashed from the page cache while the disk is still taking them."""
-    steps: list[Any] = [
-        lambda: _hash(checkpoint, files_in(checkpoint), known),
-        lambda: sync_files(checkpoint),
-    ]
-    hashed, synced = atomic.side_by_side(steps)
-    return {name: file for name, file in hashed.items() if checkpoint / name in synced}
-
-
-def hash_share(
-    checkpoint: Path, rank: int, world_size: int, known: Mapping[str, Hashed]
-) -> dict[str, Hashed]:
-    """The files that `rank` wrote, which only its own node has in its page cache."""
-    return _hash(checkpoint, share_of(checkpoint, rank, world_size), known)
-
-
-def _hash(checkpoint: Path, files: Iterable[str], known: Mapping[str, Hashed]) -> dict[str, Hashed]:
+def hash_files(checkpoint: Path, files: Iterable[str], known: Mapping[str, Hashed]) -> dict[str, Hashed]:
     """Reads only those that are not in `known`, or have changed since."""
     hashed = {}
     for name in files:
@@ -83,7 +62,20 @@ def files_in(checkpoint: Path) -> list[str]:
     return sorted(path.relative_to(checkpoint).as_posix() for path in paths if path.is_file())
 
 
-def sync_files(checkpoint: Path) -> set[Path]:
-    """Syncs all that this node sees of `checkpoint`, and the folder above. Gives what it synced."""
+def sizes_in(folder: Path) -> dict[str, int]:
+    """The size of every file at any depth, by its relative path. Any may vanish meanwhile."""
+    found: dict[str, int] = {}
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                if entry.is_file():
+                    found[entry.name] = entry.stat().st_size
+                elif entry.is_dir(follow_symlinks=False):
+                    found |= {f"{entry.name}/{name}": size for name, size in sizes_in(Path(entry)).items()}
+    return found
+
+
+def sync_files(checkpoint: Path) -> None:
+    """Syncs all that this node sees of `checkpoint`, and the folder above."""
     folders = [checkpoint.parent, *(Path(parent) for parent, _, _ in os.walk(checkpoint))]
-    return atomic.sync_paths([*(checkpoint / name for name in files_in(checkpoint)), *folders])
+    atomic.sync_paths([*(checkpoint / name for name in files_in(checkpoint)), *folders])

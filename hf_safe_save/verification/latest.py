@@ -6,26 +6,19 @@ copying changes them. So each seal takes the next sequence number of its folder 
 
 from __future__ import annotations
 
+import functools
 import os
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
 from hf_safe_save.errors import fail
-from hf_safe_save.findings import Code, printable
+from hf_safe_save.findings import Code
 from hf_safe_save.storage import names
 from hf_safe_save.storage.remote import Storage, is_remote
-from hf_safe_save.verification.mirrored import fetch, list_mirrored
 from hf_safe_save.verification.status import CheckpointStatus, Verdict
 
-ONLY_SEALED = "only a sealed checkpoint is resumed from a URL"
-
-
-class Choice(NamedTuple):
-    checkpoint: Path | None
-    # Newer checkpoints, each with the reason why it was passed over.
-    skipped: list[tuple[Path, str]]
+T = TypeVar("T")
 
 
 def latest_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
@@ -36,41 +29,45 @@ def latest_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
     return find_latest(output_dir)[0]
 
 
-def find_latest(run: str | os.PathLike[str]) -> tuple[str | None, list[tuple[Path, str]]]:
-    """The same, and what was passed over."""
-    if not is_remote(run):
-        chosen, skipped = choose_among(newest_first(Path(run)))
-        return None if chosen is None else str(chosen), skipped
-    storage = Storage(str(run))
-    found = {Path(checkpoint.folder): checkpoint for checkpoint in reversed(list_mirrored(storage))}
-
-    def judge(folder: Path) -> Verdict:
-        if found[folder].seal is None and not found[folder].seal_error:
-            return Verdict(ONLY_SEALED)
-        with tempfile.TemporaryDirectory(prefix="hf_safe_save.") as scratch:
-            copy = Path(scratch, folder.name)
-            damage = printable(fetch(storage, found[folder], copy))
-            verdict = Verdict(damage) if damage else CheckpointStatus(copy).verdict
-        return Verdict(*(text.replace(str(copy), storage.url_of(folder.as_posix())) for text in verdict))
-
-    chosen, skipped = choose_among(found, judge)
-    return None if chosen is None else storage.url_of(chosen.as_posix()), skipped
+def find_latest(run: str | os.PathLike[str]) -> tuple[str | None, list[tuple[CheckpointStatus, str]]]:
+    """The same, and the newer checkpoints that were passed over, each with the reason."""
+    found = list_checkpoints(Storage(str(run)) if is_remote(run) else Path(run))
+    chosen, skipped = choose_among(reversed(found), lambda checkpoint: checkpoint.verdict)
+    if chosen is None:
+        return None, skipped
+    return chosen.storage.url_of(chosen.path.as_posix()) if chosen.storage else str(chosen.path), skipped
 
 
-def list_checkpoints(run: Path) -> list[CheckpointStatus]:
+def list_checkpoints(run: Path | Storage, *, quick: bool = False) -> list[CheckpointStatus]:
     """Oldest first. Includes one that was moved aside for a save of the same name that was then killed."""
-    found = [
-        CheckpointStatus(path)
-        for parent in (run / names.REPLACED, run)
-        if parent.is_dir()
-        for path in parent.iterdir()
-        if names.step_of(path) is not None and path.is_dir()
-    ]
+    if isinstance(run, Storage):
+        folders = run.folders()
+        waiting = run.folders(names.REPLACED) if names.REPLACED in folders else []
+        paths = [*(Path(names.REPLACED, name) for name in waiting), *map(Path, folders)]
+        wanted = (path for path in paths if names.step_of(path) is not None)
+        return in_order(
+            run.side_by_side([functools.partial(CheckpointStatus, p, run, quick=quick) for p in wanted])
+        )
+    try:
+        paths = [
+            path for parent in (run / names.REPLACED, run) if parent.is_dir() for path in parent.iterdir()
+        ]
+        return in_order(
+            [CheckpointStatus(p, quick=quick) for p in paths if names.step_of(p) is not None and p.is_dir()]
+        )
+    except OSError as error:
+        raise fail(Code.BAD_ARGUMENT, f"The folder cannot be listed: {error}.", file=run) from error
+
+
+def in_order(found: list[CheckpointStatus]) -> list[CheckpointStatus]:
+    """Oldest first. Copies of one checkpoint stay in the order in which they are given."""
     seals = [checkpoint.seal for checkpoint in found if checkpoint.seal]
 
     def age(checkpoint: CheckpointStatus) -> tuple[int, bool, int]:
         if checkpoint.seal:
             return checkpoint.seal.sequence, False, checkpoint.step
+        # One without a seal follows the sealed ones with lower steps, unless they say that it was there
+        # first.
         earlier = [seal for seal in seals if seal.step < checkpoint.step]
         digest = checkpoint.state_digest() if any(seal.outdates for seal in earlier) else ""
         follows = [seal.sequence for seal in earlier if seal.outdates.get(checkpoint.path.name) != digest]
@@ -79,23 +76,19 @@ def list_checkpoints(run: Path) -> list[CheckpointStatus]:
     return sorted(found, key=age)
 
 
-def newest_first(run: Path) -> list[Path]:
-    try:
-        return [checkpoint.path for checkpoint in reversed(list_checkpoints(run))]
-    except OSError as error:
-        raise fail(Code.BAD_ARGUMENT, f"The folder cannot be listed: {error}.", file=run) from error
-
-
 def choose_among(
-    candidates: Iterable[Path], judge: Callable[[Path], Verdict] = lambda path: CheckpointStatus(path).verdict
-) -> Choice:
-    """The first that is beyond doubt, or else the first that can be resumed at all."""
-    skipped: list[tuple[Path, str]] = []
+    newest_first: Iterable[T], verdict_on: Callable[[T], Verdict]
+) -> tuple[T | None, list[tuple[T, str]]]:
+    """The first that is beyond doubt, or else the first that can be resumed at all.
+
+    Also gives those that were passed over, each with the reason.
+    """
+    skipped: list[tuple[T, str]] = []
     last_resort = None
-    for path in candidates:
-        verdict = judge(path)
+    for candidate in newest_first:
+        verdict = verdict_on(candidate)
         if verdict.resumable and not verdict.doubt:
-            return Choice(path, skipped)
-        last_resort = last_resort or (path if verdict.resumable else None)
-        skipped.append((path, verdict.obstacle or verdict.doubt))
-    return Choice(last_resort, [entry for entry in skipped if entry[0] != last_resort])
+            return candidate, skipped
+        last_resort = last_resort or (candidate if verdict.resumable else None)
+        skipped.append((candidate, verdict.obstacle or verdict.doubt))
+    return last_resort, [entry for entry in skipped if entry[0] != last_resort]

@@ -49,8 +49,9 @@ class Origin(NamedTuple):
 class SavedFiles:
     """The files of one checkpoint. It hashes none twice. Get it from `CheckpointStatus.files`."""
 
-    def __init__(self, folder: Path, seal: Seal | None) -> None:
-        self.folder, self.seal = folder, seal
+    def __init__(self, folder: Path, seal: Seal | None, *, trusts_sizes: bool = False) -> None:
+        """With `trusts_sizes` no file is hashed, and one that has its sealed size counts as intact."""
+        self.folder, self.seal, self._trusts_sizes = folder, seal, trusts_sizes
         # LLaMA-Factory's PPO seals output_dir itself, where logs and results are written after the seal.
         self.is_of_a_run = seal is not None and seal.sequence == OF_A_RUN
         # Whether each file that was read holds what was saved. Ranks add what the others have read.
@@ -76,10 +77,19 @@ class SavedFiles:
         candidates = files_in(self.folder) if candidates is None else candidates
         return self.changed(name for name in candidates if _is_the_backends(name) and name != "latest")
 
+    def damage_to(self, needed: Iterable[str], read: Iterable[str]) -> list[str]:
+        """An obstacle if one of the files `needed` is gone, or one of those to be `read` has changed."""
+        if lost := [name for name in needed if not self.is_present(name)]:
+            return [f"it has lost {sample(lost)}"]
+        changed = self.changed(read)
+        return [f"{sample(changed)} changed after it was saved"] if changed else []
+
     def _is_intact(self, name: str) -> bool:
         path = self.folder / name
         if self.seal and name in self.seal.files and path.stat().st_size != self.seal.files[name]:
             return False
+        if self._trusts_sizes:
+            return True
         if self.seal and name in self.seal.digests:
             return file_digest(path) == self.seal.digests[name]
         return not (name.endswith((*_ARCHIVES, ".distcp")) and fails_checksums(path))
@@ -104,7 +114,7 @@ class SavedFiles:
     @property
     def was_portable(self) -> bool:
         """Also when the portable files have been deleted since."""
-        return self.has_portable or (self.seal is not None and PORTABLE_INDEX in self.seal.files)
+        return (self.seal is not None and PORTABLE_INDEX in self.seal.files) or self.has_portable
 
     @property
     def has_undamaged_portable(self) -> bool:
@@ -123,8 +133,19 @@ class SavedFiles:
                 f"These files belong to another checkpoint: step {index.step} of the run {index.run_id[:32]}."
             )
             return [error(Code.PORTABLE_DAMAGED, message, file=self.folder / PORTABLE_INDEX)]
-        found = (_portable_file_damage(self.folder, index, place) for place in range(len(index.files)))
+        places = range(len(index.files))
+        found = (_portable_file_damage(self.folder, index, place, self._trusts_sizes) for place in places)
         return [finding for finding in found if finding]
+
+    def obstacles(self) -> list[str]:
+        """Either set of files, the backend's or the portable one, is enough to resume."""
+        obstacles = self.backend_obstacles()
+        if not obstacles and (changed := self.changed_for_resuming()):
+            obstacles = [f"{sample(changed)} changed after it was saved"]
+        if self.was_portable and (obstacles or not self.has_optimizer_state):
+            damage = self.portable_obstacles()
+            obstacles = obstacles + damage if damage else []
+        return obstacles
 
     def portable_obstacles(self) -> list[str]:
         return [
@@ -168,9 +189,14 @@ def _sealed_obstacles(checkpoint: Path, seal: Seal) -> list[str]:
     obstacles += _broken_archives(checkpoint, [name for name in present if name not in changed])
     if "latest" in present and not any(name.startswith(f"{_latest_tag(checkpoint)}/") for name in needed):
         obstacles.append("its file `latest` does not name the folder of DeepSpeed's own files")
-    if seal.backend.startswith("zero") and not any(name.startswith("global_step") for name in needed):
-        obstacles.append("it has none of DeepSpeed's own files, as when it was made with save_only_model")
-    return obstacles
+    return obstacles + never_saved(seal)
+
+
+def never_saved(seal: Seal) -> list[str]:
+    """The obstacle of a checkpoint that was sealed without the files that its backend resumes from."""
+    if seal.backend.startswith("zero") and not any(name.startswith("global_step") for name in seal.files):
+        return ["it has none of DeepSpeed's own files, as when it was made with save_only_model"]
+    return []
 
 
 def _unsealed_obstacles(checkpoint: Path) -> list[str]:
@@ -244,12 +270,12 @@ def _is_cut_short(shard: Path) -> bool:
         return file.read(4) != b"PK\x05\x06"
 
 
-def _portable_file_damage(checkpoint: Path, index: Index, place: int) -> Finding | None:
+def _portable_file_damage(checkpoint: Path, index: Index, place: int, trusts_size: bool) -> Finding | None:
     file = index.files[place]
     path = checkpoint / names.PORTABLE / file.name
     try:
         tensors = open_tensors(path).tensors
-        if path.stat().st_size != file.size or file_digest(path) != file.digest:
+        if path.stat().st_size != file.size or (not trusts_size and file_digest(path) != file.digest):
             return error(Code.PORTABLE_DAMAGED, "The file's bytes are not those that were saved.", file=path)
     except SafeSaveError as refusal:
         return _as_damage(refusal)

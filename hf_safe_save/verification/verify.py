@@ -285,10 +285,8 @@ def _check_checkpoint(row: _Row, status: CheckpointStatus, advance: Advance | No
         message = "The checkpoint was never finished: its save was killed or failed, or is still running."
         yield error(Code.CHECKPOINT_INCOMPLETE, message, file=folder)
         return
-    if status.awaits_callbacks:
-        message = (
-            "The seal is from before the other callbacks had finished, as in a copy that one of them made."
-        )
+    if status.awaits_seal:
+        message = "The checkpoint was written but not sealed, as in a copy that another callback made."
         yield note(Code.CHECKPOINT_INCOMPLETE, message, file=folder)
     # An error that is in the report already is not quoted again.
     if obstacle and not any(f.code.value in obstacle for f in errors_in(row.report().findings)):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
+import safetensors.numpy
 import xxhash
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
@@ -110,6 +111,21 @@ def test_list_reads_no_tensors(listed, run):
     flip(run / "checkpoint-6" / damage.WEIGHTS)
     assert (marked(listed(run)), listed(run)["tensors_read"]) == ("checkpoint-6", False)
     assert latest_checkpoint(run) == str(run / "checkpoint-4")
+
+
+@pytest.mark.parametrize(("scale", "state", "taken"), [(1, "sealed", 6), (2, "damaged", 4)])
+def test_list_and_latest_agree_on_weights_that_were_saved_again(listed, run, scale, state, taken):
+    weights = run / "checkpoint-6" / damage.WEIGHTS
+    tensors = {key: value * scale for key, value in safetensors.numpy.load(weights.read_bytes()).items()}
+    safetensors.numpy.save_file(tensors, weights, metadata={"format": "pt", "by": "another tool"})
+    document = listed(run)
+    assert (column(document, "state")[-1], document["tensors_read"]) == (state, True)
+    assert str(run / marked(document)) == latest_checkpoint(run) == str(run / f"checkpoint-{taken}")
+
+
+def test_the_log_of_another_run_gives_no_checkpoint_its_loss(listed, run):
+    edit(run / "checkpoint-4" / STATE, log_history=[{"loss": 7.5, "step": 2}, {"loss": 7.25, "step": 4}])
+    assert column(listed(run), "loss") == [1 / 2, 7.25, 1 / 6]
 
 
 def with_adapter(**fields):

@@ -8,6 +8,7 @@ from hf_safe_save.distributed.store import default_link
 from support import ranks
 from support.backends import needs_newest
 from support.training import on, train
+from support.writer import join_writer
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,7 @@ def test_a_checkpoint_takes_a_roll_call_and_six_rounds_at_most(base, tmp_path, b
                 self._store.append(key, message)
 
         def note(args, state, control, model):
+            join_writer()
             link = default_link()
             link.store = link.store if state.global_step else Watching(link.store)
             dist.barrier()

@@ -45,6 +45,6 @@ def test_the_next_checkpoint_gets_the_same_memory_and_one_checkpoint_never_does(
     first, second = (staging.copy_of(torch.ones(9)) for _ in range(2))
     assert first.data_ptr() != second.data_ptr()
     assert staging.copy_of(first) is first
-    staging.clear()
+    staging.cleared()
     assert staging.copy_of(torch.zeros(9)).data_ptr() == first.data_ptr()
     assert staging.copy_of(torch.zeros(90)).tolist() == [0] * 90

@@ -46,7 +46,7 @@ def test_version_1_of_the_seal():
 
 def test_a_later_format_is_refused_by_name(tmp_path):
     copy = shutil.copytree(CHECKPOINT, tmp_path / "checkpoint-2")
-    (copy / "safe_save.json").write_text(json.dumps({"format_version": 3}))
+    (copy / "safe_save.json").write_text(json.dumps({"format_version": 4}))
     with pytest.raises(SafeSaveError, match="format-too-new"):
         read_seal(copy)
     with pytest.raises(SafeSaveError, match="format-too-new"):

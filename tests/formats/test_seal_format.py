@@ -1,4 +1,4 @@
-"""Version 2 of the seal, and the checksums that stand in where it has no digest."""
+"""The seal, and the checksums that stand in where it has no digest."""
 
 import io
 import json
@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_safe_save import SafeSaveError, latest_checkpoint, verify
+from hf_safe_save.formats.metrics import Metrics
 from hf_safe_save.formats.seal import Seal, SealedAdapter, read_seal, write_seal
 from hf_safe_save.formats.torch_archive import fails_checksums
 
@@ -22,6 +23,7 @@ QUICK = settings(max_examples=40, derandomize=True, database=None, deadline=None
 TEXT = st.text('ab é\n"', max_size=5)
 PATHS = st.lists(st.text("ab é_", min_size=1, max_size=4), min_size=1, max_size=3).map("/".join)
 COUNTS = st.integers(1, 2**63)
+NUMBERS = st.floats(allow_nan=False)
 SEALS = st.builds(
     Seal,
     st.sampled_from(["writing", "saved", "complete"]),
@@ -31,6 +33,9 @@ SEALS = st.builds(
     st.dictionaries(TEXT, TEXT),
     st.lists(TEXT).map(tuple),
     st.dictionaries(PATHS, TEXT),
+    st.dictionaries(TEXT, st.lists(PATHS).map(tuple)),
+    st.none()
+    | st.builds(Metrics, NUMBERS, st.dictionaries(TEXT, NUMBERS), COUNTS, st.none() | TEXT, NUMBERS),
 )
 JSON = st.recursive(
     st.none()
@@ -75,7 +80,10 @@ def test_a_seal_reads_back_as_it_was_written(scratch, seal):
 
 
 @settings(QUICK, max_examples=150)
-@given(st.sampled_from(sorted(json.loads((CHECKPOINT / "safe_save.json").read_text()))), JSON)
+@given(
+    st.sampled_from([*sorted(json.loads((CHECKPOINT / "safe_save.json").read_text())), "parts", "metrics"]),
+    JSON,
+)
 def test_whatever_a_field_holds_verify_and_latest_agree(scratch, field, value):
     copy = fresh_copy(scratch)
     fields = json.loads((copy / "safe_save.json").read_text())

@@ -1,5 +1,6 @@
 """Each writer gives exactly the bytes in tests/fixtures/written, which are never regenerated."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ from hf_safe_save import Finding
 from hf_safe_save.findings import Code, Severity
 from hf_safe_save.formats.adapter_config import config_text
 from hf_safe_save.formats.digests import BaseRecord, DigestRecord, read_record
+from hf_safe_save.formats.metrics import Metrics
 from hf_safe_save.formats.model_record import ModelRecord
 from hf_safe_save.formats.optimizer_index import (
     File,
@@ -104,6 +106,11 @@ SEAL = Seal(
     ("round_robin_gradients",),
     {"z.pt": "5" * 16, "a/b.pt": "6" * 16},
 )
+SEAL_V3 = dataclasses.replace(
+    SEAL,
+    parts={"trainer": (), "counter": ("a/b.pt",)},
+    metrics=Metrics(float("inf"), {"eval_loss": 1.5}, 10, "checkpoint-10", 1.5),
+)
 INDEX = Index(
     20,
     "run",
@@ -159,8 +166,10 @@ def test_an_adapters_config():
 
 
 def test_the_seal(tmp_path):
-    write_seal(tmp_path, SEAL)
-    assert_written("seal.json", (tmp_path / "safe_save.json").read_bytes())
+    write_seal(tmp_path, SEAL_V3)
+    assert_written("seal_v3.json", (tmp_path / "safe_save.json").read_bytes())
+    assert read_seal(tmp_path) == SEAL_V3
+    (tmp_path / "safe_save.json").write_bytes((WRITTEN / "seal.json").read_bytes())
     assert read_seal(tmp_path) == SEAL
 
 

@@ -48,7 +48,8 @@ def test_a_plain_trainer_is_protected_and_says_so_once(base, tmp_path, backend):
     first, *others = ranks.run(backends.world_of(backend), injected(tmp_path, body, subdir="copy"))
     oracle.assert_holds(base, tmp_path / "run/copy", first.value, vocabulary=100)
     count = "1 rank" if backend == "single" else "2 ranks"
-    assert first.logged(f"{STARTED}: backend {backend}, {count}, subdir='copy'.\n") == 1
+    setup = "one process" if backend == "single" else f"backend {backend}, {count}"
+    assert first.logged(f"{STARTED}: {setup}, subdir='copy'.\n") == 1
     assert not any(other.logged(STARTED) for other in others)
     assert (tmp_path / "receipt").exists()
 
@@ -69,7 +70,7 @@ def test_the_scripts_own_callback_is_the_only_one(base, tmp_path, way):
         assert len(ours(trainer)) == 1
 
     (outcome,) = ranks.run(1, injected(tmp_path, body, subdir="copy", portable=False))
-    assert outcome.logged(f"{STARTED}: backend single, 1 rank, the default options.") == 1
+    assert outcome.logged(f"{STARTED}: one process, the default options.") == 1
     assert outcome.logged("no effect: subdir.") == 1
     assert not outcome.logged("already one")
     assert verify(tmp_path / "run/final_adapter").proven

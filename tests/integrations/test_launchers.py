@@ -57,6 +57,6 @@ def test_every_rank_gets_the_callback_with_its_options(base, tmp_path, launcher,
 
     line = launcher.format(port=ranks.free_port()).split()
     log = launchers.run("--subdir", "my 'copy'", "--", *line, "train.py", cwd=tmp_path)
-    assert log.count(f"{launchers.STARTED} ddp, 2 ranks, subdir=\"my 'copy'\".") == 1
+    assert log.count(f"{launchers.STARTED} backend ddp, 2 ranks, subdir=\"my 'copy'\".") == 1
     assert ("pdsh -S" in log) == ("force_multi" in launcher)
     oracle.assert_same_lora(tmp_path / "out/my 'copy'", torch.load(tmp_path / "live.pt"))

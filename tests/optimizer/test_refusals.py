@@ -202,7 +202,10 @@ def test_the_private_names_that_it_relies_on_are_there():
     methods = {name: m for name, m in vars(transformers.Trainer).items() if inspect.isfunction(m)}
     callers = {name for name, m in methods.items() if f"{DEEPSPEED_LOADER}(" in inspect.getsource(m)}
     (resumes,) = callers - {"_load_best_model"}
-    assert resumes in {"_inner_training_loop", "_prepare_for_training"} & vars(Resuming).keys()
+    assert resumes in {"_inner_training_loop", "_prepare_for_training"}
+    assert f"self.{resumes}(" in inspect.getsource(methods["_inner_training_loop"]) or resumes in vars(
+        Resuming
+    )
     for name in ("_inner_training_loop", "_load_optimizer_and_scheduler", "_load_rng_state"):
         assert callable(getattr(transformers.Trainer, name))
     loaders = {name for name in vars(transformers.Trainer) if name.startswith("_load_")}

@@ -16,7 +16,7 @@ from hf_safe_save.integrations.injection import Request, inject
 from support import backends, oracle, ranks
 
 ROOT = Path(__file__).parents[2]
-STARTED = "This run is protected: backend"
+STARTED = "This run is protected:"
 
 
 def command(*words, cwd, path=(), **variables):
@@ -106,7 +106,10 @@ def train_kill_and_resume(backend, tmp_path, train, **options):
 
     first, *others = ranks.run(world, spied(backend, lambda: train(folder, True), **options))
     assert first.value["began"] == 2
-    assert first.logged(f"{STARTED} {backend}, ") == 1
+    assert (
+        first.logged(f"{STARTED} one process, " if backend == "single" else f"{STARTED} backend {backend}, ")
+        == 1
+    )
     assert not any(other.logged(STARTED) for other in others)
     assert first.logged("checkpoint-4: its save did not finish.") == 1
     oracle.assert_has_all_of(folder, stock)

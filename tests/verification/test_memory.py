@@ -108,8 +108,8 @@ WITHIN_THE_LIMITS = {
     "pickle of memos": archive(lambda: long_text(34_000_000) + b"\x94" * OPERATIONS),
     "archive of many members": archive(lambda: b"}", members=700_000),
     "state of a long run": state(lambda: listed(ENTRY, 3_000_000)),
-    "state of empty lists": state(lambda: listed("[]", trainer_state.MAX_ENTRIES)),
-    "state of nested objects": state(lambda: listed(listed(NESTED, trainer_state.MAX_PIECE // 125), 3)),
+    "state of empty lists": state(lambda: listed("[]", trainer_state.MAX_LISTS - 1)),
+    "state of nested objects": state(lambda: listed(listed(NESTED, 64_000), 3)),
 }
 CASES = [
     pytest.param(name, marks=() if name == "header of empty lists" else pytest.mark.exhaustive)

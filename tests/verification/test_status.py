@@ -16,7 +16,7 @@ from hf_safe_save.verification.status import CheckpointStatus
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SEAL, STATE = "safe_save.json", "trainer_state.json"
-STAGES = ("writing", "awaits_callbacks", "sealed", "finished")
+STAGES = ("writing", "awaits_seal", "sealed", "finished")
 
 
 @pytest.fixture
@@ -59,10 +59,10 @@ def assert_all_agree(checkpoint, obstacle):
     ("change", "stages", "obstacle"),
     [
         (in_state("writing"), {"writing"}, "did not finish"),
-        (in_state("saved"), {"awaits_callbacks", "finished"}, ""),
+        (in_state("saved"), {"awaits_seal", "finished"}, ""),
         (in_state("complete"), {"sealed", "finished"}, ""),
         (in_state("unknown"), {"finished"}, "seal is unreadable"),
-        (without(STATE), {"sealed"}, f"no {STATE}"),
+        (without(STATE), {"sealed", "finished"}, f"no {STATE}"),
         (without("optimizer.pt"), {"sealed", "finished"}, "lost optimizer.pt"),
         (without(SEAL, "optimizer.pt", "scheduler.pt"), {"finished"}, ""),
         (without(SEAL, STATE), set(), f"no {STATE}"),
@@ -72,7 +72,7 @@ def test_each_state_of_a_checkpoint(checkpoint, change, stages, obstacle):
     change(checkpoint)
     status = CheckpointStatus(checkpoint)
     assert {stage for stage in STAGES if getattr(status, stage)} == stages
-    assert bool(status.verdict.doubt) == ("awaits_callbacks" in stages)
+    assert bool(status.verdict.doubt) == ("awaits_seal" in stages)
     assert_all_agree(checkpoint, obstacle)
 
 

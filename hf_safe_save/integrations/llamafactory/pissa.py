@@ -12,7 +12,7 @@ from hf_safe_save.adapter.save import Request, save
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.integrations.llamafactory.workflow import calling_run
-from hf_safe_save.integrations.transformers.run import TrainerRun, resumed_from
+from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.storage import atomic, layout, names
 from hf_safe_save.storage.layout import weights_in
 
@@ -28,7 +28,7 @@ class PissaOnEveryRank(TrainerCallback):  # type: ignore[misc]
         if state.global_step == 0:
             _save_as_plain(run, _INITIAL)
             return None
-        checkpoint = resumed_from(run)
+        checkpoint = run.resumed_from
         with run.coordinate("pissa") as coordinator:
             coordinator.in_turn(
                 run.writes, lambda: _keep_initial(Path(args.output_dir, _INITIAL), checkpoint)

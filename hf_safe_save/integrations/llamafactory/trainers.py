@@ -10,11 +10,17 @@ from typing import Any
 from transformers import Trainer
 
 from hf_safe_save.adapter.value_head import has_value_head
+from hf_safe_save.checkpointing.store.part import Part
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code
 from hf_safe_save.integrations.llamafactory.modes import refuse_unprotected_modes
 from hf_safe_save.integrations.llamafactory.pissa import PissaOnEveryRank
-from hf_safe_save.integrations.llamafactory.value_head import HeadCallback, WithValueHead, prepare_to_resume
+from hf_safe_save.integrations.llamafactory.value_head import (
+    HeadCallback,
+    ValueHeadFile,
+    WithValueHead,
+    prepare_to_resume,
+)
 from hf_safe_save.integrations.llamafactory.workflow import (
     chose_checkpoint_itself,
     coordinate_save,
@@ -40,6 +46,9 @@ class LlamaFactory(Framework):
 
     def is_ppo(self, trainer: Any) -> bool:
         return patching.derives_from(trainer, "trl", "PPOTrainer")
+
+    def parts(self, run: TrainerRun) -> list[Part]:
+        return [ValueHeadFile(run)] if isinstance(run.trainer, WithValueHead) else []
 
     def guard(self, run: TrainerRun) -> None:
         refuse_unprotected_modes(running_config() or {}, "start LLaMA-Factory by itself")

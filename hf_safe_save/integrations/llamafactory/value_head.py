@@ -19,13 +19,14 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from hf_safe_save.adapter.save import Request
+from hf_safe_save.adapter.snapshot import Snapshot
 from hf_safe_save.adapter.state import describe_file, load_tensors
 from hf_safe_save.adapter.value_head import ValueHead, writing_head
 from hf_safe_save.checkpointing import adapters
 from hf_safe_save.checkpointing.adapters import Proofs
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.restore import load_adapters
-from hf_safe_save.checkpointing.transaction import CheckpointTransaction
+from hf_safe_save.checkpointing.store.part import Checkpoint, OtherCode, Part
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.host_memory import HostTensor, describe_all
 from hf_safe_save.errors import fail, failure
@@ -36,9 +37,10 @@ from hf_safe_save.integrations.llamafactory.workflow import (
     resealing_output,
     seal_output,
 )
-from hf_safe_save.integrations.transformers.hooks import listeners, protected_run
+from hf_safe_save.integrations.transformers.checkpoint import begin_checkpoint
+from hf_safe_save.integrations.transformers.hooks import protected_run
 from hf_safe_save.integrations.transformers.model import guard_models, intercepting
-from hf_safe_save.integrations.transformers.run import TrainerRun, resumed_from
+from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.log import logger
 from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import examine_plain_file
@@ -58,11 +60,10 @@ class WithValueHead(Trainer):  # type: ignore[misc]
             super().save_model(output_dir, *args, **kwargs)
             return
         guard_models(run)
-        folder, checkpoint = Path(output_dir or self.args.output_dir), run.checkpoint_awaiting_model
-        is_ppo = hasattr(self, "ppo_train")
-        if checkpoint is not None:
-            _save_checkpoint(checkpoint)
-        elif run.manager.checkpoint is None and is_ppo and folder == run.checkpoint_folder:
+        folder, is_ppo = Path(output_dir or self.args.output_dir), hasattr(self, "ppo_train")
+        if run.awaiting_model:
+            _save_adapter_of_checkpoint(run)
+        elif not run.memory.is_saving and is_ppo and folder == run.checkpoint_folder:
             _save_ppo_checkpoint(run)
         elif any(args) or kwargs.get("_internal_call"):
             _save_outside_checkpoint(run, folder)
@@ -94,50 +95,70 @@ class HeadCallback(TrainerCallback):  # type: ignore[misc]
         return None if calling_run(args) else super().on_save(args, state, control, **kwargs)
 
 
-def _save(run: RunContext, coordinator: Coordinator, folder: Path) -> tuple[Proofs, Values]:
-    snapshot = adapters.snapshot_of(run, coordinator, run.targets[0])
-    head = _live_head(run, coordinator).gather(coordinator, run.writes)
+class ValueHeadFile(Part):
+    """The head in a checkpoint. `prepare_to_resume` restores it, as the backend must be done loading."""
 
-    def write() -> Proofs:
-        with writing_head(_head_file(run, folder), head):
-            proofs = adapters.write(run, run.targets[0], snapshot, folder)
-        if run.pickles:
-            # LLaMA-Factory would load an older safetensors file in place of this one.
-            (folder / _HEAD_FILES[0]).unlink(missing_ok=True)
-        run.save_companions(folder)
-        return proofs
+    name = "value_head"
 
-    return coordinator.agree(lambda: write() if run.writes else {}), head
+    def __init__(self, run: TrainerRun) -> None:
+        self._run = run
+        self._head: Values = {}
 
+    def write(self, checkpoint: Checkpoint) -> None:
+        run, coordinator = self._run, checkpoint.coordinator
+        self._head = {
+            name: value.copy()
+            for name, value in _live_head(run, coordinator).gather(coordinator, run.writes).items()
+        }
+        coordinator.agree(lambda: self._write_unless_right(checkpoint))
 
-def _save_checkpoint(checkpoint: CheckpointTransaction) -> None:
-    run, folder = checkpoint.run, checkpoint.folder
-    checkpoint.proofs["."], head = _save(run, checkpoint.coordinator, folder)
-
-    def confirm_head() -> None:
-        path = _head_file(run, folder)
-        if not _holds(path, head):
-            _write_head(path, head)
+    def mend(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.coordinator.agree(lambda: self._write_unless_right(checkpoint)):
             message = "Saved the value head again: other code had changed or removed its file."
-            logger.warning("%s", warning(Code.ADAPTER_RESAVED, message, file=path))
-        if run.options.subdir is not None:
-            _write_head(_head_file(run, folder / run.options.subdir), head)
+            logger.warning(
+                "%s", warning(Code.ADAPTER_RESAVED, message, file=_head_file(self._run, checkpoint.folder))
+            )
 
-    checkpoint.confirm_extras = confirm_head
+    def prove(self, checkpoint: Checkpoint) -> None:
+        if not _holds(path := _head_file(self._run, checkpoint.folder), self._head):
+            raise fail(Code.READ_BACK_DIFFERS, "The value head is not the one that was written.", file=path)
+
+    def _write_unless_right(self, checkpoint: Checkpoint) -> bool:
+        run, folders = self._run, [checkpoint.folder]
+        folders += [checkpoint.folder / run.options.subdir] if run.options.subdir else []
+        wrong = [
+            folder for folder in folders if run.writes and not _holds(_head_file(run, folder), self._head)
+        ]
+        for folder in wrong:
+            _write_head(_head_file(run, folder), self._head)
+        return checkpoint.folder in wrong
+
+
+def _write_adapter(run: RunContext, snapshot: Snapshot, folder: Path) -> Proofs:
+    proofs = adapters.write(run, run.targets[0], snapshot, folder)
+    run.save_companions(folder)
+    return proofs
+
+
+def _save_adapter_of_checkpoint(run: TrainerRun) -> None:
+    coordinator, folder, saving = run.checkpoint.coordinator, run.checkpoint.folder, run.memory.saving
+    assert saving is not None
+    snapshot = adapters.snapshot_of(run, coordinator, run.targets[0])
+    saving.adapters.adopt(
+        coordinator.agree(lambda: _write_adapter(run, snapshot, folder) if run.writes else {})
+    )
 
 
 def _save_ppo_checkpoint(run: TrainerRun) -> None:
-    """Its loop calls `save_model`, then `on_save`, which seals. It keeps every checkpoint, and so do we."""
+    """Its loop calls `save_model`, and then `on_save`. It keeps every checkpoint, and so do we."""
 
-    def write(checkpoint: CheckpointTransaction) -> bool:
-        _save_checkpoint(checkpoint)
-        state, file = run.trainer.state, str(checkpoint.folder / names.TRAINER_STATE)
-        checkpoint.coordinator.agree(lambda: state.save_to_json(file) if run.writes else None)
-        return True
+    def save() -> None:
+        _save_adapter_of_checkpoint(run)
+        state, file = run.trainer.state, str(run.checkpoint.folder / names.TRAINER_STATE)
+        run.checkpoint.coordinator.agree(lambda: state.save_to_json(file) if run.writes else None)
 
-    others_follow = bool(listeners(run.trainer.callback_handler.callbacks, "on_save"))
     run.warn_of_foreground("LLaMA-Factory's PPO has a training loop of its own")
-    run.manager.save(dataclasses.replace(run, save_total_limit=None), write, others_follow=others_follow)
+    begin_checkpoint(dataclasses.replace(run, save_total_limit=None), save, OtherCode(reads=True))
 
 
 def _save_outside_checkpoint(run: TrainerRun, folder: Path) -> Values:
@@ -147,7 +168,18 @@ def _save_outside_checkpoint(run: TrainerRun, folder: Path) -> Values:
         coordinate_save(run, is_sharded=is_sharded) as coordinator,
         resealing_output(run, coordinator, folder),
     ):
-        return _save(run, coordinator, folder)[1]
+        snapshot = adapters.snapshot_of(run, coordinator, run.targets[0])
+        head = _live_head(run, coordinator).gather(coordinator, run.writes)
+
+        def write() -> None:
+            with writing_head(_head_file(run, folder), head):
+                _write_adapter(run, snapshot, folder)
+            if run.pickles:
+                # LLaMA-Factory would load an older safetensors file in place of this one.
+                (folder / _HEAD_FILES[0]).unlink(missing_ok=True)
+
+        coordinator.agree(write if run.writes else lambda: None)
+        return head
 
 
 def _await_split(run: TrainerRun, head: Values) -> None:
@@ -202,7 +234,7 @@ def prepare_to_resume(run: TrainerRun) -> None:
     wrapper: Any = run.targets[0].root.ancestors[-1]
     if _forgive_missing_keys not in wrapper._load_state_dict_post_hooks.values():
         wrapper.register_load_state_dict_post_hook(_forgive_missing_keys)
-    if (checkpoint := resumed_from(run)) is None:
+    if (checkpoint := run.resumed_from) is None:
         return
     # The backend's own files have the adapter in the optimizer's copies alone, if at all.
     run.backend.copy_masters_to_model(run.trainer.model_wrapped)

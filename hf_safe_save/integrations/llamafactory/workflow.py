@@ -12,20 +12,21 @@ from typing import Any
 
 from hf_safe_save.adapter.save import every_rank_advice
 from hf_safe_save.checkpointing.adapters import adapter_home
-from hf_safe_save.checkpointing.transaction import library_versions
+from hf_safe_save.checkpointing.store.steps import library_versions
 from hf_safe_save.distributed.coordinator import Coordinator, coordinate
 from hf_safe_save.errors import failure
 from hf_safe_save.findings import errors_in
 from hf_safe_save.formats.seal import COMPLETE, OF_A_RUN, Seal, SealedAdapter, trained_digests, write_seal
+from hf_safe_save.integrations.transformers.callers import callers_with, calling_trainers
 from hf_safe_save.integrations.transformers.hooks import protected_run
-from hf_safe_save.integrations.transformers.run import TrainerRun, calling_trainers, running_frames
+from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.storage import atomic, names
 from hf_safe_save.verification.adapter import examine
 
 
 def calling_run(args: Any) -> TrainerRun | None:
     """For one of its callbacks. None if the trainer that calls it is not guarded."""
-    return next((protected_run(trainer) for trainer, _ in calling_trainers() if trainer.args is args), None)
+    return next((protected_run(trainer) for trainer in calling_trainers() if trainer.args is args), None)
 
 
 def chose_checkpoint_itself() -> bool:
@@ -47,11 +48,9 @@ def coordinate_save(
 
 
 def running_config() -> Any:
-    for frame in running_frames():
-        is_theirs = frame.f_globals.get("__name__") == "llamafactory.train.tuner"
-        if is_theirs and frame.f_code.co_name == "_training_function" and "args" in frame.f_locals:
-            return frame.f_locals["args"]
-    return None
+    """The arguments that the workflow was started with. None if a script drives the trainer itself."""
+    workflows = callers_with("config", "llamafactory.train.tuner")
+    return next((variables["args"] for variables in workflows if "args" in variables), None)
 
 
 @contextlib.contextmanager
@@ -85,6 +84,12 @@ def seal_output(run: TrainerRun) -> None:
         for path in sorted(files)
         if path.name != names.SEAL and not path.name.startswith(names.TEMPORARY_PREFIX)
     }
-    origin = run.state.global_step, run.manager.run_id, OF_A_RUN, run.world_size, run.backend.name
+    origin = (
+        run.state.global_step,
+        run.manager.store.output_dir.run_id,
+        OF_A_RUN,
+        run.world_size,
+        run.backend.name,
+    )
     contents = library_versions(), tuple(adapters), sizes
     write_seal(directory, Seal(COMPLETE, *origin, *contents, digests=trained_digests(directory)))

@@ -1,4 +1,4 @@
-"""The callback's events, which work in any loop that drives callbacks. Each one calls `CheckpointManager`.
+"""The callback's events, which work in any loop that drives callbacks.
 
 An event has a part before the other callbacks and a part after them. A guarded callback handler runs the
 others in between. Without one, both parts run at this callback's place in the list.
@@ -7,6 +7,7 @@ others in between. Without one, both parts run at this callback's place in the l
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -17,36 +18,19 @@ from transformers.trainer_callback import CallbackHandler
 from hf_safe_save.adapter.restore import accept_converted_files
 from hf_safe_save.checkpointing import schedule_free
 from hf_safe_save.checkpointing.context import Options
+from hf_safe_save.checkpointing.store.background import between_steps
+from hf_safe_save.checkpointing.store.part import OtherCode
 from hf_safe_save.findings import Code, warning
+from hf_safe_save.integrations.transformers import limit
+from hf_safe_save.integrations.transformers.callers import calling_trainers, trainer_of
+from hf_safe_save.integrations.transformers.checkpoint import begin_checkpoint, best_of
+from hf_safe_save.integrations.transformers.listeners import listeners
 from hf_safe_save.integrations.transformers.model import serving
-from hf_safe_save.integrations.transformers.run import (
-    Framework,
-    RunMemory,
-    TrainerRun,
-    calling_trainers,
-    resumed_from,
-    trainer_of,
-)
+from hf_safe_save.integrations.transformers.run import Framework, RunMemory, TrainerRun
 
 # The TrainingArguments of the run whose event a guarded handler is seeing to.
 _HANDLED: ContextVar[object] = ContextVar("handled", default=None)
-# transformers' own callbacks for progress and flow. They touch neither the model nor its files.
-_HARMLESS = (
-    "transformers.trainer_callback",
-    "transformers.trainer_jit_checkpoint",
-    "transformers.utils.notebook",
-)
-# For the `on_save` of transformers' loggers, whether the logger is set to upload checkpoints.
-_UPLOADS: dict[str, Callable[[Any], object]] = {
-    "ClearMLCallback": lambda logger: logger._log_model,
-    "DVCLiveCallback": lambda logger: logger._log_model == "all",
-    "FlyteCallback": lambda logger: logger.sync_checkpoints,
-    "MLflowCallback": lambda logger: logger._log_artifacts,
-    "NeptuneCallback": lambda logger: logger._should_upload_checkpoint,
-    "SwanLabCallback": lambda logger: False,
-    "TrackioCallback": lambda logger: False,
-    "WandbCallback": lambda logger: logger._log_model == "checkpoint",
-}
+_GUARDED_EVENTS = ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_save", "on_train_end")
 
 
 class Hooks(TrainerCallback):  # type: ignore[misc]
@@ -65,19 +49,22 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         memory = self._memory(args)
-        memory.manager.before_step(kwargs.get("optimizer"))
+        memory.manager.progress.before_step(kwargs.get("optimizer"))
+        # No `on_save` may have followed the last checkpoint.
+        memory.until_on_save.close()
+        between_steps()
         if memory.is_evaluated:
             memory.is_evaluated = False
             schedule_free.to_training(kwargs.get("optimizer"))
         # Only now, so that loggers and the user's alerts have seen the step.
         if memory.was_logged and memory.manager.has_begun:
             memory.was_logged = False
-            memory.manager.stop_if_diverged(self._run(args, state, kwargs))
+            memory.manager.check_health(self._run(args, state, kwargs))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         manager = self._memory(args).manager
         # A callback ahead of this one, such as that for SIGTERM, may have saved this step already.
-        manager.progress.after_step(kwargs.get("optimizer"), is_saved=manager.is_sealed(state.global_step))
+        manager.progress.after_step(kwargs.get("optimizer"), is_saved=manager.has_saved(state.global_step))
         self._memory(args).was_logged = _is_logged_step(args, state)
         if control.should_save:
             self._as_evaluated(args, kwargs)
@@ -90,11 +77,6 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # The Trainer goes on from the evaluated weights, as it would without this callback.
         schedule_free.forget(kwargs.get("optimizer"))
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        # The run's totals. The Trainer's next lines may delete every checkpoint but the best.
-        if logs and "train_runtime" in logs:
-            self._memory(args).manager.wait()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._unless_handled("on_save", args, state, kwargs)
@@ -126,29 +108,52 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
                 run.warn_once(warning(Code.NO_ADAPTER, message))
             yield
         elif event == "on_train_begin":
-            self._guard(run)
-            with run.manager.beginning(run, resumed_from(run), run.memory.resume_plan, optimizer):
+            unprotected, resumed_from = self._guard(run), run.resumed_from
+            if resumed_from is None and run.state.global_step > 0:
+                unprotected.append("this resume, whose checkpoint is not known")
+            with run.manager.beginning(run, resumed_from, run.memory.resume_plan, optimizer):
                 yield
+            run.memory.sealed_best = best_of(run.state)
             # As it is after loading a checkpoint.
             run.memory.is_evaluated = True
             for target in run.targets:
                 accept_converted_files(target.root)
-            run.announce()
+            run.announce(unprotected)
             run.warn_of_ignored_learning_rate(optimizer)
             run.warn_of_unsaved_parameters(optimizer)
         elif event == "on_save":
-            with run.manager.sealing(run):
+            if not run.memory.is_saving:
+                self._take_over_checkpoint(run, is_read=bool(listeners(callbacks, event)))
+            with run.memory.until_on_save:
                 yield
         else:
-            ending = run.manager.ending(run, others_follow=bool(listeners(callbacks, event)))
+            run.memory.until_on_save.close()
+            # With a limit of one, the Trainer would have deleted all but the best by now.
+            keeps_only_best = limit.is_hidden(run.args)
+            run.memory.between_epochs.close()
+            others_follow = bool(listeners(callbacks, event))
+            ending = run.manager.ending(run, others_follow=others_follow, keeps_only_best=keeps_only_best)
             with ending as final, contextlib.ExitStack() as stack:
                 for target, snapshot in final.snapshots.items():
                     if (view := final.views[target]).is_sharded(snapshot.adapters):
                         stack.enter_context(serving(view, snapshot, lambda: _is_other_trainer_calling(run)))
                 yield
 
-    def _guard(self, run: TrainerRun) -> None:
-        """Where `SafeAdapterSave` installs the guard."""
+    def _take_over_checkpoint(self, run: TrainerRun, *, is_read: bool) -> None:
+        """One that the loop has written without the guard. It may delete it soon, so training waits."""
+        run.warn_of_foreground("the Trainer's own save is not guarded")
+        is_guarded = isinstance(getattr(run.trainer, "callback_handler", None), GuardedHandler)
+        if is_guarded and not run.manager.has_saved(run.state.global_step):
+            message = (
+                "This checkpoint was not written by _save_checkpoint. It is proven and sealed, but deleting "
+                "older ones and pushing did not wait for that."
+            )
+            run.warn_once(warning(Code.GUARD_UNAVAILABLE, message))
+        begin_checkpoint(run, None, OtherCode(reads=is_read, waits=True, has_written=True))
+
+    def _guard(self, run: TrainerRun) -> list[str]:
+        """Where `SafeAdapterSave` installs the guard. Gives what stays unprotected."""
+        raise NotImplementedError
 
     def _memory(self, args: Any) -> RunMemory:
         if id(args) not in self._memories:
@@ -179,15 +184,39 @@ class GuardedHandler(CallbackHandler):  # type: ignore[misc]
     """Gives the callback the first and the last word at an event, wherever it stands in the list."""
 
     def call_event(self, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
-        hooks = _guarding(self.callbacks) if event in ("on_train_begin", "on_save", "on_train_end") else None
+        call = functools.partial(super().call_event, event, args, state, control, **kwargs)
+        hooks = _guarding(self.callbacks) if event in _GUARDED_EVENTS else None
         if hooks is None:
-            return super().call_event(event, args, state, control, **kwargs)
+            with limit.shown(args):
+                return call()
+        if event in ("on_epoch_begin", "on_epoch_end"):
+            return _between_epochs(hooks._memory(args), event, args, state, call)
         run = hooks._run(args, state, {"model": self.model, "processing_class": self.processing_class})
-        if event == "on_save" and run.manager.is_abandoned(state.global_step):
+        if (
+            event == "on_save"
+            and run.manager.has_saved(state.global_step)
+            and run.checkpoint.outcome == "failed"
+        ):
+            run.memory.until_on_save.close()
             return control
         with hooks._around(event, run, self.optimizer, self.callbacks), contextlib.ExitStack() as stack:
+            stack.enter_context(limit.shown(args))
             stack.callback(_HANDLED.reset, _HANDLED.set(args))
-            return super().call_event(event, args, state, control, **kwargs)
+            return call()
+
+
+def _between_epochs(memory: RunMemory, event: str, args: Any, state: Any, call: Callable[[], Any]) -> Any:
+    """With a limit of one, the Trainer ends by deleting all checkpoints but the best.
+
+    Among them may be the one in flight, the last sane one, or the one that SIGTERM asked for. So the limit is
+    hidden after each epoch, any of which may be the last, and the manager does the deleting.
+    """
+    memory.between_epochs.close()
+    control = call()
+    has_best = state.best_model_checkpoint or getattr(args, "metric_for_best_model", None)
+    if event == "on_epoch_end" and memory.manager.has_begun and has_best and limit.limit_of(args) == 1:
+        memory.between_epochs.enter_context(limit.hidden(args))
+    return control
 
 
 def guarded_memory(trainer: Any) -> RunMemory | None:
@@ -201,21 +230,6 @@ def protected_run(trainer: Any) -> TrainerRun | None:
     hooks = _guarding(trainer.callback_handler.callbacks)
     run = hooks._run_of(trainer) if hooks else None
     return run if run and run.targets else None
-
-
-def listeners(callbacks: Iterable[Any], event: str) -> list[str]:
-    """The names of the other callbacks that may touch the model or its files at `event`."""
-    return [type(callback).__name__ for callback in callbacks if _listens(callback, event)]
-
-
-def _listens(callback: Any, event: str) -> bool:
-    method = getattr(getattr(callback, event, None), "__func__", None)
-    if isinstance(callback, Hooks) or type(callback).__module__ in _HARMLESS:
-        return False
-    if event == "on_save" and getattr(method, "__module__", "").startswith("transformers.integrations."):
-        with contextlib.suppress(KeyError, AttributeError):
-            return bool(_UPLOADS[getattr(method, "__qualname__", "").partition(".")[0]](callback))
-    return method is not getattr(TrainerCallback, event, None)
 
 
 def _is_logged_step(args: Any, state: Any) -> bool:
@@ -232,4 +246,4 @@ def _guarding(callbacks: Iterable[Any]) -> Hooks | None:
 
 def _is_other_trainer_calling(run: TrainerRun) -> bool:
     """Loggers such as W&B save the model on rank 0 alone, through a Trainer of their own."""
-    return next((trainer for trainer, _ in calling_trainers()), run.trainer) is not run.trainer
+    return next(iter(calling_trainers()), run.trainer) is not run.trainer

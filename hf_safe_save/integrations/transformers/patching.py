@@ -11,15 +11,16 @@ import contextlib
 import copyreg
 import functools
 import inspect
+import sys
 import textwrap
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
-from transformers import Trainer
-
 ORIGINAL = "_hf_safe_save_original"
+# The libraries whose decorators transformers and PEFT may use.
+_DECORATING = ("transformers", "torch", "accelerate", "huggingface_hub", "typing_extensions")
 # Called with the Trainer or the model, the method that it surrounds, and that method's arguments.
 Wrapper = Callable[..., Any]
 
@@ -111,7 +112,10 @@ def runs_code_after(trainer: Any, method: str) -> bool:
 
 @functools.cache
 def _ends_with_super(code: types.CodeType, method: str) -> bool:
-    """As TRL's overrides do, which write a model card first."""
+    """As TRL's overrides do, which write a model card first.
+
+    Where the source cannot tell, a save is slower.
+    """
     try:
         function = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
     except (OSError, SyntaxError):
@@ -124,12 +128,21 @@ def _ends_with_super(code: types.CodeType, method: str) -> bool:
 
 
 def is_stock(method: object) -> bool:
-    return bool(_module_of(method) == Trainer.__module__)
+    """Whether it is transformers' own, under any decorators that transformers might put on it."""
+    return _is_from(method, "transformers")
 
 
 def is_a_librarys(method: object) -> bool:
-    """Whether its code is that of PEFT, transformers or this package."""
-    return _module_of(method).partition(".")[0] in ("hf_safe_save", "peft", "transformers")
+    """The same, for the code of PEFT, transformers or this package."""
+    return _is_from(method, "hf_safe_save", "peft", "transformers")
+
+
+def _is_from(method: object, *packages: str) -> bool:
+    package, inner = _module_of(method).partition(".")[0], getattr(method, "__wrapped__", None)
+    if inner is None:
+        return package in packages
+    is_a_library = package in (*packages, *_DECORATING) or package in sys.stdlib_module_names
+    return is_a_library and _is_from(inner, *packages)
 
 
 def has_own_save_pretrained(model: Any) -> bool:
@@ -204,11 +217,14 @@ def _module_of(method: object) -> str:
     return str(getattr(method, "__globals__", {}).get("__name__", ""))
 
 
-def rebind_globals(function: types.FunctionType, stand_ins: Mapping[str, object]) -> types.FunctionType:
-    """A copy of `function` that sees `stand_ins` among its globals, for calls that cannot be overridden."""
-    scope = {**function.__globals__, **stand_ins}
-    rebound = types.FunctionType(
-        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
-    )
-    rebound.__kwdefaults__ = function.__kwdefaults__
-    return rebound
+class Differing:
+    """An object in all but the given attributes. Pass it as `self` to a method that is to see those."""
+
+    def __init__(self, original: Any, **attributes: Any) -> None:
+        vars(self).update(attributes, _hf_safe_save_original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._hf_safe_save_original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._hf_safe_save_original, name, value)

@@ -11,27 +11,26 @@ import dataclasses
 import functools
 import inspect
 import json
-import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import transformers.trainer
 from transformers import Trainer, TrainerState
 
 from hf_safe_save.checkpointing import restore, schedule_free
 from hf_safe_save.checkpointing.portable import PortableResume
 from hf_safe_save.checkpointing.resume import plan_resume
+from hf_safe_save.checkpointing.stand_ins import standing_in
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.findings import Code, sample, warning
 from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.integrations.transformers.hooks import guarded_memory, protected_run
-from hf_safe_save.integrations.transformers.patching import rebind_globals
 from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.log import logger
 from hf_safe_save.storage import names
 
-# The Trainer calls this function, and no method, to load DeepSpeed's files. Older releases do so in
-# `_inner_training_loop`, and newer ones in `_prepare_for_training`.
+# The Trainer calls this function, and no method, to load DeepSpeed's files.
 DEEPSPEED_LOADER = "deepspeed_load_checkpoint"
 
 
@@ -83,7 +82,8 @@ class Resuming(Trainer):  # type: ignore[misc]
         # Older Trainers take the batch size from the checkpoint, whatever the arguments say.
         if _portable_resume(self) and not self.args.auto_find_batch_size:
             batch_size = self._train_batch_size = self.args.train_batch_size
-        return _skipping_deepspeed_files(self, super()._inner_training_loop)(batch_size, *args, **kwargs)
+        with _skipping_deepspeed_files(self, super()._inner_training_loop):
+            return super()._inner_training_loop(batch_size, *args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         checkpoint = Path(resume_from_checkpoint)
@@ -129,12 +129,7 @@ class Resuming(Trainer):  # type: ignore[misc]
             with run.coordinate("best") as coordinator:
                 restore.confirm_restored(run, coordinator, best, trains_on=False)
 
-    # Only where the Trainer has them, as scripts tell its releases apart by its methods.
-    if hasattr(Trainer, "_prepare_for_training"):
-
-        def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-            return _skipping_deepspeed_files(self, super()._prepare_for_training)(*args, **kwargs)
-
+    # Only where the Trainer has it, as scripts tell its releases apart by its methods.
     if hasattr(Trainer, "_load_scaler"):
 
         def _load_scaler(self, checkpoint: str | None) -> None:
@@ -148,13 +143,27 @@ def _portable_resume(trainer: Any) -> PortableResume | None:
     return memory.resume_plan.portable if memory and memory.resume_plan else None
 
 
-def _skipping_deepspeed_files(trainer: Any, method: Any) -> Any:
-    """The Trainer's bound `method`, in which DeepSpeed loads nothing if portable files are loaded."""
-    function = getattr(method, "__func__", None)
-    if not (_portable_resume(trainer) and trainer.is_deepspeed_enabled and inspect.isfunction(function)):
-        return method
-    idle = {DEEPSPEED_LOADER: lambda *args, **kwargs: None}
-    return types.MethodType(rebind_globals(function, idle), trainer)
+def lacks_for_portable(trainer: Any) -> str | None:
+    """A name that resuming from portable files needs, and that this release does not have."""
+    needed: list[tuple[object, str]] = [(Trainer, "_inner_training_loop"), (Trainer, "_load_rng_state")]
+    needed += [(transformers.trainer, DEEPSPEED_LOADER)] if trainer.is_deepspeed_enabled else []
+    return next((name for owner, name in needed if not hasattr(owner, name)), None)
+
+
+def _skipping_deepspeed_files(trainer: Any, loop: Any) -> contextlib.AbstractContextManager[None]:
+    """Around the Trainer's `loop`, in which DeepSpeed must resume nothing if portable files are loaded."""
+    if not (_portable_resume(trainer) and trainer.is_deepspeed_enabled):
+        return contextlib.nullcontext()
+    is_resuming = True
+
+    def load(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # A later call is for the best checkpoint.
+        nonlocal is_resuming
+        skips, is_resuming = is_resuming, False
+        return None if skips else stock(*args, **kwargs)
+
+    # Some frameworks run a copy of the loop in a module of their own.
+    return standing_in(inspect.getmodule(inspect.unwrap(loop)), DEEPSPEED_LOADER, load)
 
 
 def _run_that_loads_adapters(trainer: Any) -> TrainerRun | None:
@@ -171,25 +180,19 @@ def _load_adapters(trainer: Any, checkpoint: Path) -> bool:
 @contextlib.contextmanager
 def _dropping_unknown_state(run: TrainerRun, checkpoint: Path) -> Iterator[None]:
     """Around `train()`, which raises TypeError for a key of trainer_state.json that its release lacks."""
-    unknown = sorted(read_trainer_state(checkpoint).keys() - _fields_of(TrainerState))
+    unknown = sorted(
+        read_trainer_state(checkpoint).keys() - {field.name for field in dataclasses.fields(TrainerState)}
+    )
     if not unknown:
         yield
         return
     message = f"This release of transformers does not know {sample(unknown)}. Training resumes without."
     run.warn_once(warning(Code.RESUME_INEXACT, message, file=checkpoint / names.TRAINER_STATE))
 
-    def load(cls: Any, json_path: str) -> Any:
+    def load(_: object, json_path: str) -> Any:
         state = json.loads(Path(json_path).read_text(encoding="utf-8"))
-        return cls(**{key: state[key] for key in state.keys() & _fields_of(cls)})
+        return TrainerState(**{key: value for key, value in state.items() if key not in unknown})
 
     # The Trainer names this class itself, so a subclass of ours would never be asked.
-    stock = vars(TrainerState)["load_from_json"]
-    TrainerState.load_from_json = classmethod(load)
-    try:
+    with standing_in(TrainerState, "load_from_json", load):
         yield
-    finally:
-        TrainerState.load_from_json = stock
-
-
-def _fields_of(state_class: Any) -> set[str]:
-    return {field.name for field in dataclasses.fields(state_class)}

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import transformers
 from torch import nn
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel
 from transformers.trainer_utils import has_length
 
 from hf_safe_save.adapter.peft_root import PeftRoot, find_roots, unwrap
@@ -21,13 +20,16 @@ from hf_safe_save.backends import Backend, Setup, find_backend
 from hf_safe_save.backends.replicated import ReplicatedBackend
 from hf_safe_save.checkpointing.context import Options, RunContext, Target
 from hf_safe_save.checkpointing.manager import CheckpointManager
+from hf_safe_save.checkpointing.parts import Adapters
 from hf_safe_save.checkpointing.resume import ResumePlan
-from hf_safe_save.checkpointing.transaction import CheckpointTransaction
+from hf_safe_save.checkpointing.store.part import Checkpoint, Part
 from hf_safe_save.distributed.coordinator import Coordinator, global_rank
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.integrations.options import callback_options
 from hf_safe_save.integrations.transformers import companions
+from hf_safe_save.integrations.transformers.callers import checkpoint_given_to
+from hf_safe_save.integrations.transformers.limit import limit_of
 from hf_safe_save.integrations.transformers.patching import has_own_save_pretrained, overrides
 from hf_safe_save.log import SeenWarnings, logger
 from hf_safe_save.storage.remote import without_secrets
@@ -58,6 +60,10 @@ class Framework:
         """PPO has a training loop of its own, which cannot resume."""
         return False
 
+    def parts(self, run: TrainerRun) -> list[Part]:
+        """What its checkpoints hold beside the Trainer's files and the adapters."""
+        return []
+
     def guard(self, run: TrainerRun) -> None:
         """Called on every rank just before the guard is installed, perhaps more than once.
 
@@ -68,12 +74,17 @@ class Framework:
 
 @dataclass
 class TrainerSave:
-    """One call of the Trainer's `_save_checkpoint`, or of what replaces it, while it runs."""
+    """One call of the Trainer's `_save_checkpoint`, or of what replaces it."""
 
-    checkpoint: CheckpointTransaction
+    adapters: Adapters
     is_model_saved: bool = False
+    # Whether the call has come as far as the Trainer's own method.
+    has_reached_stock: bool = False
     # What went wrong inside a function of the script's that is still running.
     failure: SafeSaveError | None = None
+    # The calls that the guard has held back until the seal: the push, and the script's own rotation.
+    push: Callable[[], object] | None = None
+    rotate: Callable[[], object] | None = None
 
 
 @dataclass
@@ -83,7 +94,16 @@ class RunMemory:
     manager: CheckpointManager = field(default_factory=CheckpointManager)
     warned: SeenWarnings = field(default_factory=SeenWarnings)
     backend: Backend | None = None
+    # True from the start of a checkpoint until its `on_save` is over. Closing the stack hands it to the
+    # thread.
+    is_saving: bool = False
+    until_on_save: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    # Set while the Trainer's own code writes the checkpoint.
     saving: TrainerSave | None = None
+    # The Trainer's record of its best checkpoint, as of the last one that was sealed.
+    sealed_best: dict[str, Any] = field(default_factory=dict)
+    # Keeps `save_total_limit` hidden from the end of an epoch until the next begins or training ends.
+    between_epochs: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     # Set for the length of a guarded `train()` that resumes.
     resume_plan: ResumePlan | None = None
     # True from the end of a step that the Trainer logs until the next begins.
@@ -95,8 +115,16 @@ class RunMemory:
 
     def restart(self) -> None:
         """For each `train()`. What the user was warned of is not said again."""
-        self.manager.close()
+        self.close()
         self.manager, self.backend, self.was_logged = CheckpointManager(), None, False
+
+    def close(self, exception: BaseException | None = None) -> None:
+        """However training ends. Ranks that wait for this one in a checkpoint are told of `exception`."""
+        try:
+            self.until_on_save.__exit__(type(exception) if exception else None, exception, None)
+        finally:
+            self.between_epochs.close()
+            self.manager.close()
 
 
 @dataclass(frozen=True)
@@ -136,7 +164,7 @@ class TrainerRun(RunContext):
             writes=bool(args.should_save),
             leads_node=bool(args.should_save) or args.local_process_index == 0,
             collective_timeout=getattr(args, "ddp_timeout", 0),
-            save_total_limit=getattr(args, "save_total_limit", None),
+            save_total_limit=limit_of(args),
             pickles=not getattr(args, "save_safetensors", True),
             pushes_checkpoints=getattr(args, "push_to_hub", False),
             loads_best=getattr(args, "load_best_model_at_end", False),
@@ -152,10 +180,24 @@ class TrainerRun(RunContext):
         return self.memory.manager
 
     @property
-    def checkpoint_awaiting_model(self) -> CheckpointTransaction | None:
-        """The checkpoint that the Trainer is writing, until its `save_model` for it has returned."""
+    def checkpoint(self) -> Checkpoint:
+        """The one that is being saved."""
+        assert self.manager.store.last is not None
+        return self.manager.store.last
+
+    @property
+    def awaiting_model(self) -> TrainerSave | None:
+        """The save that the Trainer is in, until its `save_model` for the checkpoint has returned."""
         saving = self.memory.saving
-        return saving.checkpoint if saving and not saving.is_model_saved else None
+        return saving if saving and not saving.is_model_saved else None
+
+    @property
+    def resumed_from(self) -> Path | None:
+        """The checkpoint that the Trainer's running `train()` has loaded."""
+        if self.state.global_step == 0:
+            return None
+        plan = self.memory.resume_plan
+        return plan.checkpoint if plan else checkpoint_given_to(self.trainer)
 
     @functools.cached_property
     def directory(self) -> Path:
@@ -249,15 +291,20 @@ class TrainerRun(RunContext):
     def save_extras(self, coordinator: Coordinator, folder: Path) -> bool:
         return companions.save_extras(self, self.trainer, coordinator, folder)
 
-    def announce(self) -> None:
+    def announce(self, unprotected: Sequence[str]) -> None:
         """When training begins. Without this line, a user cannot tell a protected run from any other."""
         if global_rank() == 0:
             given = self.options.as_arguments()
             given["mirror"] = self.options.mirror and without_secrets(self.options.mirror)
             chosen = [f"{o.name}={given[o.name]!r}" for o in callback_options() if given[o.name] != o.default]
-            ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
-            options = ", ".join(chosen) or "the default options"
-            logger.info("This run is protected: backend %s, %s, %s.", self.backend.name, ranks, options)
+            backend, ranks = self.backend.name, f"{self.world_size} rank{'s' * (self.world_size > 1)}"
+            logger.info(
+                "This run is %sprotected: %s, %s.%s",
+                "only partly " if unprotected else "",
+                "one process" if backend == "single" else f"backend {backend}, {ranks}",
+                ", ".join(chosen) or "the default options",
+                f" Not protected: {'; '.join(unprotected)}." if unprotected else "",
+            )
 
     def require_unattended_support(self) -> None:
         """When training begins. Nobody would notice that `auto_resume` or `mirror` does nothing."""
@@ -325,36 +372,3 @@ class TrainerRun(RunContext):
                 "modules_to_save."
             )
             self.warn_once(warning(Code.TRAINED_NOT_SAVED, message, tensors=unsaved))
-
-
-def running_frames() -> Iterator[FrameType]:
-    """The stack, innermost first. Callbacks are not given the Trainer, so it is found among their callers."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def calling_trainers() -> Iterator[tuple[Any, FrameType]]:
-    """Innermost first, once for each of a Trainer's running methods."""
-    for frame in running_frames():
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainer):
-            yield frame.f_locals["self"], frame
-
-
-def trainer_of(callback: object, args: object) -> Any | None:
-    """The Trainer with these arguments that is calling `callback`."""
-    for trainer, _ in calling_trainers():
-        callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
-        if getattr(trainer, "args", None) is args and any(callback is other for other in callbacks):
-            return trainer
-    return None
-
-
-def resumed_from(run: TrainerRun) -> Path | None:
-    """The checkpoint that the Trainer's running `train()` has loaded."""
-    for caller, frame in calling_trainers() if run.state.global_step > 0 else ():
-        path = frame.f_locals.get("resume_from_checkpoint")
-        if caller is run.trainer and isinstance(path, (str, Path)):
-            return Path(path)
-    return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,12 @@ from hf_safe_save.distributed.coordinator import Coordinator, coordinate
 from hf_safe_save.distributed.staging import Staging
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.integrations.transformers.model import guard_models, intercepting, serving
-from hf_safe_save.integrations.transformers.patching import has_own_save_pretrained, is_stock, overrides
+from hf_safe_save.integrations.transformers.patching import (
+    Differing,
+    has_own_save_pretrained,
+    is_stock,
+    overrides,
+)
 from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.storage import layout
 from hf_safe_save.storage.layout import weights_in
@@ -33,29 +37,29 @@ def save_model(run: TrainerRun, folder: Path, stock_save: Callable[[], object]) 
     """All ranks call this if the adapter is sharded. Otherwise each that does saves on its own."""
     guard_models(run)
     views = Coordinator().agree(lambda: {target: run.view(target) for target in run.targets})
-    if checkpoint := run.checkpoint_awaiting_model:
+    saving = run.awaiting_model
+    if (
+        saving
+        and saving.has_reached_stock
+        and run.checkpoint.folder == folder
+        and not run.checkpoint.other_code.writes
+    ):
+        # The usual checkpoint. All ranks are here, and only the Trainer's own code has a hand in it.
+        checkpoint = run.checkpoint
+        saving.adapters.adopt(
+            _save(run, checkpoint.coordinator, views, folder, stock_save, checkpoint.staging)
+        )
+        saving.is_model_saved = True
+        return
+    if saving:
         # A checkpoint has all ranks at hand, and reads the slices even of what happens to be gathered.
         timeout, together = run.timeout, any(view.is_sharded(view.plan.adapters) for view in views.values())
     else:
         timeout = run.options.call_timeout
         together = any(view.out_of_reach(view.plan.adapters) for view in views.values())
-    if checkpoint and checkpoint.folder != folder:
-        checkpoint = None
-    # Other code may have swapped the weights around this call, or may make it on some ranks only.
-    is_direct = not overrides(run.trainer, "save_model")
-    staging = checkpoint.staging if checkpoint and is_direct else None
-    if checkpoint and together and is_direct and not overrides(run.trainer, "_save_checkpoint"):
-        proofs = _save(run, checkpoint.coordinator, views, folder, stock_save, staging)
-        # The ranks have just agreed on the outcome, and need not do so again.
-        assert run.memory.saving is not None
-        run.memory.saving.is_model_saved = True
-    else:
-        advice = every_rank_advice("trainer.save_model() or push_to_hub()")
-        with coordinate("save_model", timeout, advice, together=together) as coordinator:
-            proofs = _save(run, coordinator, views, folder, stock_save, staging)
-    if checkpoint:
-        # Without proofs, the adapter is gathered again and compared before the seal.
-        checkpoint.proofs["."] = proofs if is_direct else {}
+    advice = every_rank_advice("trainer.save_model() or push_to_hub()")
+    with coordinate("save_model", timeout, advice, together=together) as coordinator:
+        _save(run, coordinator, views, folder, stock_save, None)
 
 
 def _save(
@@ -76,7 +80,9 @@ def _save(
         _save_through(run, coordinator, views, folder, lambda _: stock_save())
         return {}
     if overrides(run.trainer, "_save") or has_own_save_pretrained(target.root.model):
-        _save_through(run, coordinator, views, folder, functools.partial(_call_save, run, folder))
+        _save_through(
+            run, coordinator, views, folder, functools.partial(_call_save_as_stock_would, run, folder)
+        )
         return {}
     snapshot = adapters.snapshot_of(run, coordinator, target, views[target], staging)
 
@@ -140,14 +146,22 @@ def _state_dict(run: TrainerRun, view: ModelView, gathered: Snapshot | None) -> 
     return {slot.name: tensors[slot.source].tensor() for slot in slots if slot.source in tensors}
 
 
+def _call_save_as_stock_would(run: TrainerRun, folder: Path, state_dict: StateDict | None) -> None:
+    """Newer Trainers call `_save` on every rank, and older ones on the writers, so the Trainer decides."""
+    unsharded = Differing(
+        run.trainer,
+        is_fsdp_enabled=False,
+        is_deepspeed_enabled=False,
+        _save=lambda *_, **__: _call_save(run, folder, state_dict),
+    )
+    Trainer.save_model(unsharded, str(folder), _internal_call=True)
+
+
 def _call_save(run: TrainerRun, folder: Path, state_dict: StateDict | None) -> None:
+    # Unwrapped, so that `_save` takes it for what it is and never asks FSDP for the state dict.
     trainer = run.trainer
-    # Newer Trainers call `_save` on every rank, and older ones on the writers.
-    stock = inspect.unwrap(Trainer._save)
-    if run.writes or (is_stock(stock) and "should_save" in stock.__code__.co_names):
-        # Unwrapped, so that `_save` takes it for what it is and never asks FSDP for the state dict.
-        outer, trainer.model = trainer.model, run.targets[0].root.model
-        try:
-            trainer._save(str(folder), **({} if state_dict is None else {"state_dict": state_dict}))
-        finally:
-            trainer.model = outer
+    outer, trainer.model = trainer.model, run.targets[0].root.model
+    try:
+        trainer._save(str(folder), **({} if state_dict is None else {"state_dict": state_dict}))
+    finally:
+        trainer.model = outer

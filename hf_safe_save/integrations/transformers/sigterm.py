@@ -16,10 +16,12 @@ from hf_safe_save.integrations.transformers import patching
 from hf_safe_save.integrations.transformers.hooks import guarded_memory
 
 
-def guard_sigterm(callbacks: Iterable[Any]) -> None:
-    for callback in callbacks:
-        if getattr(callback, "jit_manager", None) is not None:
-            patching.wrap(callback, front=_AtStepEnd)
+def guard_sigterm(callbacks: Iterable[Any]) -> bool:
+    """False if the Trainer's callback for SIGTERM is not among them."""
+    found = [c for c in callbacks if hasattr(getattr(c, "jit_manager", None), "is_checkpoint_requested")]
+    for callback in found:
+        patching.wrap(callback, front=_AtStepEnd)
+    return bool(found)
 
 
 class _AtStepEnd(TrainerCallback):  # type: ignore[misc]

@@ -45,7 +45,7 @@ def test_the_ranks_that_its_launcher_starts_are_protected(base, tmp_path, stage)
     path = config_file(settings(stage, base, tmp_path / "run", "ddp", **changes))
     launch = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2", "MASTER_PORT": str(ranks.free_port())}
     log = launchers.run("--", "llamafactory-cli", "train", path, cwd=tmp_path, path=factory.PATHS, **launch)
-    assert f"{launchers.STARTED} ddp, 2 ranks" in log
+    assert f"{launchers.STARTED} backend ddp, 2 ranks" in log
     for folder in ("run/checkpoint-2", "run"):
         factory.assert_sealed(tmp_path / folder, 2)
         assert (tmp_path / folder / "value_head.safetensors").exists() == (stage == "ppo")

@@ -39,7 +39,7 @@ def test_the_example_through_its_own_command(base, tmp_path):
     log = launchers.run(
         "--auto-resume", "--", "trl", "sft", *EXAMPLE, "--model_name_or_path", base, cwd=tmp_path
     )
-    assert f"{launchers.STARTED} single, 1 rank, auto_resume=True." in log
+    assert f"{launchers.STARTED} one process, auto_resume=True." in log
     folder = tmp_path / "outputs/trl"
     assert verify(folder / "checkpoint-6").proven
     oracle.assert_same_files(folder, folder / "final_adapter")

@@ -17,11 +17,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_safe_save.adapter.history import history_of
-from hf_safe_save.checkpointing.background import BackgroundWork
-from hf_safe_save.checkpointing.context import RunContext
-from hf_safe_save.checkpointing.disks import clear_transit, find_disk, transit_folder
-from hf_safe_save.checkpointing.uploads import Part, Uploads, pin
+from hf_safe_save.checkpointing.store.background import BackgroundWork
+from hf_safe_save.checkpointing.store.disks import clear_transit, find_disk, transit_folder
+from hf_safe_save.checkpointing.store.retention import last_sane
+from hf_safe_save.checkpointing.store.settings import Settings
+from hf_safe_save.checkpointing.store.uploads import OnDisk, Uploads, pin
 from hf_safe_save.distributed.coordinator import Coordinator, coordinate, findings_of
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, error, warning
@@ -37,30 +37,30 @@ class _Order:
     # Every rank that gets orders counts them alike.
     number: int
     # By name, and the best first: a checkpoint is of less use without it.
-    parts: dict[str, Part | None]
+    checkpoints: dict[str, OnDisk | None]
     best: str | None
     final: Path | None
-    # The folder of links that keeps the parts' files.
+    # The folder of links that keeps the checkpoints' files.
     pins: Path
     is_dropped: bool = False
 
 
 class Mirror:
-    """Every rank has one for each `train()`, and calls every method. It holds no reference to the model."""
+    """Every rank has one for a run, and calls every method."""
 
-    def __init__(self, run: RunContext, coordinator: Coordinator, url: str) -> None:
+    def __init__(self, settings: Settings, coordinator: Coordinator, url: str) -> None:
         """Raises unless each disk can write to `url`."""
-        self._directory, self._limit, self._timeout = run.directory, run.save_total_limit, run.timeout
-        self._writes, self._leads = run.writes, coordinator.leads
-        self._disk = disk = find_disk(coordinator, run.directory, run.leads_node)
+        self._directory = directory = settings.directory
+        self._settings, self._leads = settings, coordinator.leads
+        self._disk = disk = find_disk(coordinator, directory, settings.leads_node)
         self._uploads = uploads = coordinator.agree(lambda: Uploads(Storage(url)))
-        coordinator.agree(lambda: clear_transit(run.directory) if disk.is_kept_here else None)
-        coordinator.agree(lambda: uploads.require_writable(run.directory) if disk.is_kept_here else None)
+        coordinator.agree(lambda: clear_transit(directory) if disk.is_kept_here else None)
+        coordinator.agree(lambda: uploads.require_writable(directory) if disk.is_kept_here else None)
         # New checkpoints must be numbered after those that the mirror has.
         self.last_sequence = coordinator.from_leader(uploads.survey)
         self._newest: str | None = None
-        # The bases that the run wrote for itself, until the mirror has them.
-        self._bases = [own for target in run.targets if (own := history_of(target.root).own_base)]
+        # Those that the mirror has not got yet.
+        self._bases = list(settings.bases)
         self._numbers = itertools.count()
         self._lock, self._waiting = threading.Lock(), collections.deque[_Order]()
         self._work: BackgroundWork | None = None
@@ -68,30 +68,30 @@ class Mirror:
         # Of the last order that was not dropped.
         self._failure: SafeSaveError | None = None
 
-    def catch_up(self, run: RunContext, coordinator: Coordinator, resumed_from: Path | None) -> None:
+    def catch_up(self, coordinator: Coordinator, resumed_from: Path | None) -> None:
         """The job before may have died between a seal and the end of its upload."""
 
-        def find_unsent() -> str | None:
+        def find_unsent() -> tuple[str, str | None] | None:
             if resumed_from is None or layout.real(resumed_from.parent) != layout.real(self._directory):
                 return None
             seal = CheckpointStatus(resumed_from).seal if names.step_of(resumed_from) is not None else None
-            return resumed_from.name if seal and seal.sequence > self.last_sequence else None
+            return (resumed_from.name, seal.best) if seal and seal.sequence > self.last_sequence else None
 
-        if name := coordinator.from_leader(find_unsent):
-            self.send(run, coordinator, name)
+        if unsent := coordinator.from_leader(find_unsent):
+            self._order(*unsent)
 
-    def send(self, run: RunContext, coordinator: Coordinator, name: str) -> None:
-        """Orders the sealed checkpoint `name`, and does not wait for the mirror."""
-        self._order(name, self._best(run, coordinator))
+    def send(self, coordinator: Coordinator, name: str, best: str | None) -> None:
+        """Orders the sealed checkpoint `name` and rank 0's `best`, and does not wait for the mirror."""
+        self._order(name, best if self._disk.is_the_only_one else coordinator.from_leader(lambda: best))
 
-    def send_alone(self, run: RunContext, name: str) -> None:
+    def send_alone(self, name: str, best: str | None) -> None:
         """For a rank that cannot know what the others do. Several disks would have to send it together."""
         if self._disk.is_the_only_one:
-            self.send(run, Coordinator(), name)
+            self._order(name, best)
 
-    def finish(self, run: RunContext, coordinator: Coordinator, final: Path | None) -> None:
+    def finish(self, coordinator: Coordinator, best: str | None, final: Path | None) -> None:
         """Waits until the mirror has the newest checkpoint, the best and the `final` folder, or raises."""
-        best = self._best(run, coordinator)
+        best = coordinator.from_leader(lambda: best)
 
         def send_the_rest() -> None:
             # First, as the loop may have deleted the newest since it was ordered.
@@ -110,36 +110,32 @@ class Mirror:
         if self._work is not None:
             self._work.join()
 
-    def _best(self, run: RunContext, coordinator: Coordinator) -> str | None:
-        """Rank 0's. The Trainer changes a rank's own only if it finds the new best on that rank's disk."""
-        best = Path(run.state.best_model_checkpoint or "")
-        name = best.name if names.step_of(best) is not None else None
-        return name if self._disk.is_the_only_one else coordinator.from_leader(lambda: name)
-
     def _order(self, name: str | None, best: str | None, final: Path | None = None) -> None:
-        self._newest = name
+        self._newest, best = name, best if names.step_of(Path(best or "")) is not None else None
         if self._disk.is_the_only_one and not self._disk.is_kept_here:
             return
         pins = transit_folder(self._directory)
-        parts = {wanted: self._pin(wanted, pins) for wanted in dict.fromkeys((best, name)) if wanted}
+        checkpoints = {wanted: self._pin(wanted, pins) for wanted in dict.fromkeys((best, name)) if wanted}
         with self._lock:
             if self._waiting:
                 self._drop(self._waiting[-1])
-            self._waiting.append(_Order(next(self._numbers), parts, best, final, pins))
+            self._waiting.append(_Order(next(self._numbers), checkpoints, best, final, pins))
             if not self._is_working:
                 self._is_working, self._work = True, BackgroundWork(self._work_through, "mirror")
 
-    def _pin(self, name: str, pins: Path) -> Part | None:
+    def _pin(self, name: str, pins: Path) -> OnDisk | None:
         if not self._disk.is_kept_here:
-            return Part({}, None)
-        return pin(self._directory / name, pins / name, is_sealed_here=self._writes)
+            return OnDisk({}, None)
+        return pin(self._directory / name, pins / name, is_sealed_here=self._settings.writes)
 
     def _last_sane(self, order: _Order) -> str | None:
         """The last checkpoint before the weights exploded, if they have. Its own order may have failed."""
-        if not any(part and part.seal and part.seal.exploded for part in order.parts.values()):
+        if not any(here and here.seal and here.seal.exploded for here in order.checkpoints.values()):
             return None
-        sane = [c.path.name for c in list_checkpoints(self._directory) if c.sealed and not c.exploded]
-        return sane[-1] if sane and sane[-1] not in order.parts else None
+        sane = last_sane(
+            [checkpoint for checkpoint in list_checkpoints(self._directory) if checkpoint.sealed]
+        )
+        return None if sane in order.checkpoints else sane
 
     def _drop(self, order: _Order) -> None:
         order.is_dropped = True
@@ -173,13 +169,13 @@ class Mirror:
                 return len(numbers) > 1 and order.number == numbers[-1]
             self._failure = None
             if sane := coordinator.from_leader(lambda: self._last_sane(order)):
-                order.parts = {sane: self._pin(sane, order.pins), **order.parts}
+                order.checkpoints = {sane: self._pin(sane, order.pins), **order.checkpoints}
             # First, as no checkpoint can be loaded without.
             while self._bases and self._leads and self._failure is None:
                 self._attempt(self._bases[0].name, lambda: uploads.send_own_base(self._bases[0]))
                 self._bases = self._bases if self._failure else self._bases[1:]
-            for name, part in order.parts.items():
-                self._attempt(name, functools.partial(uploads.send_checkpoint, coordinator, name, part))
+            for name, here in order.checkpoints.items():
+                self._attempt(name, functools.partial(uploads.send_checkpoint, coordinator, name, here))
         if self._leads:
             self._conclude(order)
         return False
@@ -188,7 +184,7 @@ class Mirror:
         uploads = self._uploads
         if self._failure is None:
             try:
-                uploads.delete_expired(self._limit, order.best)
+                uploads.delete_expired(self._settings.save_total_limit, order.best)
             except SafeSaveError as refusal:
                 logger.warning("An old checkpoint stays in the mirror.\n%s", refusal)
         if final := order.final:
@@ -198,7 +194,7 @@ class Mirror:
     def _coordinate(self) -> contextlib.AbstractContextManager[Coordinator]:
         if self._disk.is_the_only_one:
             return contextlib.nullcontext(Coordinator())
-        return coordinate("mirror", self._timeout, "Every node must send its files to the mirror.")
+        return coordinate("mirror", self._settings.timeout, "Every node must send its files to the mirror.")
 
     def _attempt(self, name: str, upload: Callable[[], object]) -> None:
         try:

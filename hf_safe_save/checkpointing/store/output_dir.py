@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
+from hf_safe_save.checkpointing.store.retention import expired
+from hf_safe_save.checkpointing.store.settings import Settings
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, warning
-from hf_safe_save.formats.seal import Seal, write_seal
+from hf_safe_save.formats.seal import WRITING, Seal, write_seal
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, locks, names
 from hf_safe_save.verification.latest import list_checkpoints
@@ -16,23 +19,44 @@ _ADVICE = "Give each job its own output_dir."
 
 
 class OutputDir:
-    """Every rank has one for each `train()`, and only writers look at the disk.
+    """Every rank has one for a run, and only writers look at the disk.
 
     It lists the folder once, so that the cost of a save does not grow with the number of checkpoints.
     """
 
-    def __init__(self, path: Path, run_id: str, *, writes: bool, last_sequence: int = 0) -> None:
-        """New checkpoints are numbered after `last_sequence`, and after those that are in the folder."""
-        self.path, self.run_id, self._writes = path, run_id, writes
-        found = list_checkpoints(path) if writes else []
-        self._first_seals = {(c.seal.run_id, c.seal.sequence) for c in found if c.seal}
-        self._unsealed = [(c.path.name, c.step, c.state_digest()) for c in found if c.seal is None]
+    def __init__(self, run_id: str) -> None:
+        # What tells this run from any other in the seals. The ranks agree on that of rank 0.
+        self.run_id = run_id
+        # The highest number that a checkpoint has had, here or wherever the run came from.
+        self.last_sequence = 0
+        # The last finished checkpoint, which must stay until the next one is sealed.
+        self.newest: Path | None = None
+        # The folder, and what it held when it was listed.
+        self.path, self._is_listed = Path(), False
+        self._first_seals: set[tuple[str, int]] = set()
+        self._unsealed: list[tuple[str, int, str]] = []
         # The jobs that have held a lock here. One of them that holds none now has ended.
         self._locking: set[str] = set()
-        self.last_sequence = max([last_sequence, *(sequence for _, sequence in self._first_seals)])
+
+    def list_once(self, settings: Settings) -> None:
+        """Lists the run's folder, unless it is the one that was listed before."""
+        if self._is_listed and self.path == settings.directory:
+            return
+        found = list_checkpoints(settings.directory) if settings.writes else []
+        self.path, self._is_listed = settings.directory, True
+        self.newest = next((checkpoint.path for checkpoint in reversed(found) if checkpoint.finished), None)
+        self._first_seals = {(c.seal.run_id, c.seal.sequence) for c in found if c.seal}
+        self._unsealed = [(c.path.name, c.step, c.state_digest()) for c in found if c.seal is None]
+        self.number_after(max((sequence for _, sequence in self._first_seals), default=0))
+
+    def number_after(self, sequence: int) -> None:
+        self.last_sequence = max(self.last_sequence, sequence)
 
     def enter(self) -> None:
-        """Shows other jobs that this one is running. Warns if one is too, else clears up after dead ones."""
+        """Shows other jobs that this one is running. Warns if one is too, else clears up after dead ones.
+
+        Raises unless the folder can be written.
+        """
         locks.announce(self.path, self.run_id)
         others = self.other_jobs()
         for run_id, holder in others.items():
@@ -48,8 +72,6 @@ class OutputDir:
             for pattern in ("checkpoint-*", names.FINAL_ADAPTER, names.FAILED):
                 for path in self.path.glob(f"{pattern}/**/{names.TEMPORARY_PREFIX}*"):
                     atomic.clear_temporaries(path.parent, all_abandoned=True)
-
-    def require_writable(self) -> None:
         with atomic.Transaction() as transaction:
             transaction.stage_chunks(self.path / names.SEAL, [b"Is this folder writable?"])
             transaction.prove()
@@ -64,7 +86,7 @@ class OutputDir:
 
     def is_anothers(self, checkpoint: Path) -> bool:
         """Whether another job has marked or sealed `checkpoint` since this one began."""
-        return self._writes and self._is_from_another_job(CheckpointStatus(checkpoint).seal)
+        return self._is_from_another_job(CheckpointStatus(checkpoint).seal)
 
     def _is_from_another_job(self, seal: Seal | None) -> bool:
         """Whether another job wrote `seal` while this one ran. This needs no locks."""
@@ -72,19 +94,23 @@ class OutputDir:
             return False
         return (seal.run_id, seal.sequence) not in self._first_seals
 
-    def require_free(self, checkpoint: Path) -> None:
-        """Before a save. A mark that was there before this job began may be a dead job's, and is no bar."""
+    def claim(self, checkpoint: Path, mark: Seal) -> bool:
+        """Before a save. False if the folder has `mark` already. Raises if another job is saving into it.
+
+        A mark that was there before this job began may be a dead job's, and is no bar.
+        """
         status = CheckpointStatus(checkpoint)
         found = status.seal
         if found is None or not self._is_from_another_job(found):
-            return
+            return found is None or (found.run_id, found.sequence) != (mark.run_id, mark.sequence)
         if not status.sealed:
             if found.run_id not in self.other_jobs() and found.run_id in self._locking:
-                return
+                return True
             message = f"Another job is saving this very checkpoint, so this one did not. {_ADVICE}"
             raise fail(Code.FOLDER_IN_USE, message, file=checkpoint)
         message = f"Another job has saved this checkpoint since this one began. It is replaced. {_ADVICE}"
         logger.warning("%s", warning(Code.FOLDER_IN_USE, message, file=checkpoint))
+        return True
 
     def require_own(self, checkpoint: Path, mark: Seal, *, was_marked: bool) -> None:
         """Before a seal. Raises if another job has saved into `checkpoint` too."""
@@ -96,7 +122,7 @@ class OutputDir:
             return
         if checkpoint.is_dir() and not status.sealed:
             # That job must not seal it either. Once it has, its digests show what this one wrote over.
-            write_seal(checkpoint, mark)
+            write_seal(checkpoint, replace(mark, state=WRITING))
         message = (
             "Another job saved into this checkpoint while this one was saving it, so it may hold files of "
             f"both, and this job did not seal it. {_ADVICE}"
@@ -106,3 +132,21 @@ class OutputDir:
     def outdated_by(self, step: int) -> dict[str, str]:
         """The unsealed checkpoints with higher steps that were here first, for `Seal.outdates`."""
         return {name: digest for name, their_step, digest in self._unsealed if their_step > step}
+
+    def watch_newest(self, but_for: Path) -> None:
+        """When a save begins. A checkpoint that is gone already, or that the save replaces, is not missed."""
+        if self.newest and (self.newest.name == but_for.name or not self.newest.exists()):
+            self.newest = None
+
+    @property
+    def has_lost_newest(self) -> bool:
+        """Whether other code has deleted the last finished checkpoint since the save began."""
+        return self.newest is not None and not self.newest.exists()
+
+    def delete_expired(self, limit: int | None, newest: str, best: str | None) -> None:
+        """Applies `save_total_limit`. Other jobs that are running keep their checkpoints."""
+        if limit and limit > 0:
+            others = self.other_jobs()
+            own = [c for c in list_checkpoints(self.path) if not (c.seal and c.seal.run_id in others)]
+            for checkpoint in expired(own, limit, newest, best):
+                atomic.remove_folder(checkpoint.path)

@@ -36,6 +36,10 @@ class BackgroundWork:
         _tidy_up()
         return error
 
+    @property
+    def has_failed(self) -> bool:
+        return self._outcome.done() and self._outcome.result() is not None
+
     def _run(self, work: Callable[[], object]) -> None:
         error = None
         try:

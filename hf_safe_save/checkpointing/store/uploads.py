@@ -1,4 +1,4 @@
-"""All that changes a mirror. At every moment, a checkpoint there is whole or its seal says "writing".
+"""All that changes a mirror. At every moment, a checkpoint there is complete or its seal says "writing".
 
 1. The folder gets a seal that says "writing", and loses whatever else it held.
 2. Each disk sends its files. One that several disks have comes from the first.
@@ -13,7 +13,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hf_safe_save.checkpointing.retention import Listed, expired
+from hf_safe_save.checkpointing.store.retention import expired
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
@@ -21,11 +21,11 @@ from hf_safe_save.formats.seal import WRITING, Seal, seal_bytes
 from hf_safe_save.storage import atomic, names
 from hf_safe_save.storage.hashing import files_in
 from hf_safe_save.storage.remote import Storage
-from hf_safe_save.verification.mirrored import Mirrored, list_mirrored, listing_damage, look_at, size_damage
-from hf_safe_save.verification.status import CheckpointStatus
+from hf_safe_save.verification.latest import in_order, list_checkpoints
+from hf_safe_save.verification.status import CheckpointStatus, size_damage
 
 
-class Part(NamedTuple):
+class OnDisk(NamedTuple):
     """What one disk has of a checkpoint."""
 
     # Where to read each file.
@@ -34,7 +34,7 @@ class Part(NamedTuple):
     seal: Seal | None
 
 
-def pin(checkpoint: Path, pins: Path, *, is_sealed_here: bool) -> Part | None:
+def pin(checkpoint: Path, pins: Path, *, is_sealed_here: bool) -> OnDisk | None:
     """Links the files into `pins`, so that the checkpoint may be deleted. None unless it is sealed."""
     status = CheckpointStatus(checkpoint)
     if is_sealed_here and not status.sealed:
@@ -50,7 +50,7 @@ def pin(checkpoint: Path, pins: Path, *, is_sealed_here: bool) -> Part | None:
             return checkpoint / name
         return pins / name
 
-    return Part({name: link(name) for name in (seal.files if seal else files_in(checkpoint))}, seal)
+    return OnDisk({name: link(name) for name in (seal.files if seal else files_in(checkpoint))}, seal)
 
 
 class Uploads:
@@ -59,13 +59,15 @@ class Uploads:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         # On rank 0, by folder. It is listed once, so that an upload's cost does not grow with the run.
-        self._known: dict[str, Mirrored] = {}
+        self._known: dict[str, CheckpointStatus] = {}
         self._final_sent: dict[str, tuple[int, int]] = {}
 
     def survey(self) -> int:
-        """Rank 0 calls this first. Gives the highest sequence number of a whole checkpoint."""
-        self._known = {checkpoint.folder: checkpoint for checkpoint in list_mirrored(self.storage)}
-        return max((checkpoint.sequence for checkpoint in self._whole()), default=0)
+        """Rank 0 calls this first. Gives the highest sequence number of a sealed checkpoint."""
+        self._known = {
+            checkpoint.path.as_posix(): checkpoint for checkpoint in list_checkpoints(self.storage)
+        }
+        return max((checkpoint.seal.sequence for checkpoint in self._sealed() if checkpoint.seal), default=0)
 
     def require_writable(self, directory: Path) -> None:
         name = atomic.temporary_name(Path()).name
@@ -75,12 +77,12 @@ class Uploads:
         if is_directory:
             raise fail(Code.BAD_ARGUMENT, "The mirror is output_dir itself.", file=self.storage.url)
 
-    def send_checkpoint(self, coordinator: Coordinator, name: str, part: Part | None) -> None:
+    def send_checkpoint(self, coordinator: Coordinator, name: str, here: OnDisk | None) -> None:
         """All of the coordinator's ranks call this. Does nothing if it is there, or if rank 0 has none."""
         merged: list[Seal] = []
 
         def plan(described: list[dict[str, Any] | None]) -> tuple[list[str], dict[str, int]]:
-            if part is None or part.seal is None or self._has(name, part.seal):
+            if here is None or here.seal is None or self._has(name, here.seal):
                 return [], {}
             if None in described:
                 raise fail(Code.MIRROR_BEHIND, f"Another node has lost its files of {name}.")
@@ -90,21 +92,21 @@ class Uploads:
                 for file, (size, digest) in (found or {}).items()
             }
             sizes, digests = ({file: files[file][i] for file in sorted(files)} for i in (1, 2))
-            merged.append(dataclasses.replace(part.seal, files=sizes, digests=digests))
+            merged.append(dataclasses.replace(here.seal, files=sizes, digests=digests))
             # To write over the newest would leave a time without it, and it may be the only one.
-            needs_spare = [newest.folder for newest in self._whole()[-1:]] == [name]
+            needs_spare = [newest.path for newest in self._sealed()[-1:]] == [Path(name)]
             folders = [f"{names.REPLACED}/{name}"] * needs_spare + [name]
             return folders, {file: rank for file, (rank, _, _) in files.items()}
 
-        own = coordinator.agree(lambda: _describe(part) if part else None)
+        own = coordinator.agree(lambda: _describe(here) if here else None)
         folders, senders = coordinator.decide(lambda: own, plan)
         share = [file for file, rank in senders.items() if rank == coordinator.rank]
 
         def send(folder: str, file: str) -> None:
-            assert part is not None and own is not None
-            self.storage.upload(part.paths[file], f"{folder}/{file}")
+            assert here is not None and own is not None
+            self.storage.upload(here.paths[file], f"{folder}/{file}")
             # A damaged checkpoint must not displace a sound one.
-            if atomic.file_digest(part.paths[file]) != own[file][1]:
+            if atomic.file_digest(here.paths[file]) != own[file][1]:
                 raise fail(Code.FILE_CHANGED, "It changed after it was sealed.", file=f"{name}/{file}")
 
         for folder in folders:
@@ -138,33 +140,34 @@ class Uploads:
         send_record()
 
     def delete_expired(self, limit: int | None, best: str | None) -> None:
-        """On rank 0, once an upload is whole. It keeps what `retention.expired` keeps on the disk."""
+        """On rank 0, once an upload is sealed. Also removes spares, and what failed uploads have left."""
         # Of a spare and the checkpoint of its name, the newer.
-        by_name = {checkpoint.name: checkpoint for checkpoint in self._whole()}
-        if not (whole := [c for c in self._whole() if by_name[c.name] is c]):
+        sealed = in_order(list({checkpoint.path.name: checkpoint for checkpoint in self._sealed()}.values()))
+        if not sealed:
             return
         # Without a readable seal it is no upload of ours, so only the limit removes it.
-        kept = sorted((c for c in self._known.values() if c.seal is None), key=lambda c: c.step) + whole
-        if limit and limit > 0:
-            listed = [Listed(Path(c.folder), c.seal, c.whole, c.whole, c.exploded) for c in kept]
-            gone = expired(listed, limit, listed[-1].path, best)
-            kept = [checkpoint for checkpoint in kept if Path(checkpoint.folder) not in gone]
-        for folder in sorted(self._known.keys() - {checkpoint.folder for checkpoint in kept}):
-            if (checkpoint := self._known[folder]).seal and checkpoint.whole:
-                self._mark(folder, checkpoint.seal)
-            self.storage.remove(folder, last=names.SEAL)
-            del self._known[folder]
+        kept = (
+            in_order([checkpoint for checkpoint in self._known.values() if checkpoint.seal is None]) + sealed
+        )
+        gone = expired(kept, limit, sealed[-1].path.name, best) if limit and limit > 0 else []
+        for folder, checkpoint in sorted(self._known.items()):
+            if checkpoint in gone or checkpoint not in kept:
+                if checkpoint.seal and checkpoint.sealed:
+                    self._mark(folder, checkpoint.seal)
+                self.storage.remove(folder, last=names.SEAL)
+                del self._known[folder]
 
-    def _whole(self) -> list[Mirrored]:
-        return sorted((c for c in self._known.values() if c.whole), key=lambda c: c.age)
+    def _sealed(self) -> list[CheckpointStatus]:
+        """Oldest first, and a spare before the checkpoint that it stood in for."""
+        return in_order([checkpoint for _, checkpoint in sorted(self._known.items()) if checkpoint.sealed])
 
     def _has(self, name: str, seal: Seal) -> bool:
-        there = look_at(self.storage, name)
-        return there.whole and _identity(there.seal) == _identity(seal)
+        there = CheckpointStatus(Path(name), self.storage)
+        return there.sealed and _identity(there.seal) == _identity(seal)
 
     def _mark(self, folder: str, seal: Seal) -> None:
         mark = dataclasses.replace(seal, state=WRITING, adapters=(), files={}, digests={})
-        self._known[folder] = Mirrored(folder, mark)
+        self._known[folder] = CheckpointStatus(Path(folder), self.storage, seal=mark)
         self.storage.write(f"{folder}/{names.SEAL}", seal_bytes(mark))
 
     def _open(self, folder: str, seal: Seal) -> None:
@@ -173,25 +176,25 @@ class Uploads:
             self.storage.remove(f"{folder}/{leftover}")
 
     def _seal(self, folder: str, seal: Seal) -> None:
-        where = self.storage.url_of(folder)
-        if damage := listing_damage(self.storage, folder, seal):
+        where, there = self.storage.url_of(folder), CheckpointStatus(Path(folder), self.storage)
+        if damage := size_damage(seal.files, there.sizes):
             raise fail(Code.READ_BACK_DIFFERS, f"The upload is not what was sent: {damage}.", file=where)
-        if _identity(look_at(self.storage, folder).seal) != _identity(seal):
+        if _identity(there.seal) != _identity(seal):
             raise fail(Code.FOLDER_IN_USE, "Another job writes here. Give each its own mirror.", file=where)
         self.storage.write(f"{folder}/{names.SEAL}", seal_bytes(seal))
-        self._known[folder] = Mirrored(folder, seal)
+        self._known[folder] = CheckpointStatus(Path(folder), self.storage, seal=seal)
 
 
 def _identity(seal: Seal | None) -> tuple[str, int] | None:
     return (seal.run_id, seal.sequence) if seal else None
 
 
-def _describe(part: Part) -> dict[str, tuple[int, str]]:
+def _describe(here: OnDisk) -> dict[str, tuple[int, str]]:
     """Each file's size and digest: those that were sealed, where there are any."""
-    sizes, digests = (part.seal.files, part.seal.digests) if part.seal else ({}, {})
+    sizes, digests = (here.seal.files, here.seal.digests) if here.seal else ({}, {})
     return {
         name: (sizes[name], digests[name])
         if name in digests
         else (path.stat().st_size, atomic.file_digest(path))
-        for name, path in part.paths.items()
+        for name, path in here.paths.items()
     }

@@ -28,7 +28,8 @@ def find_disk(coordinator: Coordinator, directory: Path, leads_node: bool) -> Di
 
     def leave_sign() -> bool:
         if leads_node:
-            atomic.write_bytes(directory / f"{stem}.{rank}", b"", syncs=False)
+            directory.mkdir(parents=True, exist_ok=True)
+            (directory / f"{stem}.{rank}").touch()
         return leads_node
 
     try:

@@ -1,0 +1,131 @@
+"""A Trainer's checkpoint as a list of parts for the store.
+
+The Trainer saves in two calls: `_save_checkpoint` writes, and then `on_save` gives the callbacks their turn.
+So `begin_checkpoint` enters the store's `saving`, and closing `RunMemory.until_on_save` leaves it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hf_safe_save.checkpointing.parts import Adapters, PortableState
+from hf_safe_save.checkpointing.store import steps
+from hf_safe_save.checkpointing.store.part import Checkpoint, OtherCode, Part
+from hf_safe_save.findings import Code, warning
+from hf_safe_save.formats.metrics import Metrics, metrics_of
+from hf_safe_save.formats.seal import TRAINER, Seal
+from hf_safe_save.integrations.transformers import limit
+from hf_safe_save.integrations.transformers.run import TrainerRun, TrainerSave
+from hf_safe_save.storage import names
+
+_BEST_FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
+
+
+def begin_checkpoint(run: TrainerRun, save: Callable[[], object] | None, other_code: OtherCode) -> None:
+    """All ranks call this. `save` is the Trainer's own code, or None if that has run already."""
+    run.memory.until_on_save.close()
+    run.memory.until_on_save.enter_context(_checkpointing(run, save, other_code))
+
+
+def best_of(state: Any) -> dict[str, Any]:
+    """The Trainer's record of its best checkpoint."""
+    return {name: getattr(state, name) for name in _BEST_FIELDS if hasattr(state, name)}
+
+
+@contextlib.contextmanager
+def _checkpointing(
+    run: TrainerRun, save: Callable[[], object] | None, other_code: OtherCode
+) -> Iterator[None]:
+    store, adapters = run.manager.store, Adapters(run, run.manager.progress)
+    call = TrainerSave(adapters)
+    parts = [TrainerFiles(run, save, call), adapters, PortableState(run), *run.framework.parts(run)]
+    store.settings, run.memory.is_saving = run.settings, True
+    try:
+        with store.saving(run.state.global_step, parts, other_code) as checkpoint:
+            yield
+    finally:
+        run.memory.is_saving = False
+    # Other code in a push may use the model, on all ranks, so training has waited for the seal.
+    if checkpoint.other_code.waits and checkpoint.outcome == "sealed" and run.pushes_checkpoints and save:
+        with run.coordinate("push") as coordinator:
+            coordinator.agree(call.push or (lambda: None))
+
+
+class TrainerFiles(Part):
+    """What the Trainer writes for itself: its state, the optimizer's, the tokenizer and so on.
+
+    The Trainer also loads them itself, and `CheckpointStatus` knows which of them a resume needs.
+    """
+
+    name = TRAINER
+
+    def __init__(self, run: TrainerRun, save: Callable[[], object] | None, call: TrainerSave) -> None:
+        self._run, self._save, self._call = run, save, call
+        # As of this checkpoint's step. The Trainer's state moves on while the thread seals.
+        self._metrics = Metrics()
+        self._best: dict[str, Any] = {}
+
+    def write(self, checkpoint: Checkpoint) -> None:
+        run, call = self._run, self._call
+        if self._save is None:
+            is_bare = run.writes and not (checkpoint.folder / names.TRAINING_ARGUMENTS).exists()
+            checkpoint.coordinator.agree(lambda: run.save_companions(checkpoint.folder) if is_bare else None)
+        else:
+            run.memory.saving = call
+            try:
+                with limit.hidden(run.args):
+                    self._save()
+            finally:
+                run.memory.saving = None
+            if call.failure is not None:
+                raise call.failure
+            if checkpoint.other_code.writes or checkpoint.other_code.makes_folder:
+                steps.require_present(checkpoint)
+            self._check_the_guard(checkpoint)
+        if call.rotate:
+            checkpoint.limit = None
+        self.mend(checkpoint)
+
+    def mend(self, checkpoint: Checkpoint) -> None:
+        """A callback may have named another checkpoint as the best."""
+        self._metrics, self._best = metrics_of(vars(self._run.state)), best_of(self._run.state)
+
+    def describe(self, seal: Seal) -> Seal:
+        return replace(seal, metrics=self._metrics)
+
+    def after_seal(self, checkpoint: Checkpoint) -> None:
+        if self._call.rotate:
+            self._call.rotate()
+        if self._call.push and not checkpoint.other_code.waits:
+            self._call.push()
+
+    def conclude(self, checkpoint: Checkpoint) -> None:
+        """A checkpoint that has failed must not stay the Trainer's best."""
+        memory, state = self._run.memory, self._run.state
+        if checkpoint.outcome == "sealed":
+            memory.sealed_best = self._best
+        elif checkpoint.outcome == "failed":
+            is_named = names.step_of(Path(state.best_model_checkpoint or "")) == checkpoint.step
+            # Newer Trainers note the best step at each evaluation, and its folder only when they save.
+            best_step = getattr(state, "best_global_step", None)
+            if best_step == checkpoint.step or (is_named and best_step is None):
+                vars(state).update(memory.sealed_best)
+            elif is_named:
+                state.best_model_checkpoint = memory.sealed_best.get("best_model_checkpoint")
+
+    def _check_the_guard(self, checkpoint: Checkpoint) -> None:
+        """Names what the guard should have held back until the seal, and did not."""
+        run, call, lost = self._run, self._call, ""
+        if checkpoint.output_dir.has_lost_newest:
+            lost = "An older checkpoint was deleted before the new one was sealed"
+        elif run.pushes_checkpoints and call.has_reached_stock and not call.push:
+            lost = "Pushes do not wait for the seal, since _push_from_checkpoint was not called"
+        if lost:
+            message = (
+                f"{lost}. Either the script saves in its own way, or this Trainer is newer than the guard."
+            )
+            run.warn_once(warning(Code.GUARD_UNAVAILABLE, message))
