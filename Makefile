@@ -3,7 +3,7 @@ STACK ?= new
 PYTEST_ARGS ?=
 PYTHON ?= python3
 
-.PHONY: check test test-stack test-stacks test-exhaustive test-gpu lint demo bench
+.PHONY: check test test-stack test-stacks test-latest test-exhaustive test-gpu lint demo bench
 
 check: lint
 	@$(MAKE) --no-print-directory test PYTEST_ARGS="-m quick"
@@ -27,6 +27,13 @@ test-stacks: test
 	$(MAKE) test-stack STACK=ms-swift PYTEST_ARGS=tests/integrations/test_ms_swift.py
 	$(MAKE) test-stack STACK=unsloth PYTEST_ARGS=tests/integrations/test_unsloth.py
 	$(MAKE) test-stack STACK=sentence-transformers PYTEST_ARGS=tests/integrations/transformers/test_sentence_transformers.py
+
+# Without its stamp the environment is built anew, and so gets what was released since the last time.
+test-latest:
+	@rm -f .venvs/latest/stamp
+	@scripts/make-env latest
+	@.venvs/latest/bin/python -m pip freeze | grep -iE '^(torch|transformers|peft|accelerate|deepspeed|safetensors|trl)\b'
+	@$(MAKE) --no-print-directory test-stack STACK=latest PYTEST_ARGS="-m core"
 
 test-exhaustive:
 	@$(MAKE) --no-print-directory test PYTEST_ARGS="--exhaustive -m exhaustive"
