@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import select
+import shlex
 import signal
 import subprocess
 import sys
@@ -123,6 +124,95 @@ def test_killing_it_kills_the_command():
         # The pipe ends when the command has.
         assert select.select([process.stdout], [], [], 10)[0]
         assert process.stdout.read() == b""
+
+
+@contextlib.contextmanager
+def launched(script, before=""):
+    """`run` around a shell script, in which "$@" is the listener. A shell runs `before` ahead of it."""
+    line = ["bash", "-c", f'{before}\nexec "$@"', "-", *RUN, "bash", "-c", script, "-", *python(LISTENER)[1:]]
+    pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+    with subprocess.Popen(line, env=environment(), bufsize=0, start_new_session=True, **pipes) as process:
+        try:
+            assert said(process) == b"listening\n"
+            yield process
+        finally:
+            process.kill()
+
+
+def said(process, seconds=10):
+    """Its next line, b"" once all that share its output have ended, or None."""
+    return process.stdout.readline() if select.select([process.stdout], [], [], seconds)[0] else None
+
+
+def assert_one_sigterm_and_a_wait(process, status=-signal.SIGTERM):
+    assert said(process) == b"15\n"
+    assert (said(process, 0.4), process.poll()) == (None, None)
+    process.stdin.close()
+    assert (process.wait(10), said(process)) == (status, b"")
+
+
+# As torchrun: its worker has its own session, and it passes the signal on and waits.
+LIKE_TORCHRUN = """
+import os, signal, subprocess, sys
+signal.signal(signal.SIGTERM, lambda *_: os.killpg(worker.pid, signal.SIGTERM))
+worker = subprocess.Popen(sys.argv[1:], start_new_session=True)
+worker.wait()
+"""
+LAUNCHERS = {
+    "shell": '"$@"; echo',
+    "two shells": """bash -c '"$@"; echo' - "$@"; echo""",
+    "own group": 'set -m; "$@"; echo',
+    "torchrun": f'"$1" -c {shlex.quote(LIKE_TORCHRUN)} "$@"; echo',
+    "with a helper": 'sleep 30 & "$@"; echo',
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_sigterm_gets_through_a_launcher_once_and_the_trainer_is_waited_for(send, launcher):
+    with launched(LAUNCHERS[launcher]) as process:
+        send(process.pid, signal.SIGTERM)
+        assert_one_sigterm_and_a_wait(process)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        """sleep 30 & trap 'kill $!; exit 3' TERM; "$@" <&0 & wait""",
+        # What it tells is another launcher, which does not pass it on.
+        """trap 'kill $!; wait; exit 3' TERM; bash -c '"$@"; echo' - "$@" <&0 & wait""",
+    ],
+)
+def test_sigterm_is_not_repeated_after_a_launcher_that_passes_it_on(script):
+    with launched(script) as process:
+        process.terminate()
+        assert_one_sigterm_and_a_wait(process, 3)
+
+
+def test_later_signals_reach_a_trainer_whose_launcher_has_died():
+    with launched(LAUNCHERS["shell"]) as process:
+        for number in (signal.SIGTERM, signal.SIGTERM, signal.SIGUSR1):
+            process.send_signal(number)
+            assert said(process) == b"%d\n" % number
+        process.kill()
+        assert said(process) == b""
+
+
+def test_sigterm_spares_the_log_of_the_shell_that_started_it():
+    with launched(LAUNCHERS["shell"], before="exec > >(cat)") as process:
+        process.terminate()
+        assert_one_sigterm_and_a_wait(process)
+
+
+@pytest.mark.parametrize(
+    ("script", "status"), [('"$@" <&0 &', 0), ('setsid "$@" <&0 & wait', -signal.SIGTERM)]
+)
+def test_a_daemon_is_neither_signalled_nor_waited_for(script, status):
+    with launched(script) as process:
+        if status:
+            process.terminate()
+        assert process.wait(10) == status
+        assert said(process, 0.2) is None
 
 
 @pytest.mark.parametrize(
