@@ -1,16 +1,21 @@
 """`hf-safe-save llamafactory train`: what `hf-safe-save run` does, with the options in the run's config.
 
-It starts the ranks itself, since LLaMA-Factory's launcher refuses our key and does not pass SIGTERM on.
+LLaMA-Factory refuses our key, so it gets the config without: in this process, or as a temporary file where
+its own command has to start ranks.
 """
 
 from __future__ import annotations
 
 import importlib.util
 import os
+import shutil
 import sys
+import sysconfig
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from hf_safe_save.cli.run import run_protected
 from hf_safe_save.cli.supervisor import supervise
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
@@ -49,11 +54,11 @@ def main(argv: list[str]) -> int:
         # Refuses a wrong value before the model is loaded.
         SafeAdapterSave(**options)
         refuse_unprotected_modes(config, f"set `{KEY}: false`")
-    if _needs_torchrun():
-        return _run_to_its_end([*_torchrun(), "--no-python", *_python("hf_safe_save"), "llamafactory", *argv])
     if options is None and os.environ.get("RANK", "0") == "0":
         logger.info("%s is false, so this run's saves are not protected.", KEY)
         _unseal_output(config)
+    if _would_start_ranks():
+        return _hand_over(config, options)
 
     from llamafactory.train.tuner import run_exp
 
@@ -89,8 +94,8 @@ def _unseal_output(config: dict[str, Any] | list[str]) -> None:
         atomic.remove_quietly(Path(str(config["output_dir"]), names.SEAL))
 
 
-def _needs_torchrun() -> bool:
-    # Set by torchrun, deepspeed and accelerate, whether we started them or the user did.
+def _would_start_ranks() -> bool:
+    # Set by torchrun, deepspeed and accelerate: this process is a rank already.
     if "LOCAL_RANK" in os.environ:
         return False
     from llamafactory.extras.misc import get_device_count
@@ -100,48 +105,34 @@ def _needs_torchrun() -> bool:
     return get_device_count() > 1 and not is_enabled("USE_RAY") and not is_enabled("USE_KT")
 
 
-def _torchrun() -> list[str]:
-    """What LLaMA-Factory's launcher makes of the environment. That one can only start its own file."""
-    from llamafactory.extras.misc import find_available_port, get_device_count
+def _hand_over(config: dict[str, Any] | list[str], options: dict[str, Any] | None) -> int:
+    """Runs `llamafactory-cli train`, which splits its arguments at spaces on their way to the ranks."""
+    from omegaconf import OmegaConf
 
-    setting = os.environ.get
-    address, port = setting("MASTER_ADDR", "127.0.0.1"), setting("MASTER_PORT") or find_available_port()
-    options = {
-        "nnodes": setting("NNODES", "1"),
-        "nproc_per_node": setting("NPROC_PER_NODE", get_device_count()),
-    }
-    if "RDZV_ID" in os.environ:
-        if "MIN_NNODES" in os.environ and "MAX_NNODES" in os.environ:
-            options["nnodes"] = f"{setting('MIN_NNODES')}:{setting('MAX_NNODES')}"
-        options.update(
-            rdzv_id=setting("RDZV_ID"),
-            rdzv_backend="c10d",
-            rdzv_endpoint=f"{address}:{port}",
-            max_restarts=setting("MAX_RESTARTS", "0"),
+    # It takes torchrun from PATH, and this Python's environment may not be activated.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    # Not `python -m`, under which a datasets.py in the working folder would hide the package.
+    if (program := shutil.which("llamafactory-cli", path=path)) is None:
+        raise fail(Code.UNSUPPORTED_SETUP, "llamafactory-cli is not on PATH, and it has to start the ranks.")
+    parent = None if _is_one_word(tempfile.gettempdir()) else "/tmp"
+    with tempfile.TemporaryDirectory(
+        prefix="hf-safe-save-", dir=parent, ignore_cleanup_errors=True
+    ) as folder:
+        if isinstance(config, dict):
+            file = Path(folder, "config.yaml")
+            # It may hold a token.
+            file.touch(mode=0o600)
+            OmegaConf.save(config, file)
+            config = [str(file)]
+        if split := [word for word in config if not _is_one_word(word)]:
+            message = f"LLaMA-Factory's launcher cannot pass on {split[0]!r}. Put it in a config file."
+            raise fail(Code.BAD_ARGUMENT, message)
+        line, environment = [program, "train", *config], {**os.environ, "PATH": path}
+        status = (
+            supervise(line, environment) if options is None else run_protected(line, options, environment)
         )
-    else:
-        options.update(node_rank=setting("NODE_RANK", "0"), master_addr=address, master_port=port)
-    return [*_python("torch.distributed.run"), *(f"--{k}={v}" for k, v in options.items())]
-
-
-def _python(module: str) -> list[str]:
-    """`-m` would let a user's datasets.py in the working folder hide the package, unless it does already."""
-    if os.getcwd() in sys.path:
-        return [sys.executable, "-u", "-m", module]
-    run = f"runpy.run_module({module!r}, run_name='__main__', alter_sys=True)"
-    return [
-        sys.executable,
-        "-u",
-        "-c",
-        f"import sys; sys.path[:] = filter(None, sys.path); import runpy; {run}",
-    ]
-
-
-def _run_to_its_end(command: list[str]) -> int:
-    environment = dict(os.environ)
-    if is_enabled("OPTIM_TORCH", "1"):
-        environment.update(
-            PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True", TORCH_NCCL_AVOID_RECORD_STREAMS="1"
-        )
-    status = supervise(command, environment)
     return status if status >= 0 else 128 - status
+
+
+def _is_one_word(text: str) -> bool:
+    return text.split() == [text]

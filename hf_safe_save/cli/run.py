@@ -10,7 +10,7 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,19 +36,24 @@ def main(argv: list[str]) -> int:
     words = options.pop("command")
     if not (command := words[1:] if words[:1] == ["--"] else words) or not command[0]:
         parser.error("there is no command to run")
+    return end_like(run_protected(command, options, os.environ))
+
+
+def run_protected(command: list[str], options: dict[str, Any], environment: Mapping[str, str]) -> int:
+    """Gives the exit status, or the negative of the signal that ended the command."""
     with tempfile.TemporaryDirectory(prefix="hf-safe-save-", ignore_cleanup_errors=True) as folder:
         receipt = Path(folder, "protected")
         request = Request.of_this_process().adding(options, str(receipt))
-        path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+        path = os.pathsep.join(filter(None, [str(_STARTUP), environment.get("PYTHONPATH")]))
         try:
-            status = supervise(command, {**os.environ, "PYTHONPATH": path, VARIABLE: request.encode()})
+            status = supervise(command, {**environment, "PYTHONPATH": path, VARIABLE: request.encode()})
         except OSError as error:
             advice = " Put `python` in front of a script." if command[0].endswith(".py") else ""
             _say(f"Cannot run {printable(command[0])}: {error.strerror}.{advice}")
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
         if not receipt.exists():
             _say(_NONE_PROTECTED)
-    return end_like(status)
+    return status
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -2,14 +2,14 @@
 
 import base64
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from hf_safe_save import cli
+from hf_safe_save.integrations.injection import VARIABLE
 from support import factory, ranks
 from support.factory import command, config_file, settings, train
 
@@ -77,11 +77,12 @@ def test_a_config_that_cannot_be_read_and_other_subcommands(tmp_path, capsys):
     assert "llamafactory-cli" in capsys.readouterr().err
 
 
-def test_it_starts_itself_again_under_torchrun(base, tmp_path):
+def test_llamafactorys_launcher_starts_the_ranks(base, tmp_path):
     run = tmp_path / "with space/run"
     run.parent.mkdir()
     path = config_file(settings("dpo", base, run, "ddp", safe_adapter_save={"subdir": "copy"}))
     launch = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2", "MASTER_PORT": str(ranks.free_port())}
+    launch["TMPDIR"] = str(run.parent)
     assert command("train", path, "max_steps=2", cwd=tmp_path, **launch).returncode == 0
     assert seal_of(run)["world_size"] == 2
     factory.assert_sealed(run, 2)
@@ -104,47 +105,47 @@ def test_a_failing_rank_gives_status_one(base, tmp_path):
     assert "no_such_key" in done.stderr
 
 
-@pytest.mark.parametrize(
-    "environment",
-    [
-        {"NNODES": "2", "NODE_RANK": "1", "MASTER_ADDR": "localhost"},
-        {"RDZV_ID": "job", "MIN_NNODES": "1", "MAX_NNODES": "3", "MAX_RESTARTS": "2", "OPTIM_TORCH": "0"},
-    ],
-)
-def test_torchrun_gets_what_llamafactorys_launcher_would_give_it(base, tmp_path, monkeypatch, environment):
-    from llamafactory import launcher
-    from torch.distributed.run import parse_args
+@pytest.fixture
+def launcher_is(tmp_path, monkeypatch):
+    """Puts a script in place of LLaMA-Factory's command, where it would start ranks."""
 
-    launches = []
+    def install(code):
+        script = tmp_path / "llamafactory-cli"
+        script.write_text(f"#!{sys.executable}\n{code}")
+        script.chmod(0o755)
 
-    class Started(Exception):
-        pass
-
-    def record(line, env, **_):
-        launches.append((line, dict(env)))
-        raise Started
-
-    path = str(config_file(settings("sft", base, tmp_path / "run")))
-    common = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "4", "MASTER_PORT": "29555"}
-    monkeypatch.setattr(os, "environ", {**os.environ, **common, **environment})
-    monkeypatch.setattr(subprocess, "Popen", record)
-    monkeypatch.setattr("hf_safe_save.cli.llamafactory.supervise", record)
-    monkeypatch.setattr(sys, "argv", ["llamafactory-cli", "train", path])
-    for start in (launcher.launch, lambda: cli.main(["llamafactory", "train", path])):
-        with pytest.raises(Started):
-            start()
-
-    (theirs, their_environment), (ours, our_environment) = launches
-    program = dict.fromkeys(["module", "no_python", "training_script", "training_script_args"])
-    assert {**vars(parse_args(ours[4:])), **program} == {**vars(parse_args(theirs[1:])), **program}
-    assert our_environment == their_environment
-
-
-def test_sigterm_reaches_torchrun(base, tmp_path, monkeypatch):
-    signalling = "import os, time; time.sleep(1); os.kill(os.getppid(), 15); time.sleep(60)"
-    line = ["llamafactory", "train", str(config_file(settings("sft", base, tmp_path / "run")))]
     monkeypatch.setenv("FORCE_TORCHRUN", "1")
-    monkeypatch.setattr("hf_safe_save.cli.llamafactory._torchrun", lambda: [sys.executable, "-c", signalling])
+    monkeypatch.setattr("hf_safe_save.cli.llamafactory.sysconfig", Mock(get_path=lambda _: str(tmp_path)))
+    return install
+
+
+@pytest.mark.parametrize("setting", [{"timeout": 60}, False])
+def test_its_launcher_gets_a_private_config_without_our_key(base, tmp_path, launcher_is, setting):
+    from omegaconf import OmegaConf
+
+    launcher_is(
+        "import json, os, sys\n"
+        "seen = [sys.argv[1:], os.stat(sys.argv[2]).st_mode & 0o777, open(sys.argv[2]).read()]\n"
+        f"print(json.dumps([*seen, {VARIABLE!r} in os.environ]), file=open({str(tmp_path / 'seen')!r}, 'w'))"
+    )
+    config = settings("sft", base, tmp_path / "run", hf_hub_token="1e5", run_name="no", warmup_ratio=1e-5)
+    line = ["llamafactory", "train", str(config_file({**config, "safe_adapter_save": setting}))]
+    assert ranks.run(1, lambda: cli.main([*line, "hf_hub_token='1e5'", "project=a b"]))[0].value == 0
+    (verb, file), mode, text, is_protected = json.loads((tmp_path / "seen").read_text())
+    assert (verb, mode, is_protected) == ("train", 0o600, bool(setting))
+    assert OmegaConf.create(text) == {**config, "project": "a b"}
+    assert not Path(file).parent.exists()
+
+
+def test_an_argument_that_its_launcher_would_split_is_refused(launcher_is, capsys):
+    launcher_is("")
+    assert cli.main(["llamafactory", "train", "--output_dir", "a b"]) == 1
+    assert "'a b'. Put it in a config file" in capsys.readouterr().err
+
+
+def test_sigterm_reaches_its_launcher(base, tmp_path, launcher_is):
+    launcher_is("import os, time; time.sleep(1); os.kill(os.getppid(), 15); time.sleep(60)")
+    line = ["llamafactory", "train", str(config_file(settings("sft", base, tmp_path / "run")))]
     assert ranks.run(1, lambda: cli.main(line))[0].value == 128 + 15
 
 
