@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import shutil
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -50,7 +50,7 @@ from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, Report, size_text, warning
 from hf_safe_save.formats.tensors import LazyTensor
 from hf_safe_save.log import logger
-from hf_safe_save.storage import atomic, names
+from hf_safe_save.storage import names
 
 _PURPOSE = "save"
 
@@ -321,15 +321,11 @@ def _model_card(root: PeftRoot, directory: Path) -> bytes:
     present = path.read_bytes() if path.is_file() else None
     subject = repr((getattr(model, "model_tags", None), list(map(vars, model.peft_config.values()))))
     if (present, subject) not in cards:
-        scratch = atomic.temporary_name(directory)
-        scratch.mkdir()
-        try:
+        with tempfile.TemporaryDirectory(prefix="hf_safe_save.") as scratch:
             if present is not None:
-                (scratch / names.MODEL_CARD).write_bytes(present)
-            model.create_or_update_model_card(str(scratch))
-            card = (scratch / names.MODEL_CARD).read_bytes()
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+                Path(scratch, names.MODEL_CARD).write_bytes(present)
+            model.create_or_update_model_card(scratch)
+            card = Path(scratch, names.MODEL_CARD).read_bytes()
         if len(cards) > 8:
             cards.clear()
         cards[present, subject] = cards[card, subject] = card

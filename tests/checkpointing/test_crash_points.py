@@ -45,7 +45,7 @@ def struck(backend, background, base, folder, rank=None, at=None, fault=None):
             join_writer()
             operations.armed = False
             # A thread's failure is raised by the next save.
-            has_failed = background and not is_sealed(folder / "checkpoint-2")
+            has_failed = not is_sealed(folder / "checkpoint-2")
             if at is not None and state.global_step == 2 and not has_failed:
                 raise KeyboardInterrupt("the checkpoint went through")
 

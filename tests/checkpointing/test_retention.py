@@ -16,6 +16,7 @@ from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 from support import oracle, ranks
 from support.faults import FileOperations
 from support.training import Trainer, build_trainer, checkpoints, on, own_slice, train
+from support.writer import join_writer
 
 pytestmark = pytest.mark.core
 
@@ -85,8 +86,8 @@ def test_the_best_checkpoint_is_kept(base, tmp_path):
         "label_names": ["labels"],
     }
     rows = [{"input_ids": oracle.PROBE["input_ids"][0], "labels": oracle.PROBE["input_ids"][0]}] * 16
-    # At the end, the Trainer itself deletes all but the best.
-    look = on("on_epoch_end", lambda *_: print("PRESENT", *checkpoints(tmp_path), "."))
+    # At the end, all but the best are deleted, as by the Trainer.
+    look = on("on_epoch_end", lambda *_: (join_writer(), print("PRESENT", *checkpoints(tmp_path), ".")))
     options = {"save_steps": 1, "save_total_limit": 1, "greater_is_better": True, "rows": rows}
     outcome = run(base, tmp_path, [SafeAdapterSave(), look], **options, **best)
     assert outcome.logged("PRESENT checkpoint-1 checkpoint-4 .") == 1

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -81,7 +81,7 @@ def release(checkpoint: Checkpoint) -> None:
     """All ranks call this when they have written. Unless staged, a copy of the folder can now resume."""
 
     def say_saved(checkpoint: Checkpoint) -> None:
-        _require_files(checkpoint)
+        _require_own(checkpoint)
         sizes = sizes_in(checkpoint.folder)
         _write(
             checkpoint,
@@ -138,7 +138,9 @@ def seal(checkpoint: Checkpoint) -> None:
             part.prove(checkpoint)
     except Exception:
         # An uploader may be moving the files away, one after another.
-        _require_files(checkpoint, checkpoint.seal.files)
+        if not all((checkpoint.folder / name).exists() for name in checkpoint.seal.files):
+            _require_own(checkpoint)
+            raise taken_away() from None
         raise
     known = {name: Hashed(*file) for name, file in checkpoint.hashed.items()}
     hashed = hash_files(checkpoint.folder, files_in(checkpoint.folder), known)
@@ -159,12 +161,14 @@ def retire(checkpoint: Checkpoint) -> None:
         part.after_seal(checkpoint)
 
 
-def _require_files(checkpoint: Checkpoint, files: Iterable[str] = ()) -> None:
-    """Raises unless the folder is still this job's, and has `files` and anything at all."""
-    folder = checkpoint.folder
+def _require_own(checkpoint: Checkpoint) -> None:
     if checkpoint.writes:
-        checkpoint.output_dir.require_own(folder, checkpoint.seal, was_marked=checkpoint.is_marked)
-    if slots.is_vacant(folder) or not all((folder / name).exists() for name in files):
+        checkpoint.output_dir.require_own(checkpoint.folder, checkpoint.seal, was_marked=checkpoint.is_marked)
+
+
+def _require_files(checkpoint: Checkpoint) -> None:
+    _require_own(checkpoint)
+    if slots.is_vacant(checkpoint.folder):
         raise taken_away()
 
 
