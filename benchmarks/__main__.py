@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import itertools
+import os
 import sys
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def memory(results):
 
 
 def standard():
-    results = {backend: measure(backend, STANDARD, checkpoints=True) for backend in SETUPS}
+    results = {backend: measure(backend, STANDARD, steps=True) for backend in SETUPS}
     first = {SETUPS[backend]: ranks[0] for backend, ranks in results.items()}
     table(
         [
@@ -68,13 +69,7 @@ def standard():
             for name, r in first.items()
         ),
     )
-    table(
-        ["Checkpoint pause", "Ours", "Stock + fsync", "Ratio", "Added to a step without a save"],
-        (
-            [name, ms(r["pause"]), ms(r["stock pause"]), times(r["pause"] / r["stock pause"]), per_step(r)]
-            for name, r in first.items()
-        ),
-    )
+    table(["Added to a step without a save", ""], ([name, per_step(r)] for name, r in first.items()))
     table(
         ["Peak extra memory", "Writer, to the adapter", "Other rank"],
         ([SETUPS[b], *memory(r)] for b, r in results.items()),
@@ -90,9 +85,9 @@ def pause_table():
             ms(stock["pause"]),
             *(f"{ms(r['pause'])}, {times(r['pause'] / stock['pause'])}" for r in (default, staged)),
             ms(staged["copy"]),
-            ms(staged["async_save"]),
+            *(ms(staged[kind]) for kind in ("thread", "process")),
             ", ".join(f"{r['run']:.1f} s" for r in (stock, default, staged)),
-            times(staged["memory"] / staged["written"]),
+            ", ".join(f"{r['memory'] / 1e6:.0f} MB" for r in (stock, default, staged)),
         ]
 
     cases = [(label, backend, pauses.STANDARD) for backend, label in SETUPS.items()]
@@ -100,8 +95,19 @@ def pause_table():
         ("FSDP2, sharded files", "fsdp2", pauses.SHARDED),
         ("One process, ten times the bytes", "single", pauses.LARGE),
     ]
-    header = ["Pause", "Stock", "Default", "Background", "The copy", "`async_save`", "Whole run", "Memory"]
-    table(header, (row(*case) for case in cases))
+    header = [
+        "Pause",
+        "Stock",
+        "Default",
+        "Background",
+        "The copy",
+        "`async_save`, thread",
+        "`async_save`, process",
+    ]
+    header += ["Whole run", "Memory"]
+    table(
+        header, (row(*case) for case in cases if case[0] in os.environ.get("BENCH_ROWS", case[0]).split(";"))
+    )
 
 
 def slow_disk():
@@ -177,11 +183,8 @@ def base_check():
 
 def portable():
     def row(backend):
-        plain, with_state = (
-            measure(backend, STANDARD, stock=False, checkpoints=True, portable=on) for on in (False, True)
-        )
-        pauses = plain[0]["pause"], with_state[0]["pause"]
-        return [SETUPS[backend], *map(ms, pauses), times(pauses[1] / pauses[0])]
+        both = [pauses.measure(backend, pauses.STANDARD, mode)["pause"] for mode in ("default", "portable")]
+        return [SETUPS[backend], *map(ms, both), times(both[1] / both[0])]
 
     table(["Checkpoint pause", "Plain", "`portable=True`", "Ratio"], map(row, ["single", "zero3"]))
 

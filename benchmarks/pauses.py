@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from benchmarks.saving import Work, build, memory_rise
 from hf_safe_save import SafeAdapterSave
-from hf_safe_save.storage.hashing import rank_of
 from support import backends, ranks
 from support.writer import join_writer
 
@@ -40,7 +40,11 @@ def _on_rank(backend, work, folder, mode, fsync_delay):
     fsync = os.fsync
     os.fsync = lambda descriptor: (time.sleep(fsync_delay), fsync(descriptor))
     clock = _Clock()
-    protection = [] if mode == "stock" else [SafeAdapterSave(background=mode == "background")]
+    protection = (
+        []
+        if mode == "stock"
+        else [SafeAdapterSave(background=mode == "background", portable=mode == "portable")]
+    )
     # The first checkpoint warms up, and the last has no step after it.
     steps = (work.repeats + 2) * _STEPS_PER_SAVE
     arguments = {"max_steps": steps, "save_steps": _STEPS_PER_SAVE, "save_total_limit": 1}
@@ -48,16 +52,14 @@ def _on_rank(backend, work, folder, mode, fsync_delay):
     trainer.train()
     backends.assert_really_running(trainer, backend)
     results = {"pause": statistics.median(clock.pauses[1:]), "run": clock.last - clock.first}
+    results["memory"] = clock.memory
     if mode == "background" and work is not TINY:
-        files = [path for path in (folder / f"run/checkpoint-{steps}").rglob("*") if path.is_file()]
-        own = [path for path in files if not rank_of(path.as_posix())]
-        results |= {"memory": clock.memory, "written": sum(path.stat().st_size for path in own)}
         results |= _floors(trainer, folder)
     return results
 
 
 class _Clock(transformers.TrainerCallback):
-    """The whole run is timed from the step after the warm-up to the last checkpoint's pause."""
+    """The whole run is timed from the step after the warm-up to the start of the last checkpoint."""
 
     def __init__(self):
         self.pauses, self.first, self.last = [], None, None
@@ -103,7 +105,17 @@ def _floors(trainer, folder):
         pause = time.perf_counter() - start
         return pause if pending is None else (pending.result(), pause)[1]
 
-    actions = {"copy": copy, "async_save": lambda: dcp.async_save(tensors, checkpoint_id=folder / "dcp")}
+    def async_save(kind):
+        return dcp.async_save(tensors, checkpoint_id=folder / "dcp", async_checkpointer_type=kind)
+
+    if not dist.is_initialized():
+        # The process mode needs a group, also in one process.
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(ranks.free_port()))
+        dist.init_process_group("gloo", rank=0, world_size=1)
+    actions = {
+        "copy": copy,
+        **{kind.value: functools.partial(async_save, kind) for kind in AsyncCheckpointerType},
+    }
     return {name: min(timed(action) for _ in range(2)) for name, action in actions.items()}
 
 

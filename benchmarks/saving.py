@@ -60,15 +60,15 @@ SCALED = [
 ]
 
 
-def measure(backend, work, *, stock=True, checkpoints=False, **options):
+def measure(backend, work, *, stock=True, steps=False, **options):
     """Each rank's results: medians in seconds, and sizes in bytes."""
     with tempfile.TemporaryDirectory(dir=os.environ.get("BENCH_DIR")) as folder:
-        job = functools.partial(_on_rank, backend, work, Path(folder), stock, checkpoints, options)
+        job = functools.partial(_on_rank, backend, work, Path(folder), stock, steps, options)
         with contextlib.redirect_stdout(io.StringIO()):
             return [outcome.value for outcome in ranks.run(backends.world_of(backend), job, limit=1800)]
 
 
-def _on_rank(backend, work, folder, with_stock, checkpoints, options):
+def _on_rank(backend, work, folder, with_stock, steps, options):
     callback = SafeAdapterSave(**work.options, **options)
     trainer = _trained(backend, work, folder, callback)
     trainer.save_model(str(folder / "first"))
@@ -79,13 +79,6 @@ def _on_rank(backend, work, folder, with_stock, checkpoints, options):
 
     def save(target):
         trainer.save_model(str(target))
-
-    def checkpoint(target):
-        trainer.args.output_dir = str(target)
-        trainer.state.global_step += 1
-        trainer.control.should_save = True
-        trainer._save_checkpoint(trainer.model, None)
-        trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
 
     def synced(action, target):
         action(target)
@@ -112,18 +105,11 @@ def _on_rank(backend, work, folder, with_stock, checkpoints, options):
     contenders = {"ours": (True, save), "floor": (False, floor)}
     if with_stock:
         contenders |= {"stock": (False, save), "stock synced": (False, functools.partial(synced, save))}
-    if checkpoints:
-        contenders |= {
-            "pause": (True, checkpoint),
-            "stock pause": (False, functools.partial(synced, checkpoint)),
-        }
+    if steps:
         contenders |= {"steps": (True, step), "stock steps": (False, step)}
     times = {name: [] for name in contenders}
-    for turn in range(work.repeats + 1):
+    for _ in range(work.repeats + 1):
         for name, (is_protected, action) in contenders.items():
-            # A checkpoint takes seconds, most of them in the backend's own files.
-            if "pause" in name and turn > 3:
-                continue
             callback.attach(trainer) if is_protected else trainer.pop_callback(SafeAdapterSave)
             times[name].append(_time(action, folder / "target"))
     # The first round warms up.

@@ -105,6 +105,7 @@ RELIED_ON = (
     Names("transformers.integrations.deepspeed", "_hf_deepspeed_config_weak_ref"),
 
     Names("peft.PeftModel", "_peft_config"),
+    Names("peft.utils.save_and_load", "_gather_state_dict_for_save", ">=0.22"),
     Names("peft.LoraConfig", "_custom_modules"),
     Names("peft.config.PeftConfigMixin", "_peft_version_missing", ">=0.22"),
     Names("peft.tuners.lora.layer.ParamWrapper", "parameter_name num_experts get_param", ">=0.17"),

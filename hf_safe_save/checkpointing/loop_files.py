@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import peft.utils.save_and_load
 import torch
 
 from hf_safe_save.backends import dtensor
@@ -40,8 +41,10 @@ def writing_loop_files(run: RunContext, checkpoint: Checkpoint, staging: Staging
         from torch.distributed import checkpoint as dcp
         from torch.distributed.checkpoint import state_dict
 
-        gather = functools.partial(_gather_in_buckets, checkpoint.coordinator, staging)
+        gather = functools.partial(_gather_for_rank_0, checkpoint.coordinator, staging)
         stand_ins.append((state_dict, "_gather_state_dict", gather))
+        gather = functools.partial(_gather_for_all, checkpoint.coordinator)
+        stand_ins.append((peft.utils.save_and_load, "_gather_state_dict_for_save", gather))
         if staging is not None:
             stand_ins.append((dcp, "FileSystemWriter", functools.partial(_staged_writer, staging)))
     with contextlib.ExitStack() as stack:
@@ -98,7 +101,7 @@ class _StaysOpen(io.BytesIO):
         """Closing would drop the bytes."""
 
 
-def _gather_in_buckets(
+def _gather_for_rank_0(
     coordinator: Coordinator,
     staging: Staging | None,
     gather_each: Callable[..., dict[str, Any]],
@@ -107,23 +110,41 @@ def _gather_in_buckets(
     **options: Any,
 ) -> dict[str, Any]:
     """For FSDP2's full state dicts, where torch would run a collective for each tensor."""
-    if more or not options.get("cpu_offload") or tuple(options.get("ranks_only", ())) != (0,):
-        return gather_each(state_dict, *more, **options)
+    if not more and options.get("cpu_offload") and tuple(options.get("ranks_only", ())) == (0,):
+        state_dict = _unsharded(coordinator, state_dict, staging, everywhere=False)
+    # torch sees to the rest, and gives the other ranks nothing.
+    return gather_each(state_dict, *more, **options)
+
+
+def _gather_for_all(
+    coordinator: Coordinator, gather_each: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """The same for FSDP2's sharded files, for which PEFT gathers the adapter on every rank."""
+    if len(args) == 1 and not kwargs:
+        args = (_unsharded(coordinator, args[0], None, everywhere=True),)
+    return gather_each(*args, **kwargs)
+
+
+def _unsharded(
+    coordinator: Coordinator, state_dict: Any, staging: Staging | None, *, everywhere: bool
+) -> Any:
+    """`state_dict` with its DTensors gathered on the host, in a few collectives. Elsewhere they are empty."""
     sharded: list[Any] = []
     _map_dtensors(sharded.append, state_dict)
+    if not sharded:
+        return state_dict
     shards = {}
 
     def allocate() -> Gather:
         shards.update(
             {str(n): dtensor.shard_of(tensor, coordinator.rank) for n, tensor in enumerate(sharded)}
         )
-        return Gather(shards, coordinator.rank, coordinator.leads, staging)
+        return Gather(shards, coordinator.rank, everywhere or coordinator.leads, staging)
 
     gather = coordinator.agree(allocate)
-    gather.run([coordinator.leader])
+    gather.run_for_all(coordinator.leader) if everywhere else gather.run([coordinator.leader])
     unsharded = (as_tensor(data, shards[n].dtype, shards[n].shape) for n, data in gather.finish().items())
-    # torch sees to the rest, and gives the other ranks nothing.
-    return gather_each(_map_dtensors(lambda _: next(unsharded, torch.empty(0)), state_dict), **options)
+    return _map_dtensors(lambda _: next(unsharded, torch.empty(0)), state_dict)
 
 
 def _map_dtensors(change: Callable[[Any], object], value: Any) -> Any:

@@ -204,6 +204,12 @@ class Gather:
                 if writer == self._rank:
                     self._buckets.locally(self._unpack, bucket)
 
+    def run_for_all(self, leader: int) -> None:
+        """In place of `run`, where every rank is a writer. They all get the leader's replica."""
+        for bucket in self._buckets.collect(leader):
+            runtime.broadcast(bucket.data.view(torch.int32), leader)
+            self._buckets.locally(self._unpack, bucket)
+
     def finish(self) -> dict[str, Bytes]:
         """On a writer, each tensor in row-major order. Unless staged, it may be the live tensor's memory."""
         self._buckets.check()

@@ -67,6 +67,9 @@ class Staging:
             storage = tensor.untyped_storage()
             if any(storage.data_ptr() in addresses for addresses in taken) and tensor.is_cpu:
                 memo[key] = tensor
+            elif not storage.nbytes() and not tensor.numel():
+                # ZeRO-3 leaves one of these for each parameter, and their own `deepcopy` is slow.
+                memo[key] = _view_like(tensor, torch.empty(0, device="cpu").untyped_storage())
             elif storage.nbytes():
                 storages.setdefault((tensor.device, storage.data_ptr()), (storage, []))[1].append(tensor)
         block = self.take((storage.nbytes() for storage, _ in storages.values()), tensors.values())
@@ -112,7 +115,7 @@ def _allocate(sizes: Sequence[int], *, pinned: bool) -> Block:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, (Mapping, list, tuple)) and not isinstance(value, torch.Size):
+    if not isinstance(value, (torch.Tensor, torch.Size)) and isinstance(value, (list, tuple, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(item)
     else:
