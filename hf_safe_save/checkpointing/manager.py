@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -18,11 +18,11 @@ from hf_safe_save.checkpointing import divergence, portable
 from hf_safe_save.checkpointing.adapters import snapshot_of
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.final import FinalSave
-from hf_safe_save.checkpointing.parts import Adapters, PortableState
 from hf_safe_save.checkpointing.progress import Progress
 from hf_safe_save.checkpointing.restore import confirm_restored
 from hf_safe_save.checkpointing.resume import ResumePlan, require_same_configs
 from hf_safe_save.checkpointing.start import rehearse_save
+from hf_safe_save.checkpointing.store.part import Part
 from hf_safe_save.checkpointing.store.resuming import restore
 from hf_safe_save.checkpointing.store.settings import Settings
 from hf_safe_save.checkpointing.store.store import CheckpointStore
@@ -53,13 +53,18 @@ class CheckpointManager:
 
     @contextlib.contextmanager
     def beginning(
-        self, run: RunContext, resumed_from: Path | None, plan: ResumePlan | None, optimizer: Any
+        self,
+        run: RunContext,
+        resumed_from: Path | None,
+        plan: ResumePlan | None,
+        parts: Sequence[Part],
+        optimizer: Any,
     ) -> Iterator[None]:
-        """Proves what a resume has loaded, and tries now what a save will need later."""
+        """Has `parts` complete and prove a resume, and tries now what a save will need later."""
         with run.coordinate("begin") as coordinator:
             # Before other callbacks, which may change the weights on purpose.
             if resumed_from:
-                restore(coordinator, resumed_from, [Adapters(run, self.progress), PortableState(run, plan)])
+                restore(coordinator, resumed_from, parts)
             if plan and plan.best_changes:
                 vars(run.state).update({k: v for k, v in plan.best_changes.items() if hasattr(run.state, k)})
             yield

@@ -117,7 +117,7 @@ class PortableState(Part):
 
     name = "portable"
 
-    def __init__(self, run: RunContext, plan: resume.ResumePlan | None = None) -> None:
+    def __init__(self, run: RunContext, plan: resume.ResumePlan | None) -> None:
         """`plan` is for restoring. There is none if the loop has resumed unguarded."""
         self._run, self._plan, self._is_written = run, plan, False
 

@@ -31,6 +31,15 @@ def begin_checkpoint(run: TrainerRun, save: Callable[[], object] | None, other_c
     run.memory.until_on_save.enter_context(_checkpointing(run, save, other_code))
 
 
+def parts_of(run: TrainerRun) -> list[Part]:
+    """What a checkpoint holds beside the Trainer's own files. The adapters come first."""
+    return [
+        Adapters(run, run.manager.progress),
+        PortableState(run, run.memory.resume_plan),
+        *run.framework.parts(run),
+    ]
+
+
 def best_of(state: Any) -> dict[str, Any]:
     """The Trainer's record of its best checkpoint."""
     return {name: getattr(state, name) for name in _BEST_FIELDS if hasattr(state, name)}
@@ -40,9 +49,10 @@ def best_of(state: Any) -> dict[str, Any]:
 def _checkpointing(
     run: TrainerRun, save: Callable[[], object] | None, other_code: OtherCode
 ) -> Iterator[None]:
-    store, adapters = run.manager.store, Adapters(run, run.manager.progress)
-    call = TrainerSave(adapters)
-    parts = [TrainerFiles(run, save, call), adapters, PortableState(run), *run.framework.parts(run)]
+    store, ours = run.manager.store, parts_of(run)
+    assert isinstance(ours[0], Adapters)
+    call = TrainerSave(ours[0])
+    parts = [TrainerFiles(run, save, call), *ours]
     store.settings, run.memory.is_saving = run.settings, True
     try:
         with store.saving(run.state.global_step, parts, other_code) as checkpoint:

@@ -23,7 +23,7 @@ from hf_safe_save.checkpointing.store.part import OtherCode
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.integrations.transformers import limit
 from hf_safe_save.integrations.transformers.callers import calling_trainers, trainer_of
-from hf_safe_save.integrations.transformers.checkpoint import begin_checkpoint, best_of
+from hf_safe_save.integrations.transformers.checkpoint import begin_checkpoint, best_of, parts_of
 from hf_safe_save.integrations.transformers.listeners import listeners
 from hf_safe_save.integrations.transformers.model import serving
 from hf_safe_save.integrations.transformers.run import Framework, RunMemory, TrainerRun
@@ -111,7 +111,7 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             unprotected, resumed_from = self._guard(run), run.resumed_from
             if resumed_from is None and run.state.global_step > 0:
                 unprotected.append("this resume, whose checkpoint is not known")
-            with run.manager.beginning(run, resumed_from, run.memory.resume_plan, optimizer):
+            with run.manager.beginning(run, resumed_from, run.memory.resume_plan, parts_of(run), optimizer):
                 yield
             run.memory.sealed_best = best_of(run.state)
             # As it is after loading a checkpoint.
