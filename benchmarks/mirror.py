@@ -15,6 +15,7 @@ import transformers
 from benchmarks.saving import Work, build, memory_rise
 from hf_safe_save import SafeAdapterSave
 from hf_safe_save.checkpointing.store.mirror import Mirror
+from hf_safe_save.checkpointing.store.output_dir import OutputDir
 from hf_safe_save.checkpointing.store.uploads import Uploads, pin
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.formats.seal import COMPLETE, Seal, write_seal
@@ -91,7 +92,7 @@ def _upload(folder, store, megabytes):
 
     def mirror():
         part = pin(checkpoint, folder / "pins", is_sealed_here=True)
-        Uploads(Storage(f"{url}/run")).send_checkpoint(Coordinator(), checkpoint.name, part)
+        Uploads(Storage(f"{url}/run"), OutputDir()).send_checkpoint(Coordinator(), checkpoint.name, part)
 
     actions = {"put": put, "mirror": mirror} | ({} if store == "s3" else {"put + fsync": put_and_sync})
     results = {name: [] for name in actions}

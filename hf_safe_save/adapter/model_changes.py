@@ -33,8 +33,11 @@ _NOT_COMPUTING = (
 _ADALORA_SCHEDULE = frozenset(
     {"beta1", "beta2", "deltaT", "orth_reg_weight", "rank_pattern", "tfinal", "tinit", "total_step"}
 )
+_NO_WAY_ON = (
+    "The checkpoint does not fit it. Restore the old setting, or start a new run in another output_dir."
+)
 _ADVICE = (
-    "This would not be the run that was interrupted. Restore the old setting, or pass "
+    "This would not be the run that was interrupted. Restore the old setting, use a new output_dir, or pass "
     'on_changed_model="warn" to SafeAdapterSave.'
 )
 
@@ -123,11 +126,13 @@ def config_changes(view: ModelView, adapter: str, folder: Path) -> Iterator[Find
     ]
     if changes:
         message = f"The adapter {adapter!r} has another config than the checkpoint's: {'; '.join(changes)}."
-        yield error(Code.MODEL_CHANGED, f"{message} {_ADVICE}", file=folder)
+        yield error(
+            Code.MODEL_CHANGED, f"{message} {_NO_WAY_ON if others or dropped else _ADVICE}", file=folder
+        )
     elif others and not plan.is_computed and new["peft_type"] != "ADALORA":
         message = (
             f"The base model {_old_and_new(folder, plan.config.get('base_model_name_or_path'))}, and the "
-            f"same config builds other layers on it than the checkpoint has. {_ADVICE}"
+            f"same config builds other layers on it than the checkpoint has. {_NO_WAY_ON}"
         )
         yield error(Code.MODEL_CHANGED, message, file=folder, tensors=others)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, get_args
@@ -135,6 +136,8 @@ class RunContext(abc.ABC):
     # Whether weights are saved with torch.save, in place of safetensors.
     pickles: bool
     pushes_checkpoints: bool
+    # Whether the user lets go of what earlier runs have left in the directory.
+    overwrites: bool
     loads_best: bool
     # True if the script loads the best checkpoint in its own way, which may average several.
     has_own_best_loading: bool
@@ -153,6 +156,16 @@ class RunContext(abc.ABC):
     @abc.abstractmethod
     def drift_cause(self) -> str | None:
         """Why the loop itself will let the ranks' copies of the adapter differ, if it is known to."""
+
+    @property
+    @abc.abstractmethod
+    def experiment(self) -> Mapping[str, str]:
+        """What tells this experiment from another, as text. Only rank 0's counts."""
+
+    @property
+    @abc.abstractmethod
+    def shared_folder(self) -> Path | None:
+        """One that all processes of the command on this machine see, if there is such a command."""
 
     @abc.abstractmethod
     def optimization(self) -> Optimization:
@@ -201,11 +214,17 @@ class RunContext(abc.ABC):
         """What the store needs to know of this run."""
         options, backend = self.options, self.backend
         return Settings(
-            self.directory,
+            # The thread must not follow a script that changes its working directory.
+            self.directory.absolute(),
             self.save_total_limit,
             background=options.background,
             trains_on=options.on_checkpoint_failure == "continue",
             mirror=options.mirror,
+            final=options.subdir or names.FINAL_ADAPTER,
+            experiment=self.experiment,
+            resumes_other_experiments=options.on_changed_model == "warn",
+            overwrites=self.overwrites,
+            shared=self.shared_folder,
             bases=tuple(own for target in self.targets if (own := history_of(target.root).own_base)),
             world_size=self.world_size,
             writes=self.writes,

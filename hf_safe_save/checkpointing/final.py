@@ -28,14 +28,17 @@ from hf_safe_save.checkpointing.adapters import (
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checkpointing.model_card import add_loading_section, edited_card
 from hf_safe_save.checkpointing.progress import Records
+from hf_safe_save.checkpointing.store.output_dir import OutputDir
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, failure
 from hf_safe_save.findings import Code, errors_in, warning
-from hf_safe_save.formats.seal import FinalRecord, Holds, write_final_record
+from hf_safe_save.formats.final_record import Ended, FinalRecord, Holds, write_final_record
+from hf_safe_save.formats.metrics import name_of
 from hf_safe_save.formats.tensors import adapter_digest
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, layout, names
 from hf_safe_save.storage.atomic import commit_folder
+from hf_safe_save.storage.hashing import files_in
 from hf_safe_save.storage.layout import weights_in
 from hf_safe_save.storage.names import step_of
 from hf_safe_save.verification.adapter import verify_adapter
@@ -50,7 +53,8 @@ Snapshots = dict[Target, Snapshot]
 class FinalSave:
     """Every rank calls `save`, and then `confirm` if other callbacks have run since."""
 
-    def __init__(self, run: RunContext, coordinator: Coordinator) -> None:
+    def __init__(self, run: RunContext, coordinator: Coordinator, job: OutputDir, ended: Ended) -> None:
+        self._job, self._ended = job, ended
         self._run, self._coordinator, self._folder = run, coordinator, run.final_folder
         # Of the live model, for callbacks that save it on one rank.
         self.snapshots: Snapshots = {}
@@ -172,11 +176,26 @@ class FinalSave:
             add_loading_section(staged / home, self._folder / home, snapshot, step, is_edited=is_edited)
         digests = {path.as_posix(): proof.digest for path, proof in self._proofs.items()}
         holds = "modified" if is_modified else holds
-        write_final_record(staged, FinalRecord(step, holds, run.state.global_step, is_complete, digests))
+        record = FinalRecord(
+            step,
+            holds,
+            run.state.global_step,
+            is_complete,
+            digests,
+            self._job.identity,
+            self._job.began,
+            self._ended,
+            run.state.max_steps,
+            tuple(files_in(staged)),
+        )
+        write_final_record(staged, record)
 
     def _commit(self, staged: Path) -> None:
         # Writers on several nodes may share one file system.
         if staged.exists():
+            best = name_of(self._run.state.best_model_checkpoint)
+            self._job.earlier.rescue([self._folder.absolute()], but_for=best)
+            self._job.earlier.copy_top_adapter()
             # PEFT would load an older safetensors file in place of a new pickle.
             weights = [
                 path / name for path in self._proofs for name in (names.WEIGHTS, names.INITIAL_WEIGHTS)

@@ -64,7 +64,7 @@ def _stage_pickle(
     **kwargs: Any,
 ) -> None:
     """Stands in for `torch.save`, whose arguments have these names."""
-    if not (isinstance(f, (str, os.PathLike)) and Path(f).is_relative_to(folder)):
+    if not (isinstance(f, (str, os.PathLike)) and Path(f).absolute().is_relative_to(folder)):
         if run.backend.file_format != "fsdp":
             run.warn_of_foreground("the backend writes its files in a way of its own", "Some files are")
     elif not staging.can_copy(obj):

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from hf_safe_save.checkpointing import divergence, portable
 from hf_safe_save.checkpointing.adapters import snapshot_of
@@ -20,18 +20,32 @@ from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.final import FinalSave
 from hf_safe_save.checkpointing.progress import Progress
 from hf_safe_save.checkpointing.restore import confirm_restored
-from hf_safe_save.checkpointing.resume import ResumePlan, require_same_configs
+from hf_safe_save.checkpointing.resume import Start, is_in_earlier, require_same_configs, undoing_downloads
 from hf_safe_save.checkpointing.start import rehearse_save
 from hf_safe_save.checkpointing.store.part import Part
 from hf_safe_save.checkpointing.store.resuming import restore
+from hf_safe_save.checkpointing.store.runs import identify, note_finished
 from hf_safe_save.checkpointing.store.settings import Settings
 from hf_safe_save.checkpointing.store.store import CheckpointStore
-from hf_safe_save.distributed.coordinator import is_distributed
+from hf_safe_save.distributed.coordinator import Coordinator, is_distributed
 from hf_safe_save.distributed.gather import on_any_rank
 from hf_safe_save.errors import SafeSaveError
-from hf_safe_save.findings import Code
+from hf_safe_save.findings import Code, warning
+from hf_safe_save.formats.final_record import Ended
+from hf_safe_save.formats.identity import MODEL
 from hf_safe_save.formats.metrics import name_of
 from hf_safe_save.log import logger
+from hf_safe_save.verification.final import find_final_record
+from hf_safe_save.verification.status import CheckpointStatus
+
+
+class Finished(NamedTuple):
+    """The final adapter of a run that has nothing left to do."""
+
+    folder: Path
+    last_step: int
+    # Whether the script changed the weights after training.
+    is_modified: bool
 
 
 class CheckpointManager:
@@ -45,6 +59,8 @@ class CheckpointManager:
         self.store = CheckpointStore(Settings(Path()))
         self.progress = Progress()
         self.has_begun = False
+        # Set if the run had finished before this `train()`, which then takes no step and saves nothing.
+        self.finished: Finished | None = None
         # The step at which SIGTERM last came.
         self.sigterm_step: int | None = None
         self._until_end = contextlib.ExitStack()
@@ -56,24 +72,41 @@ class CheckpointManager:
         self,
         run: RunContext,
         resumed_from: Path | None,
-        plan: ResumePlan | None,
+        start: Start | None,
         parts: Sequence[Part],
         optimizer: Any,
     ) -> Iterator[None]:
-        """Has `parts` complete and prove a resume, and tries now what a save will need later."""
-        with run.coordinate("begin") as coordinator:
+        """Has `parts` complete and prove a resume, and tries now what a save will need later.
+
+        There is no `start` unless a guarded `train()` has looked for a checkpoint.
+        """
+        with run.coordinate("begin") as coordinator, undoing_downloads(start.downloaded if start else []):
+            which = start.run if start else identify(run.settings, coordinator, resumed_from or "new")
             # Before other callbacks, which may change the weights on purpose.
             if resumed_from:
                 restore(coordinator, resumed_from, parts)
-            if plan and plan.best_changes:
-                vars(run.state).update({k: v for k, v in plan.best_changes.items() if hasattr(run.state, k)})
+                _warn_of_another_experiment(run, coordinator, resumed_from)
+            if start and start.plan:
+                vars(run.state).update(
+                    {k: v for k, v in start.plan.best_changes.items() if hasattr(run.state, k)}
+                )
+            self.finished = _finished(run, coordinator, start.final) if start and start.final else None
+            if (
+                start
+                and not start.plan
+                and not self.finished
+                and coordinator.leads
+                and run.options.auto_resume
+            ):
+                logger.info("No checkpoint was ever finished, so training starts from step 0.")
             yield
             coordinator.agree(run.backend.require_supported)
             self.progress.before_step(optimizer)
-            if resumed_from:
-                require_same_configs(run, coordinator, resumed_from)
+            saved = resumed_from or (self.finished and self.finished.folder)
+            if saved:
+                require_same_configs(run, coordinator, saved)
             for target in run.targets:
-                self.progress.watch(rehearse_save(run, coordinator, target, resumed_from))
+                self.progress.watch(rehearse_save(run, coordinator, target, saved))
             portable.rehearse(run, coordinator)
             # After other callbacks, which may have installed a handler, and before any upload installs ours.
             state = run.state
@@ -81,8 +114,11 @@ class CheckpointManager:
                 _on_sigterm(lambda: setattr(self, "sigterm_step", state.global_step))
             )
             self.store.settings = run.settings
-            self.store.open(coordinator, resumed_from)
+            self.store.open(coordinator, which, resumed_from, will_save=not self.finished)
             self.has_begun = True
+            if resumed_from and is_in_earlier(resumed_from) and not self.finished:
+                # The loop finds its best checkpoint by the step in its name, whichever run's that is.
+                coordinator.in_turn(run.writes, self.store.output_dir.earlier.rescue_all)
 
     def has_saved(self, step: int) -> bool:
         """Whether the store was given this step. It may still be in flight, or have failed."""
@@ -96,38 +132,53 @@ class CheckpointManager:
             self.store.wait()
 
     @contextlib.contextmanager
-    def ending(self, run: RunContext, *, others_follow: bool, keeps_only_best: bool) -> Iterator[FinalSave]:
-        """Saves the final adapter before the block, and confirms it after if `others_follow` on any rank."""
-        store, step = self.store, run.state.global_step
+    def ending(
+        self, run: RunContext, ended: Ended, *, others_follow: bool, keeps_only_best: bool
+    ) -> Iterator[FinalSave]:
+        """Saves the final adapter before the block, and confirms it after if `others_follow` on any rank.
+
+        Of a run that had finished before, it loads the final adapter instead.
+        """
+        store, step, finished = self.store, run.state.global_step, self.finished
         with contextlib.ExitStack() as stack:
             stack.callback(self.close)
             store.wait(raises=False)
             best = run.state.best_model_checkpoint
             coordinator = stack.enter_context(run.coordinate("end"))
-            if run.loads_best and not run.has_own_best_loading:
+            if run.loads_best and not run.has_own_best_loading and not finished:
                 confirm_restored(run, coordinator, Path(best) if best else None, trains_on=False)
             confirms = coordinator.decide(lambda: others_follow, any)
-            final, is_cut_short = (
-                FinalSave(run, coordinator),
-                coordinator.decide(lambda: self._stopped_for_sigterm(run), any),
-            )
-            if not is_cut_short:
+            ended = coordinator.from_leader(lambda: ended)
+            final = FinalSave(run, coordinator, store.output_dir, ended)
+            is_cut_short = coordinator.decide(lambda: self._stopped_for_sigterm(run), any)
+            if finished:
+                run.state.global_step = finished.last_step
+                confirm_restored(run, coordinator, finished.folder, trains_on=False, were_loaded=False)
+            elif not is_cut_short:
                 self.progress.after_save(run, final.save(is_checkpointed=self._has_sealed(step)))
             elif coordinator.leads:
                 logger.info("SIGTERM stopped the run at step %d, so there is no final adapter.", step)
-            saved = run.final_folder if final.snapshots else None
+            is_here = final.snapshots or (finished and finished.folder == run.final_folder)
+            saved = run.final_folder.absolute() if is_here else None
             if store.mirror:
                 store.mirror.finish(coordinator, name_of(best), saved)
             # Only now, so that a failure in the thread does not cost the steps since.
             store.wait()
-            if keeps_only_best and not is_cut_short:
+            if keeps_only_best and not is_cut_short and (is_here or not finished):
                 coordinator.in_turn(run.writes, lambda: self._delete_all_but(best))
+            if finished or (ended != "interrupted" and not is_cut_short):
+                note_finished(store.settings, store.output_dir.identity)
             yield final
             # A callback may have ended the process group.
-            if confirms and (coordinator.size == 1 or is_distributed()):
+            if not confirms or not (coordinator.size == 1 or is_distributed()):
+                return
+            if not finished:
                 final.confirm()
                 if store.mirror and saved:
                     store.mirror.finish(coordinator, name_of(best), saved)
+            elif finished.is_modified:
+                # The callback that changed the weights the first time has just changed them again.
+                confirm_restored(run, coordinator, finished.folder, trains_on=False, were_loaded=False)
 
     def close(self) -> None:
         """Gives back what the run holds while it trains. Local to this rank, and may be called again."""
@@ -164,6 +215,32 @@ class CheckpointManager:
         if self.sigterm_step is None or step >= run.state.max_steps:
             return False
         return step <= self.sigterm_step + 1 or self._has_sealed(step)
+
+
+def _finished(run: RunContext, coordinator: Coordinator, final: Path) -> Finished | None:
+    def look() -> tuple[int, bool] | None:
+        record = find_final_record(final, ".")
+        if record is None or not record.is_the_end_of(run.state.global_step, run.state.max_steps):
+            return None
+        logger.info(
+            "This run has finished, at step %d. It takes no step, and loads %s", record.last_step, final
+        )
+        return record.last_step, record.holds == "modified"
+
+    found = coordinator.from_leader(look)
+    return found and Finished(final, *found)
+
+
+def _warn_of_another_experiment(run: RunContext, coordinator: Coordinator, checkpoint: Path) -> None:
+    def look() -> list[str]:
+        seal = CheckpointStatus(checkpoint).seal
+        differences = seal.identity.differences(run.experiment) if seal else {}
+        # Closer checks of the model follow.
+        return [clause for key, clause in differences.items() if key != MODEL]
+
+    if differences := coordinator.from_leader(look):
+        message = f"The run goes on as another experiment than it was: {'; '.join(differences)}."
+        run.warn_once(warning(Code.RESUME_INEXACT, message, file=checkpoint))
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ class Adapters(Part):
     name = "adapters"
 
     def __init__(self, run: RunContext, progress: Progress) -> None:
-        self._run, self._progress, self._folder = run, progress, run.checkpoint_folder
+        self._run, self._progress, self._folder = run, progress, run.checkpoint_folder.absolute()
         # By a target's folder, what its files are known to hold.
         self._proofs: dict[str, Proofs] = {}
 
@@ -39,7 +39,7 @@ class Adapters(Part):
         self._proofs["."] = proofs
 
     def write(self, checkpoint: Checkpoint) -> None:
-        if self._proofs and not checkpoint.other_code.writes:
+        if self._proofs and not checkpoint.other_code.helps_write:
             self._copy_into_subdir(checkpoint)
         else:
             if checkpoint.staging and not self._proofs:

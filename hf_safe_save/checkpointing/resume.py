@@ -1,6 +1,6 @@
 """Decides, before anything is loaded, where a run resumes and from which files. All ranks get the same plan.
 
-1. Have the store find the checkpoint: the one that was named, or the newest that is sound on every node.
+1. Have the store find the run and its checkpoint: the one that was named, or the newest sound one.
 2. Choose its files: the backend's own if they can be loaded here, else the portable ones, else raise.
 3. Refuse a checkpoint of another model.
 
@@ -9,8 +9,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,12 +22,13 @@ from hf_safe_save.checkpointing.adapters import adapter_home
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checkpointing.portable import PortableResume, describe_setup, read_fitting_index
 from hf_safe_save.checkpointing.store.resuming import Search
+from hf_safe_save.checkpointing.store.runs import Run, Wish
 from hf_safe_save.distributed.coordinator import Coordinator, global_rank
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, Finding, Severity, errors_in, sample, warning
 from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.log import logger
-from hf_safe_save.storage import layout
+from hf_safe_save.storage import atomic, layout, names
 from hf_safe_save.verification.latest import list_checkpoints
 from hf_safe_save.verification.resume_files import Origin, SavedFiles, apparent_origin
 from hf_safe_save.verification.status import CheckpointStatus
@@ -73,29 +74,64 @@ class _NodeView(NamedTuple):
     changed: list[str]
 
 
-def plan_resume(
-    run: RunContext, directory: Path, requested: bool | str | os.PathLike[str]
-) -> ResumePlan | None:
-    """All ranks call this. `requested` is a checkpoint, or True for the newest in `directory`.
+class Start(NamedTuple):
+    """What a `train()` that was to resume has found."""
 
-    None if the newest was asked for and there is none at all, or with `auto_resume` if none was finished.
+    run: Run
+    # None if there is no checkpoint.
+    plan: ResumePlan | None
+    # With `auto_resume`, the run's final adapter, if it has one.
+    final: Path | None
+    # What came from the mirror for it.
+    downloaded: list[Path]
+
+
+def plan_resume(run: RunContext, directory: Path, wish: Wish, max_steps: int) -> Start:
+    """All ranks call this. Raises if there are checkpoints, and the run cannot go on from any.
+
+    `max_steps` is 0 if it is not known yet.
     """
-    named = None if isinstance(requested, bool) else Path(requested)
     with run.coordinate("resume") as coordinator:
         search = Search(
-            replace(run.settings, directory=directory), coordinator, auto_resume=run.options.auto_resume
+            replace(run.settings, directory=directory), coordinator, wish, auto_resume=run.options.auto_resume
         )
-        if (found := search.find(named)) is None:
-            return None
-        _warn_of_changes(run, coordinator, found)
-        chosen, portable = found.path, choose_files(run, coordinator, found.files)
-        require_same_configs(run, coordinator, chosen)
-        best = coordinator.from_leader(lambda: _best_of(chosen)) if run.loads_best else None
-        is_mirrored = run.options.mirror is not None
-        changes = _fetch_best(run, coordinator, search, Path(best), directory) if best and is_mirrored else {}
-        best = changes.get("best_model_checkpoint", best)
-        is_foreign = portable is not None or coordinator.from_leader(lambda: _is_foreign(run, best))
+        with undoing_downloads(search.downloaded):
+            found = search.find()
+            plan = _plan_for(run, coordinator, search, found) if found else None
+            final = search.find_final(found.step if found else 0, max_steps) if run.options.auto_resume else None
+    return Start(search.run, plan, final, search.downloaded)
+
+
+@contextlib.contextmanager
+def undoing_downloads(downloaded: list[Path]) -> Iterator[None]:
+    """What turns out to be of another model must not stay, or output_dir would be taken for that run's."""
+    try:
+        yield
+    except SafeSaveError as error:
+        if any(finding.code is Code.MODEL_CHANGED for finding in error.findings):
+            for folder in downloaded:
+                atomic.remove_folder(folder)
+        raise
+
+
+def _plan_for(
+    run: RunContext, coordinator: Coordinator, search: Search, found: CheckpointStatus
+) -> ResumePlan:
+    _warn_of_changes(run, coordinator, found)
+    chosen, portable = found.path, choose_files(run, coordinator, found.files)
+    require_same_configs(run, coordinator, chosen)
+    is_moved = is_in_earlier(chosen)
+    best = coordinator.from_leader(lambda: _best_of(chosen)) if run.loads_best or is_moved else None
+    is_sought = best and (is_moved or run.options.mirror is not None)
+    changes = _fetch_best(run, coordinator, search, Path(best), chosen) if best and is_sought else {}
+    best = changes.get("best_model_checkpoint", best)
+    is_foreign = portable is not None or coordinator.from_leader(lambda: _is_foreign(run, best))
     return ResumePlan(chosen, portable, is_foreign, changes)
+
+
+def is_in_earlier(checkpoint: Path) -> bool:
+    """Whether it was moved out of the way of a later run."""
+    return layout.real(checkpoint).parent.parent.name == names.EARLIER
 
 
 def choose_files(run: RunContext, coordinator: Coordinator, files: SavedFiles) -> PortableResume | None:
@@ -170,14 +206,16 @@ def examine_best(backend: Backend, best: CheckpointStatus) -> ForeignBest:
 
 
 def _fetch_best(
-    run: RunContext, coordinator: Coordinator, search: Search, recorded: Path, directory: Path
+    run: RunContext, coordinator: Coordinator, search: Search, recorded: Path, resumed: Path
 ) -> dict[str, str | None]:
     """Downloads the best checkpoint if it must. Gives what to change in the loop's record of it."""
-    if search.fetch(recorded.name):
-        own = directory / recorded.name
+    # Its old path may be another run's by now.
+    is_moved, beside = is_in_earlier(resumed), resumed.with_name(recorded.name)
+    own = beside if is_moved and coordinator.from_leader(beside.is_dir) else search.fetch(recorded.name)
+    if own:
         return {} if own == recorded else {"best_model_checkpoint": str(own)}
     # Its adapter may load, although it cannot be resumed.
-    if coordinator.from_leader(recorded.is_dir):
+    if not is_moved and coordinator.from_leader(recorded.is_dir):
         return {}
     message = "The best checkpoint so far is lost or damaged, so the best is chosen among the later ones."
     run.warn_once(warning(Code.RESUME_INEXACT, message, file=recorded))

@@ -15,6 +15,21 @@ _HOLDS = {"last": "the last", "best": "the best", "modified": "which the script 
 
 
 def print_table(listing: Listing) -> None:
+    _print_run(listing)
+    for other in listing.others:
+        print(f"\nAnother run, in {printable(other.path)}:")
+        _print_run(other)
+    is_read = any(run.tensors_read for run in (listing, *listing.others))
+    read = "Only the tensors of suspect files were read" if is_read else "No tensors were read"
+    print(f"{read}. `hf-safe-save verify` checks them all.")
+
+
+def print_json(listing: Listing) -> None:
+    document = {"schema_version": SCHEMA_VERSION, "command": "list", **_run_as_dict(listing)}
+    print(json.dumps(document | {"other_runs": list(map(_run_as_dict, listing.others))}, indent=2))
+
+
+def _print_run(listing: Listing) -> None:
     if listing.rows:
         metric = listing.metric
         head = ["checkpoint", "step", "state", "size", "time", "loss", printable(metric or "evaluation"), ""]
@@ -28,15 +43,11 @@ def print_table(listing: Listing) -> None:
         print(f"{printable(listing.path)} has no checkpoints.")
     if listing.final:
         print(printable(_sentence(listing.final)))
-    read = "Only the tensors of suspect files were read" if listing.tensors_read else "No tensors were read"
-    print(f"{read}. `hf-safe-save verify` checks them all.")
 
 
-def print_json(listing: Listing) -> None:
+def _run_as_dict(listing: Listing) -> dict[str, Any]:
     final, record = listing.final, listing.final.record if listing.final else None
-    document = {
-        "schema_version": SCHEMA_VERSION,
-        "command": "list",
+    return {
         "path": listing.path,
         "tensors_read": listing.tensors_read,
         "metric": listing.metric,
@@ -49,7 +60,6 @@ def print_json(listing: Listing) -> None:
             "reason": final.reason or None,
         },
     }
-    print(json.dumps(document, indent=2))
 
 
 def _cells(row: Row, metric: str | None) -> list[str]:

@@ -19,9 +19,10 @@ from hf_safe_save.cli.run import run_protected
 from hf_safe_save.cli.supervisor import supervise
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
-from hf_safe_save.integrations.injection import Request, inject
+from hf_safe_save.integrations.injection import inject
 from hf_safe_save.integrations.llamafactory.modes import is_enabled, refuse_unprotected_modes
 from hf_safe_save.integrations.options import options_under, refuse_misspelt
+from hf_safe_save.integrations.request import Request
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, names
 

@@ -16,8 +16,8 @@ from typing import Any
 
 from hf_safe_save.cli.supervisor import end_like, supervise
 from hf_safe_save.findings import printable
-from hf_safe_save.integrations.injection import VARIABLE, Request
 from hf_safe_save.integrations.options import Option, callback_options
+from hf_safe_save.integrations.request import VARIABLE, Request
 
 # As in a shell.
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127

@@ -1,8 +1,7 @@
-"""What a save writes last, to say that its folder is finished. docs/reference/formats.md has the fields.
+"""A checkpoint's seal, safe_save.json: how far its save came, and what it held then.
 
-A checkpoint has a seal, safe_save.json: how far its save came, and what it held then. The final adapter
-has safe_save_final.json: which step's weights it holds. Keys are spelled out in each reader and writer,
-so that the classes can change and the files cannot.
+docs/reference/formats.md has the fields. Keys are spelled out in the reader and the writer, so that the
+classes can change and the files cannot.
 """
 
 from __future__ import annotations
@@ -13,17 +12,17 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, get_args
+from typing import Any
 
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import bounded_json
+from hf_safe_save.formats.identity import Identity
 from hf_safe_save.formats.metrics import Metrics, for_json
 from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.storage import atomic, names
 
 VERSION = 3
-FINAL_RECORD_VERSION = 1
 
 # A seal's states, in order. `CheckpointStatus` says what follows from them.
 WRITING = "writing"
@@ -73,6 +72,15 @@ class Seal:
     parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # None before version 3.
     metrics: Metrics | None = None
+    identity: Identity = field(default_factory=Identity)
+    # When the job began, in milliseconds since 1970, and later than any job that it knew of. 0 before version
+    # 3.
+    began: int = 0
+
+    @property
+    def age(self) -> tuple[int, int]:
+        """Sorts the oldest first. A job that was replaced may save on, but its replacement's are newer."""
+        return self.began, self.sequence
 
     @property
     def best(self) -> str | None:
@@ -115,8 +123,10 @@ def seal_bytes(seal: Seal) -> bytes:
         "digests": seal.digests,
         "parts": seal.parts,
         "metrics": seal.metrics and _metrics_to_fields(seal.metrics),
+        "identity": seal.identity.to_fields(),
+        "began": seal.began,
     }
-    return _to_bytes(fields)
+    return as_json_file(fields)
 
 
 def _metrics_to_fields(metrics: Metrics) -> dict[str, Any]:
@@ -179,7 +189,7 @@ def _unreadable(error: Exception, file: object) -> SafeSaveError:
 
 
 def trained_digests(checkpoint: Path) -> dict[str, str]:
-    """A value head's own digests do not say which step it is from."""
+    """The digest of the value head's file, by which one from another step is noticed."""
     head = checkpoint / names.VALUE_HEAD
     return {head.name: atomic.file_digest(head)} if head.is_file() else {}
 
@@ -206,7 +216,7 @@ def _from_fields(fields: dict[str, Any]) -> Seal:
         adapters=tuple(
             SealedAdapter(
                 str(a["name"]),
-                _inside(a["folder"]),
+                checked_inside(a["folder"]),
                 str(a["digest"]),
                 str(a["live_digest"]),
                 bool(a["copy"]),
@@ -214,18 +224,20 @@ def _from_fields(fields: dict[str, Any]) -> Seal:
             )
             for a in fields["adapters"]
         ),
-        files={_inside(name): int(size) for name, size in fields["files"].items()},
+        files={checked_inside(name): int(size) for name, size in fields["files"].items()},
         outdates={name: str(digest) for name, digest in fields["outdates"].items()},
         ordered_by=tuple(map(str, fields.get("ordered_by", ()))),
-        digests={_inside(name): str(digest) for name, digest in fields.get("digests", {}).items()},
-        parts={name: tuple(map(_inside, files)) for name, files in fields.get("parts", {}).items()},
+        digests={checked_inside(name): str(digest) for name, digest in fields.get("digests", {}).items()},
+        parts={name: tuple(map(checked_inside, files)) for name, files in fields.get("parts", {}).items()},
         metrics=None if fields.get("metrics") is None else _metrics_from_fields(fields["metrics"]),
+        identity=Identity.from_fields(fields.get("identity")),
+        began=int(fields.get("began", 0)),
     )
 
 
 # The seals of a run list the same names again and again.
 @functools.lru_cache(maxsize=4096)
-def _inside(relative: str) -> str:
+def checked_inside(relative: str) -> str:
     path = PurePosixPath(relative.replace("\\", "/"))
     # Only on Windows is "C:x" a path on a drive, and not a name.
     has_drive = relative[1:3] in (":/", ":\\") or bool(os.path.splitdrive(relative)[0])
@@ -236,53 +248,5 @@ def _inside(relative: str) -> str:
     return relative
 
 
-# "modified": the script changed the weights of that step, by averaging or casting them for instance.
-Holds = Literal["last", "best", "modified"]
-
-
-@dataclass(frozen=True)
-class FinalRecord:
-    step: int
-    holds: Holds
-    last_step: int
-    # False if the Trainer's `save_model` failed, and what it would have added is missing.
-    complete: bool
-    # The digest of each adapter, by its folder. A later save into the same folder shows as a mismatch.
-    adapters: dict[str, str]
-
-
-def parse_final_record(data: bytes, file: object) -> FinalRecord:
-    """`file` is named in errors."""
-    try:
-        fields = bounded_json.parse(data.removeprefix(b"\xef\xbb\xbf"), file)
-        if (version := fields["format_version"]) > FINAL_RECORD_VERSION:
-            message = f"The record has format version {version}. Upgrade hf_safe_save to read it."
-            raise fail(Code.FORMAT_TOO_NEW, message, file=file)
-        if fields["holds"] not in get_args(Holds):
-            raise ValueError("unknown value of `holds`")
-        return FinalRecord(
-            step=int(fields["step"]),
-            holds=fields["holds"],
-            last_step=int(fields["last_step"]),
-            complete=bool(fields["complete"]),
-            adapters={_inside(folder): str(digest) for folder, digest in fields["adapters"].items()},
-        )
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
-        message = f"The record is unreadable ({type(error).__name__}: {str(error)[:200]})."
-        raise fail(Code.SEAL_UNREADABLE, message, file=file) from None
-
-
-def write_final_record(folder: Path, record: FinalRecord) -> None:
-    fields = {
-        "format_version": FINAL_RECORD_VERSION,
-        "step": record.step,
-        "holds": record.holds,
-        "last_step": record.last_step,
-        "complete": record.complete,
-        "adapters": record.adapters,
-    }
-    atomic.write_bytes(folder / names.FINAL_RECORD, _to_bytes(fields))
-
-
-def _to_bytes(fields: dict[str, Any]) -> bytes:
+def as_json_file(fields: dict[str, Any]) -> bytes:
     return json.dumps(fields, indent=1).encode() + b"\n"

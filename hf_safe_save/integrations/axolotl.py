@@ -9,8 +9,8 @@ from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
 
 from hf_safe_save.integrations.callback import SafeAdapterSave
-from hf_safe_save.integrations.injection import Request
 from hf_safe_save.integrations.options import options_under, refuse_misspelt
+from hf_safe_save.integrations.request import Request
 from hf_safe_save.log import logger
 
 __all__ = ["SafeSavePlugin"]

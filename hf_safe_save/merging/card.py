@@ -14,7 +14,7 @@ from hf_safe_save.base.finding import snapshot_of
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, Finding, Severity, as_code
 from hf_safe_save.formats import bounded_json
-from hf_safe_save.formats.seal import parse_final_record
+from hf_safe_save.formats.final_record import parse_final_record
 from hf_safe_save.formats.trainer_state import read_history
 from hf_safe_save.merging.base import BaseWeights
 from hf_safe_save.merging.inputs import Inputs

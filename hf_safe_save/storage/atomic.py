@@ -65,13 +65,15 @@ def syncing_later(folder: Path) -> Iterator[None]:
 
 def _is_synced_later(path: Path) -> bool:
     folder = _SYNCED_LATER.get()
-    return folder is not None and path.is_relative_to(folder)
+    return folder is not None and path.absolute().is_relative_to(folder)
 
 
 class Transaction:
     """Stage any number of files, then `commit`. Until then no final name has changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, temporaries: Path | None = None) -> None:
+        """With a folder for the `temporaries`, they do not lie beside their files, and no folder is made."""
+        self._temporaries = temporaries
         self._staged: list[tuple[Path, Path]] = []
         self._unproven: list[Callable[[], None]] = []
 
@@ -86,7 +88,8 @@ class Transaction:
 
     def stage(self, path: Path, write: Callable[[BinaryIO], object], prove: Callable[[Path], None]) -> None:
         """`prove` is later given the synced temporary file, and raises unless it holds what `write` meant."""
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if self._temporaries is None:
+            path.parent.mkdir(parents=True, exist_ok=True)
         for _, other in self._staged:
             if other.name == path.name and other != path and other.parent.samefile(path.parent):
                 message = (
@@ -94,7 +97,7 @@ class Transaction:
                     "one would replace the other. Give the adapters other names."
                 )
                 raise fail(Code.BAD_ARGUMENT, message, file=path)
-        temporary = temporary_name(path.parent)
+        temporary = temporary_name(self._temporaries or path.parent)
         self._staged.append((temporary, path))
         with open(temporary, "xb") as file:
             write(file)

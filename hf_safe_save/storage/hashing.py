@@ -53,13 +53,16 @@ def hash_files(checkpoint: Path, files: Iterable[str], known: Mapping[str, Hashe
 def files_in(checkpoint: Path) -> list[str]:
     """Relative paths of all that a seal describes. Pipes and dangling links are no files."""
     paths = (
-        Path(parent, name)
-        for parent, _, files in os.walk(checkpoint)
-        for name in files
-        if name not in (names.SEAL, names.SIGTERM_MARKER) and not name.startswith(names.TEMPORARY_PREFIX)
-        if not names.OF_A_FILE_MANAGER.fullmatch(name)
+        Path(parent, name) for parent, _, files in os.walk(checkpoint) for name in files if is_described(name)
     )
     return sorted(path.relative_to(checkpoint).as_posix() for path in paths if path.is_file())
+
+
+def is_described(relative_path: str) -> bool:
+    """False for the seal itself, and for files that come and go."""
+    name = relative_path.rpartition("/")[2]
+    is_passing = name.startswith(names.TEMPORARY_PREFIX) or names.OF_A_FILE_MANAGER.fullmatch(name)
+    return name not in (names.SEAL, names.SIGTERM_MARKER) and not is_passing
 
 
 def sizes_in(folder: Path) -> dict[str, int]:

@@ -13,7 +13,7 @@ MAX_DEPTH = 8
 
 FULL_MODELS = ("model.safetensors", "pytorch_model.bin")
 _NOT_SEARCHED = re.compile(
-    rf"\..*|{names.FAILED}|{names.REPLACED}|{names.PORTABLE}|global_step\d+|pytorch_model_fsdp.*|optimizer_\d+"
+    rf"\..*|{names.FAILED}|{names.REPLACED}|{names.EARLIER}|{names.PORTABLE}|global_step\d+|pytorch_model_fsdp.*|optimizer_\d+"
     rf"|tmp-checkpoint-\d+|{re.escape(names.TEMPORARY_PREFIX)}.*|{re.escape(names.BACKUP_PREFIX)}.*"
 )
 # What home-made callbacks call the folder of their second copy.
@@ -26,7 +26,9 @@ def is_passed_over(relative_path: str) -> bool:
     """Whether a file lies in a folder that is hidden, or set aside by a save."""
     aside = (".", names.TEMPORARY_PREFIX, names.BACKUP_PREFIX)
     folders = relative_path.split("/")[:-1]
-    return any(name in (names.FAILED, names.REPLACED) or name.startswith(aside) for name in folders)
+    return any(
+        name in (names.FAILED, names.REPLACED, names.EARLIER) or name.startswith(aside) for name in folders
+    )
 
 
 def holds_adapter(folder: Path) -> bool:

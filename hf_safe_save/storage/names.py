@@ -33,7 +33,10 @@ INITIAL_WEIGHTS = "initial_adapter.safetensors"
 # The Trainer pushes nothing to the Hub whose name starts with an underscore.
 FAILED = "_failed"
 REPLACED = "_replaced"
+EARLIER = "_earlier"
 TEMPORARY_PREFIX = "_safe_save_tmp."
+# In a mirror, a copy of the final record that lies in the final adapter's folder while that is uploaded.
+UPLOADING = f"{TEMPORARY_PREFIX}uploading.json"
 # Ends the temporary name of a folder that is on its way to or from the mirror.
 IN_TRANSIT = ".mirror"
 BACKUP_PREFIX = "_safe_save_previous."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import os
@@ -64,6 +65,12 @@ class Storage:
             self._fs, root = fsspec.core.url_to_fs(url)
         self._root: str = root.rstrip("/")
         self._is_local = isinstance(self._fs, LocalFileSystem)
+
+    def inside(self, name: str) -> Storage:
+        """The folder `name` of this one, as a storage of its own."""
+        inner = copy.copy(self)
+        inner.url, inner._root = self.url_of(name), self._path(name)
+        return inner
 
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url

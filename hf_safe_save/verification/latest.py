@@ -1,7 +1,7 @@
 """The checkpoints of a run: which is newer than which, and which to resume from. It never writes.
 
 Steps cannot tell the order, because an earlier run may have left higher ones. Times cannot, because
-copying changes them. So each seal takes the next sequence number of its folder and of its run.
+copying changes them. So each seal says which job wrote it, and takes the next number of its folder and run.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
+from hf_safe_save.formats.identity import Identity
 from hf_safe_save.storage import names
 from hf_safe_save.storage.remote import Storage, is_remote
 from hf_safe_save.verification.status import CheckpointStatus, Verdict
@@ -63,17 +64,31 @@ def in_order(found: list[CheckpointStatus]) -> list[CheckpointStatus]:
     """Oldest first. Copies of one checkpoint stay in the order in which they are given."""
     seals = [checkpoint.seal for checkpoint in found if checkpoint.seal]
 
-    def age(checkpoint: CheckpointStatus) -> tuple[int, bool, int]:
+    def age(checkpoint: CheckpointStatus) -> tuple[tuple[int, int], bool, int]:
         if checkpoint.seal:
-            return checkpoint.seal.sequence, False, checkpoint.step
+            return checkpoint.seal.age, False, checkpoint.step
         # One without a seal follows the sealed ones with lower steps, unless they say that it was there
         # first.
         earlier = [seal for seal in seals if seal.step < checkpoint.step]
         digest = checkpoint.state_digest() if any(seal.outdates for seal in earlier) else ""
-        follows = [seal.sequence for seal in earlier if seal.outdates.get(checkpoint.path.name) != digest]
-        return max(follows, default=0), True, checkpoint.step
+        follows = [seal.age for seal in earlier if seal.outdates.get(checkpoint.path.name) != digest]
+        return max(follows, default=(0, 0)), True, checkpoint.step
 
     return sorted(found, key=age)
+
+
+def identities(oldest_first: list[CheckpointStatus]) -> dict[CheckpointStatus, Identity]:
+    """The run of each. One without a seal is taken to continue the run of the one before it."""
+    found, identity = {}, Identity()
+    for checkpoint in oldest_first:
+        identity = found[checkpoint] = checkpoint.seal.identity if checkpoint.seal else identity
+    return found
+
+
+def list_earlier(run: Path) -> list[Path]:
+    """The folders that earlier runs were moved to, oldest first. Each is laid out like an output_dir."""
+    places = (place for place in (run / names.EARLIER).glob("run-*") if place.is_dir())
+    return sorted(places, key=lambda place: (len(place.name), place.name))
 
 
 def choose_among(

@@ -8,27 +8,30 @@ from __future__ import annotations
 import bisect
 import contextlib
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
-from hf_safe_save.formats import bounded_json, trainer_state
+from hf_safe_save.formats import trainer_state
 from hf_safe_save.formats.digests import read_record
+from hf_safe_save.formats.final_record import FinalRecord
 from hf_safe_save.formats.metrics import Metrics, metrics_by_step, metrics_of
-from hf_safe_save.formats.seal import FinalRecord, parse_final_record
 from hf_safe_save.formats.tensors import adapter_digest
 from hf_safe_save.formats.weights import open_tensors
 from hf_safe_save.storage import names
 from hf_safe_save.storage.remote import Storage, is_remote
-from hf_safe_save.verification.latest import choose_among, list_checkpoints
+from hf_safe_save.verification.final import read_final_record
+from hf_safe_save.verification.latest import choose_among, list_checkpoints, list_earlier
 from hf_safe_save.verification.status import END_OF_SAVE_STATE, CheckpointStatus, Verdict
 
 _WRITTEN_LAST = (names.SEAL, names.TRAINER_STATE, END_OF_SAVE_STATE)
 # How many bytes at the end of a trainer_state.json are searched for its last loss.
 _TAIL = 8192
+_OF_A_TRAINER = re.compile(r"trainer-\d+/")
 
 
 @dataclass
@@ -67,6 +70,8 @@ class Listing(NamedTuple):
     final: Final | None
     # True if an adapter's file had changed in size, so that only its tensors could tell.
     tensors_read: bool
+    # The other runs in it: those in _earlier/, or in a mirror those of a command's further Trainers.
+    others: Sequence[Listing] = ()
 
 
 def list_run(run: str) -> Listing:
@@ -75,8 +80,11 @@ def list_run(run: str) -> Listing:
         storage = Storage(run)
         if not (files := list(storage.files())):
             raise fail(Code.CANNOT_CHECK, "There are no files here.", file=storage.url)
-        return _listing(
-            storage.url, Path(), list_checkpoints(storage, quick=True), _final_at_url(storage, files)
+        places = sorted(
+            {name.partition("/")[0] for name in files if _OF_A_TRAINER.match(name)}, key=lambda p: (len(p), p)
+        )
+        return _at_url(storage, files)._replace(
+            others=[_at_url(inner, list(inner.files())) for inner in map(storage.inside, places)]
         )
     folder = Path(os.path.expanduser(run))
     if not run or not folder.is_dir():
@@ -86,7 +94,15 @@ def list_run(run: str) -> Listing:
         raise fail(
             Code.CANNOT_CHECK, "This is one checkpoint. List the folder above, or verify it.", file=run
         )
-    return _listing(run, folder, found, _final_in_folder(folder))
+    earlier = [
+        _listing(str(p), p, list_checkpoints(p, quick=True), _final_in_folder(p))
+        for p in list_earlier(folder)
+    ]
+    return _listing(run, folder, found, _final_in_folder(folder))._replace(others=earlier)
+
+
+def _at_url(storage: Storage, files: list[str]) -> Listing:
+    return _listing(storage.url, Path(), list_checkpoints(storage, quick=True), _final_at_url(storage, files))
 
 
 def _listing(path: str, top: Path, checkpoints: list[CheckpointStatus], final: Final | None) -> Listing:
@@ -186,8 +202,7 @@ def _final_in_folder(run: Path) -> Final | None:
     if folder is None:
         return _UNRECORDED if (run / names.FINAL_ADAPTER).is_dir() else None
     try:
-        path = run / folder / names.FINAL_RECORD
-        record = parse_final_record(bounded_json.read_bytes(path), path)
+        record = read_final_record(run, folder)
         for home, digest in record.adapters.items():
             if not (weights := run / folder / home / names.WEIGHTS).with_suffix(".bin").exists():
                 digests = read_record(open_tensors(weights).metadata, weights)
@@ -203,10 +218,7 @@ def _final_at_url(storage: Storage, files: list[str]) -> Final | None:
     folder = _final_among([top for top, _, name in places if name == names.FINAL_RECORD])
     if folder is None:
         return _UNRECORDED if any(path.startswith(f"{names.FINAL_ADAPTER}/") for path in files) else None
-    name = f"{folder}/{names.FINAL_RECORD}"
     try:
-        return Final(
-            folder, parse_final_record(storage.read(name, bounded_json.MAX_BYTES), storage.url_of(name))
-        )
+        return Final(folder, read_final_record(storage, folder))
     except (SafeSaveError, OSError) as error:
         return Final(folder, None, str(error).rstrip("."))

@@ -19,7 +19,7 @@ from support import oracle, ranks
 from support.backends import world_of
 from support.damage import WEIGHTS
 from support.faults import FileOperations, failing
-from support.training import Trainer, build_trainer, checkpoints, lora, on, train
+from support.training import overwriting, Trainer, build_trainer, checkpoints, lora, on, train
 
 RECORD = "safe_save_final.json"
 exhaustive = pytest.mark.exhaustive
@@ -228,7 +228,7 @@ def struck(base, folder, at, fault, exchanges):
         failing(os, "link", errno.EPERM)
     arm = on("on_epoch_end", lambda *_: setattr(operations, "armed", True))
     options = {"trainer_class": AddsFiles, "save_strategy": "no", "max_steps": 1, "tokenizer": False}
-    trainer = train("single", base, folder, [SafeAdapterSave(), arm], learning_rate=0.5, **options)
+    trainer = train("single", base, folder, [SafeAdapterSave(), arm, overwriting()], learning_rate=0.5, **options)
     operations.armed = False
     return oracle.live_parameters(trainer.model), operations.seen
 
@@ -311,7 +311,7 @@ def test_it_records_the_step_that_it_holds(base, tmp_path, options, callbacks, s
     )
     sealed = json.loads((tmp_path / f"checkpoint-{step}/safe_save.json").read_text())["adapters"][0]["digest"]
     assert (record["adapters"] == {".": sealed}) == (holds != "modified")
-    fixture = json.loads((Path(__file__).parents[1] / "fixtures/final_v1" / RECORD).read_text())
+    fixture = json.loads((Path(__file__).parents[1] / "fixtures/written/final_record_v2.json").read_text())
     assert {key: type(value) for key, value in record.items()} == {k: type(v) for k, v in fixture.items()}
 
 

@@ -171,16 +171,18 @@ def test_a_kill_at_any_operation_leaves_a_mirror_to_go_on_from(base, tmp_path, p
 
 
 @pytest.mark.parametrize("places", [(40,), pytest.param(range(200), marks=LONG)], ids=["some", "all"])
-def test_the_only_checkpoint_is_replaced_without_a_gap(base, tmp_path, finished, places):
+def test_the_only_checkpoint_is_replaced_without_a_gap(base, tmp_path, places):
     def prepare(root):
-        shutil.copytree(finished[0] / "checkpoint-2", root / "mirror/checkpoint-2")
+        shutil.copytree(tmp_path / "first/mirror/checkpoint-2", root / "mirror/checkpoint-2")
 
     def check(root):
         assert whole_in(root / "mirror")
         assert ranks.run(1, lambda: job(base, root, local="new", max_steps=3))[0].value[0] == [3]
         assert whole_in(root / "mirror") == [2, 3]
 
-    options = {"max_steps": 2, "ours": {"auto_resume": False}}
+    # The same run, taken up again from an earlier checkpoint.
+    ranks.run(1, lambda: job(base, tmp_path / "first", max_steps=2, save_steps=1))
+    options = {"max_steps": 2, "resume": str(tmp_path / "first/run/checkpoint-1")}
     kill_at_each_change(base, tmp_path, places, prepare, check, **options)
 
 
@@ -343,18 +345,17 @@ def test_a_mirror_that_cannot_be_used_is_refused_before_the_first_step(base, tmp
 
 
 @pytest.mark.parametrize("limit", [None, 2])
-def test_a_new_run_outranks_an_old_one_and_deletes_only_checkpoints(base, tmp_path, mirror, limit):
-    others = ["checkpoint-2.bak", "checkpoint-best", "logs"]
-    for name in [*others, "checkpoint-50"]:
-        (mirror / name).mkdir()
+def test_only_what_was_uploaded_is_deleted(base, tmp_path, mirror, limit):
+    others = ["checkpoint-2.bak", "checkpoint-best", "logs", "checkpoint-50", "checkpoint-2", "checkpoint-7", "final_adapter"]
+    for name in others:
+        (mirror / name).mkdir(exist_ok=True)
         (mirror / name / "mine.txt").write_text("x")
     seal = mirror / "checkpoint-4/safe_save.json"
     seal.write_text(seal.read_text().replace('"complete"', '"writing"'))
-    options = {"ours": {"auto_resume": False}, "max_steps": 1, "save_total_limit": limit}
-    ranks.run(1, lambda: job(base, tmp_path, **options))
-    kept = [f"checkpoint-{step}" for step in ((1, 6) if limit else (1, 2, 6, 50))]
-    assert names_in(mirror) == sorted([*kept, *others, "final_adapter"])
-    assert ranks.run(1, lambda: job(base, tmp_path, local="new", max_steps=2))[0].value[0] == [2]
+    assert ranks.run(1, lambda: job(base, tmp_path, max_steps=7, save_total_limit=limit))[0].value[0] == [7]
+    assert names_in(mirror) == sorted([*others, "checkpoint-6"])
+    assert whole_in(mirror) == ([6, 7] if limit else [2, 6, 7])
+    assert sorted(path.parent.name for path in mirror.rglob("mine.txt")) == sorted(others)
 
 
 def take_over(folder):

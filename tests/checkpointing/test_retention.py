@@ -15,7 +15,7 @@ import transformers
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 from support import oracle, ranks
 from support.faults import FileOperations
-from support.training import Trainer, build_trainer, checkpoints, on, own_slice, train
+from support.training import overwriting, Trainer, build_trainer, checkpoints, on, own_slice, train
 from support.writer import join_writer
 
 pytestmark = pytest.mark.core
@@ -29,7 +29,7 @@ def run(base, folder, callbacks=None, **options):
 @pytest.mark.parametrize("protected_before", [True, False])
 def test_higher_numbers_from_an_earlier_run_do_not_win(base, tmp_path, protected_before):
     run(base, tmp_path, None if protected_before else [], max_steps=9, save_steps=3)
-    live = run(base, tmp_path, max_steps=2, save_total_limit=2).value
+    live = run(base, tmp_path, [SafeAdapterSave(), overwriting()], max_steps=2, save_total_limit=2).value
     assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-9"]
     oracle.assert_holds(base, tmp_path / "checkpoint-2", live)
     # A copy has other times, and the same order.
@@ -102,7 +102,7 @@ def test_the_only_checkpoint_survives_a_failed_save_of_the_same_name(base, tmp_p
         operations = FileOperations(tmp_path, 12 if fault else None, fault)
         arm = on("on_step_end", lambda *_: setattr(operations, "armed", True), step=2)
         return oracle.observe(
-            train("single", base, tmp_path, [SafeAdapterSave(), arm], max_steps=2, learning_rate=0.5)
+            train("single", base, tmp_path, [SafeAdapterSave(), arm, overwriting()], max_steps=2, learning_rate=0.5)
         )
 
     (later,) = ranks.launch(1, job)

@@ -4,16 +4,18 @@ import errno
 import os
 import shutil
 import threading
+import time
 
 import pytest
 import torch
 
 import __main__
 from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint, verify
-from support import oracle, ranks
+from hf_safe_save.checkpointing.store import steps
+from support import damage, oracle, ranks
 from support.backends import cases, world_of
 from support.faults import failing
-from support.training import build_trainer, checkpoints, lora, on, train
+from support.training import Trainer, build_trainer, checkpoints, lora, on, train
 from support.writer import join_writer
 
 
@@ -100,8 +102,77 @@ def test_an_uploader_that_moves_files_away_before_the_seal_stops_no_run(base, tm
             save_total_limit=1,
         )
 
-    assert ranks.run(1, job)[0].logged(f"KEPT {tmp_path}/run/checkpoint-2")
+    outcome = ranks.run(1, job)[0]
+    assert outcome.logged(f"KEPT {tmp_path}/run/checkpoint-2") == outcome.logged("before the seal") == 1
     assert checkpoints(tmp_path / "run") == ["checkpoint-6"]
+
+
+@pytest.mark.parametrize("moment", ["before the hashes", "before the seal"])
+def test_a_folder_that_vanishes_at_the_last_moment_is_not_made_again(base, tmp_path, moment):
+    def job():
+        def vanishing(*args, stock=steps.hash_files if moment == "before the hashes" else steps.seal_bytes):
+            if threading.current_thread() is not threading.main_thread():
+                shutil.rmtree(tmp_path / "checkpoint-4", ignore_errors=True)
+            return stock(*args)
+
+        setattr(steps, "hash_files" if moment == "before the hashes" else "seal_bytes", vanishing)
+        train("single", base, tmp_path, [SafeAdapterSave()], save_total_limit=1)
+
+    ranks.run(1, job)
+    assert checkpoints(tmp_path) == ["checkpoint-2"]
+
+
+def test_a_file_that_is_deleted_before_the_seal_counts_as_lost(base, tmp_path):
+    def job():
+        delete = holding_the_disk(then=(tmp_path / "checkpoint-4/optimizer.pt").unlink)
+        train("single", base, tmp_path, [SafeAdapterSave(), *delete], max_steps=5)
+
+    ranks.run(1, job)
+    assert "lost optimizer.pt" in damage.told(verify(tmp_path / "checkpoint-4"))
+
+
+def slow_disk():
+    fsync = os.fsync
+    os.fsync = lambda descriptor: (time.sleep(0.1), fsync(descriptor))
+
+
+def test_a_callback_finds_the_seal_at_the_end_of_an_epoch_and_may_change_its_directory_before(base, tmp_path):
+    def job():
+        def elsewhere(*_):
+            os.chdir(tmp_path / "tool")
+            join_writer()
+            os.chdir(tmp_path)
+
+        os.chdir(tmp_path)
+        found = []
+        slow = on("on_step_end", lambda *_: slow_disk(), 2)
+        look = on("on_epoch_end", lambda *_: found.extend([latest_checkpoint("run"), checkpoints(tmp_path / "run")]))
+        train("single", base, "run", [SafeAdapterSave(), slow, on("on_step_end", elsewhere, 3), look], save_total_limit=2)
+        return found
+
+    (tmp_path / "tool").mkdir()
+    outcome = ranks.run(1, job)[0]
+    assert outcome.value == ["run/checkpoint-4", ["checkpoint-2", "checkpoint-4"]]
+    assert not outcome.logged("hf_safe_save WARNING")
+
+
+def test_a_checkpoint_that_fails_late_is_not_the_one_to_beat(base, tmp_path):
+    class Scored(Trainer):
+        def evaluate(self, *args, **kwargs):
+            super().evaluate(*args, **kwargs)
+            return {"eval_loss": [0.5, 0.1, 0.3, 0.4][self.state.global_step - 1]}
+
+    def job():
+        def is_late_failure(descriptor):
+            return "checkpoint-2" in os.readlink(f"/proc/self/fd/{descriptor}") and not time.sleep(0.3)
+
+        failing(os, "fsync", errno.EIO, is_late_failure)
+        options = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "loss"}
+        callbacks = [SafeAdapterSave(on_checkpoint_failure="continue")]
+        train("single", base, tmp_path, callbacks, trainer_class=Scored, save_total_limit=1, **options)
+
+    ranks.run(1, job)
+    assert checkpoints(tmp_path) == ["checkpoint-3"]
 
 
 @pytest.mark.core

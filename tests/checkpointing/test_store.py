@@ -56,9 +56,10 @@ def loop(folder, steps=6, each_step=lambda step, store: None, **options):
     settings = Settings(folder, world_size=world, writes=is_first, leads_node=is_first, timeout=20, **options)
     store = CheckpointStore(settings)
     with settings.coordinate("begin") as coordinator:
-        if found := Search(settings, coordinator, auto_resume=True).find():
+        search = Search(settings, coordinator, "auto", auto_resume=True)
+        if found := search.find():
             restore(coordinator, found.path, parts)
-        store.open(coordinator, found and found.path)
+        store.open(coordinator, search.run, found and found.path)
     try:
         for step in range(found.step + 1 if found else 1, steps + 1):
             model(torch.full((4,), float(step))).square().sum().backward()

@@ -19,40 +19,12 @@ from hf_safe_save.storage import locks
 from hf_safe_save.verification import status as listing
 from support import oracle, ranks
 from support.faults import failing
+from support.processes import running
 from support.training import checkpoints, on, train
 
 
 def job(base, folder, *callbacks, **options):
     return oracle.observe(train("single", base, folder, [SafeAdapterSave(), *callbacks], **options))
-
-
-@contextlib.contextmanager
-def running(body):
-    """Runs `body(pause)` in another process, up to its pause. Gives a function that lets it end."""
-    here, there = multiprocessing.Pipe()
-
-    def pause(*_):
-        there.send("paused")
-        there.recv()
-
-    def finish():
-        here.send("go on")
-        assert here.poll(60)
-        return SimpleNamespace(**here.recv())
-
-    def launch():
-        (outcome,) = ranks.launch(1, lambda: body(pause), limit=60)
-        there.send({"codes": outcome.codes, "ending": outcome.ending, "log": outcome.log})
-
-    process = multiprocessing.get_context("fork").Process(target=launch)
-    process.start()
-    try:
-        assert here.poll(60)
-        assert here.recv() == "paused"
-        yield finish
-    finally:
-        here.send("go on")
-        process.join()
 
 
 def stalling(base, folder, **options):
@@ -114,7 +86,7 @@ def test_a_job_that_was_killed_in_its_save_is_no_second_job_nor_is_the_same_proc
     (again,) = ranks.run(1, lambda: [job(base, tmp_path, resume=True), job(base, tmp_path)])
     (tmp_path / "done").touch()
     assert not again.logged("folder-in-use")
-    assert not list(tmp_path.glob("_*"))
+    assert [path.name for path in tmp_path.glob("_*")] == ["_earlier"]
 
 
 @pytest.mark.parametrize("refusal", [errno.EAGAIN, errno.ENOLCK])

@@ -173,7 +173,7 @@ def test_a_loss_that_is_not_finite_stays_json_and_an_older_metric_says_its_step(
     ("change", "reason"),
     [
         (lambda record: edit(record, adapters={".": "0" * 16}), "other weights were saved over it"),
-        (lambda record: edit(record, format_version=2), "Upgrade"),
+        (lambda record: edit(record, format_version=3), "Upgrade"),
         (lambda record: edit(record, adapters={"../checkpoint-2": "0"}), "leads outside"),
         (lambda record: edit(record, holds=None), "unreadable"),
         (lambda record: record.write_text("[]"), "unreadable"),

@@ -275,7 +275,7 @@ def test_nothing_is_left_behind(tmp_path, monkeypatch):
 
 
 def test_flags_arrive_with_their_types_and_an_inner_command_adds_to_them():
-    code = "from hf_safe_save.integrations.injection import Request; print(Request.of_this_process().options)"
+    code = "from hf_safe_save.integrations.request import Request; print(Request.of_this_process().options)"
     outer = ["--no-guard-trainer", "--timeout", "5", "--subdir", "outer"]
     inner = ["--save-embedding-layers", "False", "--subdir=a 'b' $c"]
     options = {"guard_trainer": False, "timeout": 5.0, "subdir": "a 'b' $c", "save_embedding_layers": False}

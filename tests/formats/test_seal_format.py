@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_safe_save import SafeSaveError, latest_checkpoint, verify
+from hf_safe_save.formats.identity import Identity
 from hf_safe_save.formats.metrics import Metrics
 from hf_safe_save.formats.seal import Seal, SealedAdapter, read_seal, write_seal
 from hf_safe_save.formats.torch_archive import fails_checksums
@@ -36,6 +37,8 @@ SEALS = st.builds(
     st.dictionaries(TEXT, st.lists(PATHS).map(tuple)),
     st.none()
     | st.builds(Metrics, NUMBERS, st.dictionaries(TEXT, NUMBERS), COUNTS, st.none() | TEXT, NUMBERS),
+    st.builds(Identity, TEXT, st.none() | TEXT, st.dictionaries(TEXT, TEXT)),
+    COUNTS,
 )
 JSON = st.recursive(
     st.none()
@@ -81,7 +84,15 @@ def test_a_seal_reads_back_as_it_was_written(scratch, seal):
 
 @settings(QUICK, max_examples=150)
 @given(
-    st.sampled_from([*sorted(json.loads((CHECKPOINT / "safe_save.json").read_text())), "parts", "metrics"]),
+    st.sampled_from(
+        [
+            *sorted(json.loads((CHECKPOINT / "safe_save.json").read_text())),
+            "parts",
+            "metrics",
+            "identity",
+            "began",
+        ]
+    ),
     JSON,
 )
 def test_whatever_a_field_holds_verify_and_latest_agree(scratch, field, value):

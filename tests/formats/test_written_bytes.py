@@ -17,6 +17,8 @@ from hf_safe_save import Finding
 from hf_safe_save.findings import Code, Severity
 from hf_safe_save.formats.adapter_config import config_text
 from hf_safe_save.formats.digests import BaseRecord, DigestRecord, read_record
+from hf_safe_save.formats.final_record import FinalRecord, parse_final_record, write_final_record
+from hf_safe_save.formats.identity import Identity
 from hf_safe_save.formats.metrics import Metrics
 from hf_safe_save.formats.model_record import ModelRecord
 from hf_safe_save.formats.optimizer_index import (
@@ -31,11 +33,9 @@ from hf_safe_save.formats.optimizer_index import (
 )
 from hf_safe_save.formats.safetensors import stage_weights, write_tensors
 from hf_safe_save.formats.seal import (
-    FinalRecord,
     Seal,
     SealedAdapter,
     read_seal,
-    write_final_record,
     write_seal,
 )
 from hf_safe_save.formats.tensors import TensorInfo
@@ -110,6 +110,12 @@ SEAL_V3 = dataclasses.replace(
     SEAL,
     parts={"trainer": (), "counter": ("a/b.pt",)},
     metrics=Metrics(float("inf"), {"eval_loss": 1.5}, 10, "checkpoint-10", 1.5),
+    identity=Identity("second", "first", {"seed": "42"}),
+    began=1_700_000_000_000,
+)
+FINAL = FinalRecord(10, "best", 20, True, {"é": "2" * 16, ".": "1" * 16})
+FINAL_V2 = dataclasses.replace(
+    FINAL, identity=SEAL_V3.identity, began=7, ended="early", max_steps=30, files=("é/a",)
 )
 INDEX = Index(
     20,
@@ -174,8 +180,10 @@ def test_the_seal(tmp_path):
 
 
 def test_the_final_record(tmp_path):
-    write_final_record(tmp_path, FinalRecord(10, "best", 20, True, {"é": "2" * 16, ".": "1" * 16}))
-    assert_written("final_record.json", (tmp_path / "safe_save_final.json").read_bytes())
+    write_final_record(tmp_path, FINAL_V2)
+    assert_written("final_record_v2.json", (tmp_path / "safe_save_final.json").read_bytes())
+    for name, record in (("final_record.json", FINAL), ("final_record_v2.json", FINAL_V2)):
+        assert parse_final_record((WRITTEN / name).read_bytes(), name) == record
 
 
 @pytest.mark.parametrize(("name", "index"), [("index", INDEX), ("plain_index", PLAIN_INDEX)])

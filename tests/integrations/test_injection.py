@@ -9,8 +9,9 @@ import torch
 from transformers.trainer_callback import CallbackHandler
 
 from hf_safe_save import SafeAdapterSave, cli, verify
-from hf_safe_save.integrations.injection import Request, inject
+from hf_safe_save.integrations.injection import inject
 from hf_safe_save.integrations.options import callback_options
+from hf_safe_save.integrations.request import Request
 from support import backends, oracle, ranks
 from support.training import Trainer, build_trainer, lora, on, resized, train
 

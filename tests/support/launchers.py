@@ -12,7 +12,8 @@ import transformers
 from transformers import trainer as trainer_module
 
 from hf_safe_save import verify
-from hf_safe_save.integrations.injection import Request, inject
+from hf_safe_save.integrations.injection import inject
+from hf_safe_save.integrations.request import Request
 from support import backends, oracle, ranks
 
 ROOT = Path(__file__).parents[2]

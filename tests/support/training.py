@@ -86,6 +86,11 @@ def on(event, action, step=None):
     return type(f"UserCallback_{event}", (transformers.TrainerCallback,), {event: hook})()
 
 
+def overwriting():
+    """Sets `overwrite_output_dir`, which transformers 5 leaves to the frameworks."""
+    return on("on_init_end", lambda args, *_: setattr(args, "overwrite_output_dir", True))
+
+
 def resized(model, tokens=100, **config):
     # The default puts new rows at the mean, where losing them changes too little to see.
     model.resize_token_embeddings(tokens, mean_resizing=False)

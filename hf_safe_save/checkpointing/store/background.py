@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import os
 import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent import futures
 from types import FrameType
 
 # No lock guards these, since the code that a signal interrupts might hold it.
@@ -23,18 +24,26 @@ class BackgroundWork:
     """The thread that trains makes one, or other such work does. No method involves another rank."""
 
     def __init__(self, work: Callable[[], object], name: str = "checkpoint") -> None:
-        self._outcome: Future[BaseException | None] = Future()
+        self._outcome: futures.Future[BaseException | None] = futures.Future()
         _running.add(self)
         # A script's own handler decides for itself when to stop, and the end of training waits.
         _swap_sigterm_handler(signal.SIG_DFL, _defer)
-        # No daemon, so that the interpreter's exit waits for it.
-        threading.Thread(target=self._run, args=(work,), name=f"hf_safe_save {name}", daemon=False).start()
+        # A daemon, so that it can be given up. `_wait_for_all` makes the interpreter's exit wait for it.
+        threading.Thread(target=self._run, args=(work,), name=f"hf_safe_save {name}", daemon=True).start()
 
     def join(self) -> BaseException | None:
         """Waits for the work, and gives what it raised."""
         error = self._outcome.result()
         _tidy_up()
         return error
+
+    def is_done_within(self, seconds: float) -> bool:
+        return bool(futures.wait([self._outcome], seconds).done)
+
+    def give_up(self) -> None:
+        """From now on, neither SIGTERM nor the interpreter's exit waits for it."""
+        _running.discard(self)
+        _tidy_up()
 
     @property
     def has_failed(self) -> bool:
@@ -56,6 +65,12 @@ def between_steps() -> None:
     while _deferred_signals and (running := list(_running)):
         running[0].join()
     _tidy_up()
+
+
+@atexit.register
+def _wait_for_all() -> None:
+    while running := list(_running):
+        running[0].join()
 
 
 def _tidy_up() -> None:

@@ -9,11 +9,11 @@ from hf_safe_save.checkpointing.store import slots
 from hf_safe_save.checkpointing.store.part import Checkpoint, Outcome
 from hf_safe_save.distributed.coordinator import PATIENCE_SECONDS
 from hf_safe_save.errors import SafeSaveError, fail
-from hf_safe_save.findings import Code
+from hf_safe_save.findings import Code, warning
 from hf_safe_save.log import logger
 from hf_safe_save.verification.status import CheckpointStatus
 
-_TAKEN_AWAY = "Other code has moved or deleted the checkpoint's files, so it is not sealed."
+_TAKEN_AWAY = "Other code has moved, deleted or rewritten the checkpoint's files before the seal."
 
 
 def taken_away() -> SafeSaveError:
@@ -23,7 +23,10 @@ def taken_away() -> SafeSaveError:
 
 @contextlib.contextmanager
 def abandoning_on_error(checkpoint: Checkpoint, *, is_behind_training: bool = False) -> Iterator[None]:
-    """Raises on every rank, unless the user asked to train on and all ranks know of the failure."""
+    """After an error in the block, sets `checkpoint.outcome` and raises on every rank.
+
+    It does not raise if the folder was only taken away, or the user asked to train on and all ranks can.
+    """
     settings, coordinator = checkpoint.settings, checkpoint.coordinator
     try:
         yield
@@ -33,6 +36,12 @@ def abandoning_on_error(checkpoint: Checkpoint, *, is_behind_training: bool = Fa
         error = coordinator.share_failure(cause, settings.timeout if will_come else PATIENCE_SECONDS)
         if {finding.message for finding in error.findings} == {_TAKEN_AWAY} and not coordinator.broken:
             checkpoint.outcome = "left"
+            if is_behind_training and coordinator.leads:
+                sequel = "It is not mirrored, and no older one is deleted. Use a checkpoint in on_save."
+                logger.warning(
+                    "%s",
+                    warning(Code.CHECKPOINT_INCOMPLETE, f"{_TAKEN_AWAY} {sequel}", file=checkpoint.folder),
+                )
             coordinator.in_turn(checkpoint.writes, lambda: slots.give_up_room(checkpoint.folder))
             return
         _abandon(checkpoint, {finding.code for finding in error.findings})
@@ -62,8 +71,8 @@ def _abandon(checkpoint: Checkpoint, codes: set[Code]) -> None:
         is_the_only_one = checkpoint.other_code.has_written or output_dir.has_lost_newest
         if is_the_only_one and not codes & {Code.NOT_FINITE, Code.REPLICAS_DIFFER}:
             return "left", False
-        # Before it has begun, the folder may still be the last good checkpoint of that name.
-        return "failed", checkpoint.has_begun or not CheckpointStatus(folder).finished
+        # Until it was marked, the folder may still be the last good checkpoint of that name.
+        return "failed", checkpoint.owns_folder or not CheckpointStatus(folder).finished
 
     outcome: Outcome = "failed"
     # The first error is the one to report.

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from hf_safe_save.checkpointing.store.background import BackgroundWork
 from hf_safe_save.checkpointing.store.disks import clear_transit, find_disk, transit_folder
+from hf_safe_save.checkpointing.store.output_dir import OutputDir
 from hf_safe_save.checkpointing.store.retention import last_sane
 from hf_safe_save.checkpointing.store.settings import Settings
 from hf_safe_save.checkpointing.store.uploads import OnDisk, Uploads, pin
@@ -30,6 +31,8 @@ from hf_safe_save.storage import atomic, layout, names
 from hf_safe_save.storage.remote import Storage
 from hf_safe_save.verification.latest import list_checkpoints
 from hf_safe_save.verification.status import CheckpointStatus
+
+_SECONDS_UNTIL_TOLD = 1.0
 
 
 @dataclass
@@ -48,23 +51,35 @@ class _Order:
 class Mirror:
     """Every rank has one for a run, and calls every method."""
 
-    def __init__(self, settings: Settings, coordinator: Coordinator, url: str) -> None:
-        """Raises unless each disk can write to `url`."""
+    def __init__(
+        self,
+        settings: Settings,
+        coordinator: Coordinator,
+        storage: Storage,
+        job: OutputDir,
+        *,
+        will_save: bool,
+    ) -> None:
+        """Raises unless each disk can write to `storage`.
+
+        The checkpoints of `job` will follow those there.
+        """
         self._directory = directory = settings.directory
         self._settings, self._leads = settings, coordinator.leads
         self._disk = disk = find_disk(coordinator, directory, settings.leads_node)
-        self._uploads = uploads = coordinator.agree(lambda: Uploads(Storage(url)))
+        self._uploads = uploads = Uploads(storage, job)
         coordinator.agree(lambda: clear_transit(directory) if disk.is_kept_here else None)
-        coordinator.agree(lambda: uploads.require_writable(directory) if disk.is_kept_here else None)
-        # New checkpoints must be numbered after those that the mirror has.
-        self.last_sequence = coordinator.from_leader(uploads.survey)
+        coordinator.agree(
+            lambda: uploads.require_writable(directory) if disk.is_kept_here and will_save else None
+        )
+        coordinator.from_leader(uploads.survey)
         self._newest: str | None = None
         # Those that the mirror has not got yet.
         self._bases = list(settings.bases)
         self._numbers = itertools.count()
         self._lock, self._waiting = threading.Lock(), collections.deque[_Order]()
         self._work: BackgroundWork | None = None
-        self._is_working = False
+        self._is_working = self._is_given_up = False
         # Of the last order that was not dropped.
         self._failure: SafeSaveError | None = None
 
@@ -75,7 +90,7 @@ class Mirror:
             if resumed_from is None or layout.real(resumed_from.parent) != layout.real(self._directory):
                 return None
             seal = CheckpointStatus(resumed_from).seal if names.step_of(resumed_from) is not None else None
-            return (resumed_from.name, seal.best) if seal and seal.sequence > self.last_sequence else None
+            return (resumed_from.name, seal.best) if seal and seal.age > self._uploads.newest_age else None
 
         if unsent := coordinator.from_leader(find_unsent):
             self._order(*unsent)
@@ -94,7 +109,7 @@ class Mirror:
         best = coordinator.from_leader(lambda: best)
 
         def send_the_rest() -> None:
-            # First, as the loop may have deleted the newest since it was ordered.
+            # First, as an order that still waits would be dropped for the next.
             self.join()
             self._order(self._newest, best, final)
             self.join()
@@ -106,9 +121,21 @@ class Mirror:
         coordinator.agree(send_the_rest)
 
     def join(self) -> None:
-        """Local to this rank."""
-        if self._work is not None:
+        """Waits for the uploads. Ctrl-C gives them up, here and in any later call. Local to this rank."""
+        if self._work is None or self._is_given_up:
+            return
+        try:
+            if not self._work.is_done_within(_SECONDS_UNTIL_TOLD) and self._leads:
+                logger.info(
+                    "Waiting for the upload to %s. Ctrl-C ends the wait; all is saved in %s.",
+                    self._uploads.storage.url,
+                    self._directory,
+                )
             self._work.join()
+        except KeyboardInterrupt:
+            self._is_given_up = True
+            self._work.give_up()
+            raise
 
     def _order(self, name: str | None, best: str | None, final: Path | None = None) -> None:
         self._newest, best = name, best if names.step_of(Path(best or "")) is not None else None
@@ -154,8 +181,8 @@ class Mirror:
 
     def _next_order(self) -> _Order | None:
         with self._lock:
-            self._is_working = bool(self._waiting)
-            return self._waiting.popleft() if self._waiting else None
+            self._is_working = bool(self._waiting) and not self._is_given_up
+            return self._waiting.popleft() if self._is_working else None
 
     def _carry_out(self, order: _Order) -> bool:
         """True if it must be tried again, as another node was still at an order that this one gave up."""

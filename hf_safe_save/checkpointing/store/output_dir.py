@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import time
+import uuid
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from hf_safe_save.checkpointing.store.earlier import EarlierRuns
 from hf_safe_save.checkpointing.store.retention import expired
 from hf_safe_save.checkpointing.store.settings import Settings
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, warning
+from hf_safe_save.formats.identity import Identity
 from hf_safe_save.formats.seal import WRITING, Seal, write_seal
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, locks, names
@@ -24,21 +29,23 @@ class OutputDir:
     It lists the folder once, so that the cost of a save does not grow with the number of checkpoints.
     """
 
-    def __init__(self, run_id: str) -> None:
-        # What tells this run from any other in the seals. The ranks agree on that of rank 0.
-        self.run_id = run_id
+    def __init__(self) -> None:
+        # The ranks agree on these four. `run_id` tells this job from any other, also of the same run.
+        self.run_id, self.identity = uuid.uuid4().hex, Identity(uuid.uuid4().hex)
+        self.began = time.time_ns() // 1_000_000
         # The highest number that a checkpoint has had, here or wherever the run came from.
         self.last_sequence = 0
         # The last finished checkpoint, which must stay until the next one is sealed.
         self.newest: Path | None = None
         # The folder, and what it held when it was listed.
         self.path, self._is_listed = Path(), False
+        self.earlier = EarlierRuns(Settings(self.path, overwrites=True), self.identity.id)
         self._first_seals: set[tuple[str, int]] = set()
         self._unsealed: list[tuple[str, int, str]] = []
         # The jobs that have held a lock here. One of them that holds none now has ended.
         self._locking: set[str] = set()
 
-    def list_once(self, settings: Settings) -> None:
+    def list_once(self, settings: Settings, *, is_new_run: bool = False) -> None:
         """Lists the run's folder, unless it is the one that was listed before."""
         if self._is_listed and self.path == settings.directory:
             return
@@ -47,10 +54,18 @@ class OutputDir:
         self.newest = next((checkpoint.path for checkpoint in reversed(found) if checkpoint.finished), None)
         self._first_seals = {(c.seal.run_id, c.seal.sequence) for c in found if c.seal}
         self._unsealed = [(c.path.name, c.step, c.state_digest()) for c in found if c.seal is None]
-        self.number_after(max((sequence for _, sequence in self._first_seals), default=0))
+        self.follow(checkpoint.seal for checkpoint in found)
+        if settings.writes:
+            self.earlier = EarlierRuns(settings, self.identity.id)
+            self.earlier.take_stock(is_new_run=is_new_run)
 
-    def number_after(self, sequence: int) -> None:
-        self.last_sequence = max(self.last_sequence, sequence)
+    def follow(self, seals: Iterable[Seal | None]) -> None:
+        """Makes this job's checkpoints newer than these, whatever the clocks say."""
+        for seal in filter(None, seals):
+            self.began, self.last_sequence = (
+                max(self.began, seal.began + 1),
+                max(self.last_sequence, seal.sequence),
+            )
 
     def enter(self) -> None:
         """Shows other jobs that this one is running. Warns if one is too, else clears up after dead ones.
@@ -148,5 +163,7 @@ class OutputDir:
         if limit and limit > 0:
             others = self.other_jobs()
             own = [c for c in list_checkpoints(self.path) if not (c.seal and c.seal.run_id in others)]
-            for checkpoint in expired(own, limit, newest, best):
-                atomic.remove_folder(checkpoint.path)
+            doomed = [checkpoint.path for checkpoint in expired(own, limit, newest, best)]
+            self.earlier.rescue(doomed, but_for=best)
+            for path in doomed:
+                atomic.remove_folder(path)

@@ -32,6 +32,7 @@ class Part:
 
         A file that all ranks share is written only where `checkpoint.writes` is true. If there is a
         `checkpoint.staging`, the part may copy its state there and leave the writing with `staging.later`.
+        It may be called a second time, if a subclass of the Trainer needs the folder complete sooner.
         """
 
     def mend(self, checkpoint: Checkpoint) -> None:
@@ -66,10 +67,10 @@ class Part:
 class OtherCode(NamedTuple):
     """What code that is no part, such as a user's callback, does with a checkpoint on any rank."""
 
-    # It counts on finding no folder where there was none. The caller then calls `steps.mark` itself.
+    # It may make the folder itself, and fail if that exists. So the caller calls `steps.mark` later.
     makes_folder: bool = False
-    # It has a hand in the writing.
-    writes: bool = False
+    # It takes part in writing the files, so it is not known what they hold.
+    helps_write: bool = False
     # It needs the files as soon as they are written, and may change them.
     reads: bool = False
     # It needs the seal before training goes on.
@@ -100,7 +101,7 @@ class Checkpoint:
         coordinator: Coordinator,
         output_dir: OutputDir,
     ) -> None:
-        self.step, self.folder = step, settings.directory / f"checkpoint-{step}"
+        self.step, self.folder = step, settings.directory.absolute() / f"checkpoint-{step}"
         # The ranks that save it. Put what may fail on one rank alone inside `coordinator.agree`.
         self.coordinator = coordinator
         # True on the ranks that write the files which all ranks share.
@@ -118,8 +119,8 @@ class Checkpoint:
         self.seal = Seal(WRITING, step, output_dir.run_id, 0, settings.world_size, settings.backend)
         # Whether ranks other than rank 0 write, as with `save_on_each_node`.
         self.has_several_writers = False
-        # Whether an earlier checkpoint of this name is out of the way, and whether the folder has our mark.
-        self.has_begun = self.is_marked = False
+        # Whether no earlier checkpoint of this name is in the folder any more, and whether it has our mark.
+        self.owns_folder = self.is_marked = False
         # On writers, the files that any rank has hashed.
         self.hashed: dict[str, Any] = {}
 

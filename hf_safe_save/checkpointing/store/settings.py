@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_safe_save.distributed.coordinator import DEFAULT_TIMEOUT, Coordinator, coordinate
+from hf_safe_save.storage import names
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,16 @@ class Settings:
     mirror: str | None = field(default=None, repr=False)
     # Models in `directory` without which no checkpoint can be loaded. The mirror gets them first.
     bases: tuple[Path, ...] = ()
+    # The final adapter's folder, inside `directory`.
+    final: str = names.FINAL_ADAPTER
+
+    # What tells this experiment from another, as text, and whether `auto_resume` may go on with another.
+    experiment: Mapping[str, str] = field(default_factory=dict)
+    resumes_other_experiments: bool = False
+    # Whether what earlier runs have left in `directory` may be deleted and overwritten.
+    overwrites: bool = False
+    # A folder in which the processes of one command note which places in a mirror they have taken.
+    shared: Path | None = None
 
     world_size: int = 1
     # True on the ranks that write seals: rank 0, or the first rank of each node.

@@ -6,9 +6,10 @@ are there, and "complete" is the seal, once they are synced, proven and hashed.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +18,19 @@ from hf_safe_save.checkpointing.store.failures import taken_away
 from hf_safe_save.checkpointing.store.part import Checkpoint, OtherCode
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
-from hf_safe_save.formats.seal import COMPLETE, SAVED, write_seal
-from hf_safe_save.storage.hashing import Hashed, files_in, hash_files, share_of, sizes_in, sync_files
+from hf_safe_save.formats.identity import Identity
+from hf_safe_save.formats.seal import COMPLETE, SAVED, seal_bytes, write_seal
+from hf_safe_save.storage import atomic, names
+from hf_safe_save.storage.hashing import (
+    Hashed,
+    files_in,
+    hash_files,
+    is_described,
+    share_of,
+    sizes_in,
+    sync_files,
+)
+from hf_safe_save.verification.status import size_damage
 
 
 def agree_and_mark(checkpoint: Checkpoint) -> None:
@@ -27,26 +39,49 @@ def agree_and_mark(checkpoint: Checkpoint) -> None:
 
     def arrive() -> list[Any]:
         output_dir.list_once(settings)
-        return [checkpoint.step, output_dir.last_sequence, settings.writes, checkpoint.other_code]
+        return [
+            checkpoint.step,
+            output_dir.began,
+            output_dir.last_sequence,
+            settings.writes,
+            checkpoint.other_code,
+        ]
 
     def lead(arrivals: list[Any]) -> list[Any]:
-        steps, sequences, writers, other_code = zip(*arrivals, strict=True)
+        steps, began, sequences, writers, other_code = zip(*arrivals, strict=True)
         if min(steps) != max(steps):
             raise fail(
                 Code.RANKS_DISAGREE, f"The ranks have come to steps from {min(steps)} to {max(steps)}."
             )
         on_any_rank = [any(flags) for flags in zip(*other_code, strict=True)]
-        plan: list[Any] = [output_dir.run_id, max(sequences) + 1, any(writers[1:]), on_any_rank]
+        plan: list[Any] = [
+            output_dir.run_id,
+            output_dir.identity,
+            max(began),
+            max(sequences) + 1,
+            any(writers[1:]),
+            on_any_rank,
+        ]
         adopt(*plan)
         begin()
         return plan
 
-    def adopt(run_id: str, sequence: int, has_several_writers: bool, other_code: list[bool]) -> None:
+    def adopt(
+        run_id: str,
+        identity: Any,
+        began: int,
+        sequence: int,
+        has_several_writers: bool,
+        other_code: list[bool],
+    ) -> None:
         output_dir.run_id, output_dir.last_sequence = run_id, sequence
+        output_dir.identity, output_dir.began = Identity(*identity), began
         checkpoint.has_several_writers, checkpoint.other_code = has_several_writers, OtherCode(*other_code)
         checkpoint.seal = replace(
             checkpoint.seal,
             run_id=run_id,
+            identity=output_dir.identity,
+            began=began,
             sequence=sequence,
             versions=library_versions(),
             outdates=output_dir.outdated_by(checkpoint.step),
@@ -58,7 +93,7 @@ def agree_and_mark(checkpoint: Checkpoint) -> None:
         output_dir.watch_newest(but_for=checkpoint.folder)
         if not other_code.has_written and (checkpoint.folder.exists() or not other_code.makes_folder):
             mark(checkpoint)
-        checkpoint.has_begun = True
+        checkpoint.owns_folder = True
 
     adopt(*coordinator.decide(arrive, lead))
     if checkpoint.has_several_writers:
@@ -70,30 +105,24 @@ def mark(checkpoint: Checkpoint) -> None:
     if checkpoint.writes and not checkpoint.is_marked:
         # Another node's writer finds it done, if they share the folder.
         if checkpoint.output_dir.claim(checkpoint.folder, checkpoint.seal):
-            # Once the checkpoint has begun, what lies in the folder is this save's.
-            if not checkpoint.has_begun:
+            # Otherwise what lies in the folder is this save's already.
+            if not checkpoint.owns_folder:
+                checkpoint.output_dir.earlier.rescue_replaced()
                 slots.make_room(checkpoint.folder)
             write_seal(checkpoint.folder, checkpoint.seal)
         checkpoint.is_marked = True
 
 
-def release(checkpoint: Checkpoint) -> None:
+def declare_saved(checkpoint: Checkpoint) -> None:
     """All ranks call this when they have written. Unless staged, a copy of the folder can now resume."""
 
-    def say_saved(checkpoint: Checkpoint) -> None:
+    def write(checkpoint: Checkpoint) -> None:
         _require_own(checkpoint)
-        sizes = sizes_in(checkpoint.folder)
-        _write(
-            checkpoint,
-            SAVED,
-            {name: sizes[name] for name in files_in(checkpoint.folder) if name in sizes},
-            {},
-        )
+        checkpoint.folder.mkdir(exist_ok=True)
+        sizes = {name: size for name, size in sizes_in(checkpoint.folder).items() if is_described(name)}
+        _write(checkpoint, SAVED, dict(sorted(sizes.items())), {})
 
-    if checkpoint.staging is None:
-        on_writers(checkpoint, say_saved)
-    else:
-        checkpoint.coordinator.agree(lambda: None)
+    on_every_rank(checkpoint, lambda _: {}, then_on_writers=[write] if checkpoint.staging is None else [])
 
 
 def require_present(checkpoint: Checkpoint) -> None:
@@ -101,12 +130,13 @@ def require_present(checkpoint: Checkpoint) -> None:
     checkpoint.coordinator.from_leader(lambda: _require_files(checkpoint))
 
 
-def on_writers(
+def on_every_rank(
     checkpoint: Checkpoint,
-    *steps: Callable[[Checkpoint], object],
-    first: Callable[[Checkpoint], dict[str, Hashed]] = lambda _: {},
+    first: Callable[[Checkpoint], dict[str, Hashed]],
+    *,
+    then_on_writers: Sequence[Callable[[Checkpoint], object]],
 ) -> None:
-    """Every rank runs `first`, whose hashes go to the writers. Those then take each of `steps` together."""
+    """Every rank runs `first`, whose hashes go to the writers. These then take each further step together."""
     coordinator = checkpoint.coordinator
 
     def lead(shares: list[dict[str, Any]]) -> dict[str, Any]:
@@ -114,12 +144,12 @@ def on_writers(
         if checkpoint.has_several_writers:
             return checkpoint.hashed
         # The usual case, in which rank 0 does it all within this one round.
-        for step in steps if checkpoint.writes else ():
+        for step in then_on_writers if checkpoint.writes else ():
             step(checkpoint)
         return {}
 
     checkpoint.hashed = coordinator.decide(lambda: first(checkpoint), lead)
-    for step in steps if checkpoint.has_several_writers else ():
+    for step in then_on_writers if checkpoint.has_several_writers else ():
         coordinator.in_turn(checkpoint.writes, functools.partial(step, checkpoint))
 
 
@@ -131,34 +161,47 @@ def sync_and_hash(checkpoint: Checkpoint) -> dict[str, Hashed]:
     return hash_files(folder, share_of(folder, coordinator.rank, coordinator.size), {})
 
 
-def seal(checkpoint: Checkpoint) -> None:
-    """On a writer: has each part prove its files, hashes those that no rank has, and writes the seal."""
-    try:
+def prove(checkpoint: Checkpoint) -> None:
+    """On a writer: has each part read its files back."""
+    with _unless_disturbed(checkpoint):
         for part in checkpoint.parts:
             part.prove(checkpoint)
-    except Exception:
-        # An uploader may be moving the files away, one after another.
-        if not all((checkpoint.folder / name).exists() for name in checkpoint.seal.files):
-            _require_own(checkpoint)
-            raise taken_away() from None
-        raise
-    known = {name: Hashed(*file) for name, file in checkpoint.hashed.items()}
-    hashed = hash_files(checkpoint.folder, files_in(checkpoint.folder), known)
-    _require_files(checkpoint)
-    _write(
-        checkpoint, COMPLETE, {n: f.size for n, f in hashed.items()}, {n: f.digest for n, f in hashed.items()}
-    )
+
+
+def seal(checkpoint: Checkpoint) -> None:
+    """On a writer: hashes the files that no rank has, and writes the seal."""
+    with _unless_disturbed(checkpoint):
+        known = {name: Hashed(*file) for name, file in checkpoint.hashed.items()}
+        hashed = hash_files(checkpoint.folder, files_in(checkpoint.folder), known)
+        _require_files(checkpoint)
+        # A file that other code has deleted meanwhile stays listed, so that a resume knows it to be lost.
+        sizes = checkpoint.seal.files | {name: file.size for name, file in hashed.items()}
+        _write(checkpoint, COMPLETE, sizes, {name: file.digest for name, file in hashed.items()})
 
 
 def retire(checkpoint: Checkpoint) -> None:
     """On a writer, once all have sealed: deletes older checkpoints, and lets the parts push this one."""
     # Whatever fails from here on, the checkpoint stays.
-    checkpoint.outcome, checkpoint.output_dir.newest = "sealed", checkpoint.folder
+    output_dir = checkpoint.output_dir
+    checkpoint.outcome, output_dir.newest = "sealed", checkpoint.folder
     if not checkpoint.other_code.has_written:
-        slots.settle_replaced(checkpoint.folder.parent)
-        checkpoint.output_dir.delete_expired(checkpoint.limit, checkpoint.folder.name, checkpoint.seal.best)
+        output_dir.earlier.rescue_replaced()
+        slots.settle_replaced(output_dir.path)
+        output_dir.delete_expired(checkpoint.limit, checkpoint.folder.name, checkpoint.seal.best)
     for part in checkpoint.parts:
         part.after_seal(checkpoint)
+
+
+@contextlib.contextmanager
+def _unless_disturbed(checkpoint: Checkpoint) -> Iterator[None]:
+    """An error in the block is no failure if other code has been moving or rewriting the files meanwhile."""
+    try:
+        yield
+    except Exception:
+        if size_damage(checkpoint.seal.files, sizes_in(checkpoint.folder)):
+            _require_own(checkpoint)
+            raise taken_away() from None
+        raise
 
 
 def _require_own(checkpoint: Checkpoint) -> None:
@@ -177,7 +220,10 @@ def _write(checkpoint: Checkpoint, state: str, sizes: dict[str, int], digests: d
     seal = replace(checkpoint.seal, state=state, files=sizes, digests=digests, parts=parts)
     for part in checkpoint.parts:
         seal = part.describe(seal)
-    write_seal(checkpoint.folder, seal)
+    # Other code may be copying the folder, and must see no temporary file come and go in it.
+    with atomic.Transaction(temporaries=checkpoint.folder.parent) as transaction:
+        transaction.stage_chunks(checkpoint.folder / names.SEAL, [seal_bytes(seal)])
+        transaction.commit()
     checkpoint.seal = seal
 
 

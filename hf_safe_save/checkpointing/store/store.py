@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from hf_safe_save.checkpointing.store.failures import abandoning_on_error
 from hf_safe_save.checkpointing.store.mirror import Mirror
 from hf_safe_save.checkpointing.store.output_dir import OutputDir
 from hf_safe_save.checkpointing.store.part import Checkpoint, OtherCode, Part
+from hf_safe_save.checkpointing.store.runs import Run
 from hf_safe_save.checkpointing.store.settings import Settings
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.staging import Staging
@@ -25,13 +25,14 @@ from hf_safe_save.verification.status import CheckpointStatus
 class CheckpointStore:
     """Every rank has one for a run, and calls `open`, then `save` for each checkpoint, `wait` and `close`.
 
+    Before that, `resuming.Search` finds the run and its checkpoint, and `resuming.restore` loads the parts.
     One checkpoint is in flight at a time. The next one waits for it, and raises its failure.
     """
 
     def __init__(self, settings: Settings) -> None:
         # The caller may replace them between two checkpoints.
         self.settings = settings
-        self.output_dir = OutputDir(run_id=uuid.uuid4().hex)
+        self.output_dir = OutputDir()
         self.mirror: Mirror | None = None
         # The latest checkpoint, whether or not it is done.
         self.last: Checkpoint | None = None
@@ -39,18 +40,23 @@ class CheckpointStore:
         # The thread that finishes it, until `wait` has told the parts how that went and raised its failure.
         self._thread: BackgroundWork | None = None
 
-    def open(self, coordinator: Coordinator, resumed_from: Path | None = None) -> None:
+    def open(
+        self, coordinator: Coordinator, run: Run, resumed_from: Path | None, *, will_save: bool = True
+    ) -> None:
         """Before the first step. Raises unless checkpoints can be written, also to the mirror."""
         settings, output_dir = self.settings, self.output_dir
-        output_dir.run_id = coordinator.from_leader(lambda: output_dir.run_id)
-        coordinator.agree(lambda: output_dir.list_once(settings))
+        output_dir.run_id, output_dir.identity = (
+            coordinator.from_leader(lambda: output_dir.run_id),
+            run.identity,
+        )
+        coordinator.agree(
+            lambda: output_dir.list_once(settings, is_new_run=run.saved is None and coordinator.leads)
+        )
         coordinator.in_turn(settings.writes, output_dir.enter)
         # The checkpoint that the run resumed from may lie in another folder than the new ones.
-        if resumed_from and (seal := CheckpointStatus(resumed_from).seal):
-            output_dir.number_after(seal.sequence)
-        if settings.mirror is not None:
-            self.mirror = Mirror(settings, coordinator, settings.mirror)
-            output_dir.number_after(self.mirror.last_sequence)
+        output_dir.follow([CheckpointStatus(resumed_from).seal] if resumed_from else [])
+        if storage := coordinator.agree(lambda: run.storage(settings)):
+            self.mirror = Mirror(settings, coordinator, storage, output_dir, will_save=will_save)
             self.mirror.catch_up(coordinator, resumed_from)
 
     def save(self, step: int, parts: Sequence[Part]) -> None:
@@ -60,10 +66,13 @@ class CheckpointStore:
 
     @contextlib.contextmanager
     def saving(self, step: int, parts: Sequence[Part], other_code: OtherCode) -> Iterator[Checkpoint]:
-        """The same, with a block in which other code may use the folder before it is sealed."""
+        """The same, with a block in which other code may use the folder before it is sealed.
+
+        A save that ends early without raising, as `abandoning_on_error` allows, has its `outcome` set.
+        """
         self.wait()
-        with contextlib.ExitStack() as ranks:
-            coordinator = ranks.enter_context(self.settings.coordinate("checkpoint"))
+        with contextlib.ExitStack() as meeting:
+            coordinator = meeting.enter_context(self.settings.coordinate("checkpoint"))
             checkpoint = Checkpoint(step, parts, other_code, self.settings, coordinator, self.output_dir)
             self.last, folder = checkpoint, checkpoint.folder
 
@@ -74,7 +83,7 @@ class CheckpointStore:
                     checkpoint.staging = self._staging.cleared()
                 for part in parts:
                     part.write(checkpoint)
-                steps.release(checkpoint)
+                steps.declare_saved(checkpoint)
 
             # 2. Other code has its turn, and the parts put right what it has damaged.
             try:
@@ -87,21 +96,25 @@ class CheckpointStore:
                     steps.require_present(checkpoint)
                     for part in parts:
                         part.mend(checkpoint)
-                    steps.release(checkpoint)
+                    steps.declare_saved(checkpoint)
 
-            # 3. In the thread, while training goes on. Nothing is deleted or sent before the seal.
-            def finish(ranks: contextlib.ExitStack) -> None:
-                with ranks, abandoning_on_error(checkpoint, is_behind_training=True):
+            # 3. In the thread: sync, hash, prove and seal. Only then delete older ones, push and mirror.
+            def finish(meeting: contextlib.ExitStack) -> None:
+                with meeting, abandoning_on_error(checkpoint, is_behind_training=True):
                     if checkpoint.staging is not None:
                         coordinator.agree(checkpoint.staging.write)
-                    steps.on_writers(checkpoint, steps.seal, steps.retire, first=steps.sync_and_hash)
+                    then = [steps.prove, steps.seal, steps.retire]
+                    steps.on_every_rank(checkpoint, steps.sync_and_hash, then_on_writers=then)
                     checkpoint.outcome = "sealed"
                     if self.mirror:
                         self.mirror.send(coordinator, folder.name, checkpoint.seal.best)
 
             if checkpoint.outcome is None:
-                self._thread = BackgroundWork(functools.partial(finish, ranks.pop_all()))
-        if checkpoint.other_code.waits or self._thread is None:
+                # The ranks stay met until the thread is done.
+                self._thread = BackgroundWork(functools.partial(finish, meeting.pop_all()))
+            else:
+                checkpoint.conclude()
+        if checkpoint.other_code.waits:
             self.wait()
 
     @property
@@ -115,7 +128,7 @@ class CheckpointStore:
             self._thread.join()
 
     def wait(self, *, raises: bool = True) -> None:
-        """Waits for the checkpoint in flight, and raises its failure. Unless `raises`, the next call does."""
+        """Waits for the checkpoint in flight, and raises its failure or leaves that for the next call."""
         failure = self._thread.join() if self._thread else None
         if self.last:
             self.last.conclude()
@@ -141,6 +154,7 @@ class CheckpointStore:
         if checkpoint.writes and checkpoint.staging is None and checkpoint.outcome is None:
             with contextlib.suppress(OSError, SafeSaveError):
                 steps.sync_and_hash(checkpoint)
+                steps.prove(checkpoint)
                 steps.seal(checkpoint)
                 if self.mirror:
                     self.mirror.send_alone(checkpoint.folder.name, checkpoint.seal.best)

@@ -16,7 +16,8 @@ _AWAITED = "transformers.trainer_callback"
 
 def _protect() -> None:
     try:
-        from hf_safe_save.integrations.injection import Request, inject
+        from hf_safe_save.integrations.injection import inject
+        from hf_safe_save.integrations.request import Request
     except ImportError as error:
         sys.stderr.write(
             "hf-safe-save: No Trainer is protected in " + sys.executable + ": " + str(error) + ". "

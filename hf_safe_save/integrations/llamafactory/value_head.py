@@ -96,7 +96,7 @@ class HeadCallback(TrainerCallback):  # type: ignore[misc]
 
 
 class ValueHeadFile(Part):
-    """The head in a checkpoint. `prepare_to_resume` restores it, as the backend must be done loading."""
+    """The head in a checkpoint."""
 
     name = "value_head"
 
@@ -122,6 +122,9 @@ class ValueHeadFile(Part):
     def prove(self, checkpoint: Checkpoint) -> None:
         if not _holds(path := _head_file(self._run, checkpoint.folder), self._head):
             raise fail(Code.READ_BACK_DIFFERS, "The value head is not the one that was written.", file=path)
+
+    def restore(self, folder: Path, coordinator: Coordinator) -> None:
+        _restore_head(self._run, coordinator, folder)
 
     def _write_unless_right(self, checkpoint: Checkpoint) -> bool:
         run, folders = self._run, [checkpoint.folder]
@@ -238,10 +241,9 @@ def prepare_to_resume(run: TrainerRun) -> None:
         return
     # The backend's own files have the adapter in the optimizer's copies alone, if at all.
     run.backend.copy_masters_to_model(run.trainer.model_wrapped)
-    with run.coordinate("value_head") as coordinator:
-        if run.backend.restores_from_state_dict_only:
+    if run.backend.restores_from_state_dict_only:
+        with run.coordinate("value_head") as coordinator:
             coordinator.agree(lambda: load_adapters(run, checkpoint))
-        _restore_head(run, coordinator, checkpoint)
 
 
 def _forgive_missing_keys(wrapper: Any, keys: Any) -> None:

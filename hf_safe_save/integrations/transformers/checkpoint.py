@@ -15,12 +15,15 @@ from typing import Any
 from hf_safe_save.checkpointing.parts import Adapters, PortableState
 from hf_safe_save.checkpointing.store import steps
 from hf_safe_save.checkpointing.store.part import Checkpoint, OtherCode, Part
+from hf_safe_save.checkpointing.store.resuming import restore
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.formats.metrics import Metrics, metrics_of
 from hf_safe_save.formats.seal import TRAINER, Seal
 from hf_safe_save.integrations.transformers import limit
+from hf_safe_save.integrations.transformers.hub_token import hiding_tokens, tokens_of
+from hf_safe_save.integrations.transformers.patching import overrides
 from hf_safe_save.integrations.transformers.run import TrainerRun, TrainerSave
-from hf_safe_save.storage import names
+from hf_safe_save.storage import layout, names
 
 _BEST_FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
 
@@ -38,6 +41,18 @@ def parts_of(run: TrainerRun) -> list[Part]:
         PortableState(run, run.memory.resume_plan),
         *run.framework.parts(run),
     ]
+
+
+def load_final_extras(run: TrainerRun, final: Path) -> None:
+    """All ranks call this for a finished run.
+
+    Loads what the final adapter's folder has beside the adapters.
+    """
+    is_loadable = layout.full_model_files(final) or overrides(run.trainer, "_load_from_checkpoint")
+    if run.targets[0].root.path and is_loadable and not run.backend.loads_own_files:
+        run.trainer._load_from_checkpoint(str(final))
+    with run.coordinate("final") as coordinator:
+        restore(coordinator, final, run.framework.parts(run))
 
 
 def best_of(state: Any) -> dict[str, Any]:
@@ -82,36 +97,47 @@ class TrainerFiles(Part):
     def write(self, checkpoint: Checkpoint) -> None:
         run, call = self._run, self._call
         if self._save is None:
-            is_bare = run.writes and not (checkpoint.folder / names.TRAINING_ARGUMENTS).exists()
+            # The arguments that the Trainer has written may hold a token.
+            is_bare = run.writes and (
+                tokens_of(run.args) or not (checkpoint.folder / names.TRAINING_ARGUMENTS).exists()
+            )
             checkpoint.coordinator.agree(lambda: run.save_companions(checkpoint.folder) if is_bare else None)
         else:
             run.memory.saving = call
             try:
-                with limit.hidden(run.args):
+                with limit.hidden(run.args), hiding_tokens(run.args):
                     self._save()
             finally:
                 run.memory.saving = None
             if call.failure is not None:
                 raise call.failure
-            if checkpoint.other_code.writes or checkpoint.other_code.makes_folder:
+            if checkpoint.other_code.helps_write or checkpoint.other_code.makes_folder:
                 steps.require_present(checkpoint)
             self._check_the_guard(checkpoint)
         if call.rotate:
             checkpoint.limit = None
-        self.mend(checkpoint)
+        self._note_state()
 
     def mend(self, checkpoint: Checkpoint) -> None:
-        """A callback may have named another checkpoint as the best."""
+        # A callback may have named another checkpoint as the best.
+        self._note_state()
+
+    def _note_state(self) -> None:
         self._metrics, self._best = metrics_of(vars(self._run.state)), best_of(self._run.state)
 
     def describe(self, seal: Seal) -> Seal:
         return replace(seal, metrics=self._metrics)
 
     def after_seal(self, checkpoint: Checkpoint) -> None:
+        earlier = checkpoint.output_dir.earlier
         if self._call.rotate:
+            earlier.rescue(but_for=checkpoint.seal.best)
             self._call.rotate()
-        if self._call.push and not checkpoint.other_code.waits:
-            self._call.push()
+        if self._call.push:
+            # A push copies the adapter to the top of output_dir.
+            earlier.copy_top_adapter()
+            if not checkpoint.other_code.waits:
+                self._call.push()
 
     def conclude(self, checkpoint: Checkpoint) -> None:
         """A checkpoint that has failed must not stay the Trainer's best."""

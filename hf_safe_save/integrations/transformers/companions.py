@@ -25,6 +25,7 @@ from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, errors_in, warning
 from hf_safe_save.integrations.transformers import patching
+from hf_safe_save.integrations.transformers.hub_token import without_tokens
 from hf_safe_save.integrations.transformers.patching import has_own_save_pretrained, overrides
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, names
@@ -69,7 +70,7 @@ def save_model_card(trainer: Any, folder: Path, name: str) -> None:
 def _save_arguments(run: RunContext, args: Any, folder: Path) -> None:
     pickled = io.BytesIO()
     try:
-        torch.save(args, pickled)
+        torch.save(without_tokens(args), pickled)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         reason = " ".join(str(error).split())
         message = f"{names.TRAINING_ARGUMENTS} is left out, as the arguments cannot be pickled: {reason}"

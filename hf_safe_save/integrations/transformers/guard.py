@@ -30,6 +30,7 @@ from hf_safe_save.integrations.transformers import limit, patching
 from hf_safe_save.integrations.transformers.checkpoint import begin_checkpoint
 from hf_safe_save.integrations.transformers.hooks import GuardedHandler, guarded_memory, protected_run
 from hf_safe_save.integrations.transformers.hub import pushing_safely
+from hf_safe_save.integrations.transformers.hub_token import hiding_tokens
 from hf_safe_save.integrations.transformers.listeners import listeners
 from hf_safe_save.integrations.transformers.model import guard_models, release_models
 from hf_safe_save.integrations.transformers.patching import (
@@ -137,7 +138,7 @@ def _around_checkpoint(trainer: Any, save: Callable[..., object], /, *args: Any,
 def _other_code(run: TrainerRun) -> OtherCode:
     """What the script and the other callbacks may do with the checkpoint.
 
-    Says if that keeps training waiting.
+    Warns if `background` cannot apply.
     """
     trainer, name, callbacks = run.trainer, type(run.trainer).__name__, run.trainer.callback_handler.callbacks
     readers, goes_on = listeners(callbacks, "on_save"), runs_code_after(trainer, "_save_checkpoint")
@@ -149,12 +150,18 @@ def _other_code(run: TrainerRun) -> OtherCode:
         run.warn_of_foreground(f"the _save_checkpoint of {name} may read them")
     elif pushers and run.pushes_checkpoints:
         run.warn_of_foreground(f"the {pushers[0]} may use the model")
+    # The script's own rotation may look at the Trainer's state, which must still be this step's.
+    rotates = overrides(trainer, "_rotate_checkpoints") and (
+        goes_on or hasattr(Trainer, "_rotate_checkpoints")
+    )
+    if rotates:
+        run.warn_of_foreground(f"{name} has its own _rotate_checkpoints")
     return OtherCode(
         makes_folder=overrides(trainer, "_save_checkpoint"),
-        writes=goes_on or run.has_extras(),
+        helps_write=goes_on or run.has_extras(),
         reads=goes_on or bool(readers),
         # Unless the loop asked for it, as on SIGTERM, the caller counts on finding it sealed.
-        waits=not trainer.control.should_save or bool(pushers and run.pushes_checkpoints),
+        waits=not trainer.control.should_save or rotates or bool(pushers and run.pushes_checkpoints),
     )
 
 
@@ -162,11 +169,16 @@ def _around_save_model(trainer: Any, save: Callable[..., object], /, *args: Any,
     # It may write where the checkpoint in flight, or its push, does.
     if memory := guarded_memory(trainer):
         memory.manager.store.join()
-    with schedule_free.as_evaluated(trainer.optimizer if memory else None):
+    with schedule_free.as_evaluated(trainer.optimizer if memory else None), hiding_tokens(trainer.args):
         result = save(*args, **kwargs)
     saving, folder = _saving(trainer), args[0] if args else kwargs.get("output_dir")
     checkpoint = memory.manager.store.last if memory else None
-    if saving and checkpoint and not saving.is_model_saved and checkpoint.folder == Path(folder or ""):
+    if (
+        saving
+        and checkpoint
+        and not saving.is_model_saved
+        and checkpoint.folder == Path(folder or "").absolute()
+    ):
         saving.is_model_saved = True
         # The Trainer's collectives come next, and no rank may enter them if one has failed.
         if checkpoint.settings.has_collectives or getattr(trainer.state, "best_global_step", None):
@@ -183,7 +195,7 @@ def _push_after_seal(trainer: Any, push: Callable[..., object], /, *args: Any, *
         )
 
     def push_safely() -> None:
-        with pushing_safely():
+        with pushing_safely(), hiding_tokens(trainer.args):
             push(*args, **kwargs)
 
     if saving:
@@ -224,11 +236,11 @@ def _loop_files(trainer: Any, method: str) -> Iterator[None]:
 
 def _save_state_last(checkpoint: Checkpoint, save: Callable[..., None], state: Any, json_path: str) -> None:
     """Other tools take a folder with a trainer_state.json for complete, so it gets its name in the thread."""
-    if checkpoint.staging is None or Path(json_path).parent != checkpoint.folder:
+    if checkpoint.staging is None or Path(json_path).parent.absolute() != checkpoint.folder:
         save(state, json_path)
     else:
         save(state, str(temporary := atomic.temporary_name(checkpoint.folder)))
-        checkpoint.staging.later(lambda: atomic.publish(temporary, Path(json_path)))
+        checkpoint.staging.later(lambda: atomic.publish(temporary, checkpoint.folder / Path(json_path).name))
 
 
 def _saving(trainer: Any) -> TrainerSave | None:
@@ -296,7 +308,7 @@ class Back(Resuming):
             steps.require_present(checkpoint)
             for part in checkpoint.parts[1:]:
                 part.write(checkpoint)
-            steps.release(checkpoint)
+            steps.declare_saved(checkpoint)
 
     def _save_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
         with _loop_files(self, "_save_optimizer_and_scheduler"):

@@ -21,16 +21,29 @@ from hf_safe_save.checkpointing.context import Options
 from hf_safe_save.checkpointing.store.background import between_steps
 from hf_safe_save.checkpointing.store.part import OtherCode
 from hf_safe_save.findings import Code, warning
+from hf_safe_save.formats.final_record import Ended
 from hf_safe_save.integrations.transformers import limit
 from hf_safe_save.integrations.transformers.callers import calling_trainers, trainer_of
-from hf_safe_save.integrations.transformers.checkpoint import begin_checkpoint, best_of, parts_of
+from hf_safe_save.integrations.transformers.checkpoint import (
+    begin_checkpoint,
+    best_of,
+    load_final_extras,
+    parts_of,
+)
 from hf_safe_save.integrations.transformers.listeners import listeners
 from hf_safe_save.integrations.transformers.model import serving
 from hf_safe_save.integrations.transformers.run import Framework, RunMemory, TrainerRun
 
 # The TrainingArguments of the run whose event a guarded handler is seeing to.
 _HANDLED: ContextVar[object] = ContextVar("handled", default=None)
-_GUARDED_EVENTS = ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_save", "on_train_end")
+_GUARDED_EVENTS = (
+    "on_train_begin",
+    "on_epoch_begin",
+    "on_epoch_end",
+    "on_evaluate",
+    "on_save",
+    "on_train_end",
+)
 
 
 class Hooks(TrainerCallback):  # type: ignore[misc]
@@ -111,10 +124,18 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             unprotected, resumed_from = self._guard(run), run.resumed_from
             if resumed_from is None and run.state.global_step > 0:
                 unprotected.append("this resume, whose checkpoint is not known")
-            with run.manager.beginning(run, resumed_from, run.memory.resume_plan, parts_of(run), optimizer):
+            elif resumed_from and run.memory.start is None and _is_guarded(run):
+                unprotected.append(
+                    "choosing this checkpoint, as the callback was added after the Trainer was built"
+                )
+            with run.manager.beginning(run, resumed_from, run.memory.start, parts_of(run), optimizer):
                 yield
+            if not _is_guarded(run):
+                # Nothing will hold back the Trainer's own deleting and overwriting.
+                with run.coordinate("earlier") as coordinator:
+                    coordinator.in_turn(run.writes, run.manager.store.output_dir.earlier.rescue)
             run.memory.sealed_best = best_of(run.state)
-            # As it is after loading a checkpoint.
+            # A checkpoint holds a schedule-free optimizer's weights for evaluation, and not for training.
             run.memory.is_evaluated = True
             for target in run.targets:
                 accept_converted_files(target.root)
@@ -132,7 +153,11 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             keeps_only_best = limit.is_hidden(run.args)
             run.memory.between_epochs.close()
             others_follow = bool(listeners(callbacks, event))
-            ending = run.manager.ending(run, others_follow=others_follow, keeps_only_best=keeps_only_best)
+            if run.manager.finished:
+                load_final_extras(run, run.manager.finished.folder)
+            ending = run.manager.ending(
+                run, _how_it_ended(run), others_follow=others_follow, keeps_only_best=keeps_only_best
+            )
             with ending as final, contextlib.ExitStack() as stack:
                 for target, snapshot in final.snapshots.items():
                     if (view := final.views[target]).is_sharded(snapshot.adapters):
@@ -142,8 +167,7 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
     def _take_over_checkpoint(self, run: TrainerRun, *, is_read: bool) -> None:
         """One that the loop has written without the guard. It may delete it soon, so training waits."""
         run.warn_of_foreground("the Trainer's own save is not guarded")
-        is_guarded = isinstance(getattr(run.trainer, "callback_handler", None), GuardedHandler)
-        if is_guarded and not run.manager.has_saved(run.state.global_step):
+        if _is_guarded(run) and not run.manager.has_saved(run.state.global_step):
             message = (
                 "This checkpoint was not written by _save_checkpoint. It is proven and sealed, but deleting "
                 "older ones and pushing did not wait for that."
@@ -189,8 +213,16 @@ class GuardedHandler(CallbackHandler):  # type: ignore[misc]
         if hooks is None:
             with limit.shown(args):
                 return call()
+        if event in ("on_epoch_end", "on_evaluate"):
+            _wait_for_seal(hooks, args, listeners(self.callbacks, event), chooses_best=event == "on_evaluate")
         if event in ("on_epoch_begin", "on_epoch_end"):
             return _between_epochs(hooks._memory(args), event, args, state, call)
+        if event == "on_evaluate":
+            was_stopping = control.should_training_stop
+            with limit.shown(args):
+                control = call()
+            hooks._memory(args).has_stopped_early |= control.should_training_stop and not was_stopping
+            return control
         run = hooks._run(args, state, {"model": self.model, "processing_class": self.processing_class})
         if (
             event == "on_save"
@@ -205,6 +237,16 @@ class GuardedHandler(CallbackHandler):  # type: ignore[misc]
             return call()
 
 
+def _wait_for_seal(hooks: Hooks, args: Any, readers: list[str], *, chooses_best: bool) -> None:
+    """At the events at which scripts back their checkpoints up, and at which the best one is chosen."""
+    store = hooks._memory(args).manager.store
+    if chooses_best and store.settings.trains_on and not hooks._memory(args).is_saving:
+        # A checkpoint that has failed must not be the one to beat.
+        store.wait(raises=False)
+    if readers and not hooks._options.background:
+        store.join()
+
+
 def _between_epochs(memory: RunMemory, event: str, args: Any, state: Any, call: Callable[[], Any]) -> Any:
     """With a limit of one, the Trainer ends by deleting all checkpoints but the best.
 
@@ -213,6 +255,8 @@ def _between_epochs(memory: RunMemory, event: str, args: Any, state: Any, call: 
     """
     memory.between_epochs.close()
     control = call()
+    if memory.manager.finished:
+        control.should_save = control.should_evaluate = control.should_log = False
     has_best = state.best_model_checkpoint or getattr(args, "metric_for_best_model", None)
     if event == "on_epoch_end" and memory.manager.has_begun and has_best and limit.limit_of(args) == 1:
         memory.between_epochs.enter_context(limit.hidden(args))
@@ -238,6 +282,17 @@ def _is_logged_step(args: Any, state: Any) -> bool:
         return True
     is_by_steps = getattr(args, "logging_strategy", None) == "steps" and state.logging_steps
     return bool(is_by_steps and state.global_step % state.logging_steps == 0)
+
+
+def _is_guarded(run: TrainerRun) -> bool:
+    return isinstance(getattr(run.trainer, "callback_handler", None), GuardedHandler)
+
+
+def _how_it_ended(run: TrainerRun) -> Ended:
+    is_stopped = getattr(getattr(run.trainer, "control", None), "should_training_stop", True)
+    if run.state.global_step >= run.state.max_steps or not is_stopped:
+        return "last_step"
+    return "early" if run.memory.has_stopped_early else "interrupted"
 
 
 def _guarding(callbacks: Iterable[Any]) -> Hooks | None:

@@ -24,6 +24,7 @@ _NEVER_PUSHED = [
         f"{names.BACKUP_PREFIX}*",
         f"{names.FAILED}/*",
         f"{names.REPLACED}/*",
+        f"{names.EARLIER}/*",
     )
 ]
 

@@ -6,6 +6,7 @@ Trainer's own loading runs but that of the random state, as those files are anot
 
 from __future__ import annotations
 
+from hf_safe_save.checkpointing.store.runs import Wish
 import contextlib
 import dataclasses
 import functools
@@ -27,7 +28,6 @@ from hf_safe_save.findings import Code, sample, warning
 from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.integrations.transformers.hooks import guarded_memory, protected_run
 from hf_safe_save.integrations.transformers.run import TrainerRun
-from hf_safe_save.log import logger
 from hf_safe_save.storage import names
 
 # The Trainer calls this function, and no method, to load DeepSpeed's files.
@@ -40,23 +40,26 @@ def resuming_with(trainer: Any, train: Callable[..., Any], /, *args: Any, **kwar
     asked = args[0] if args else kwargs.get("resume_from_checkpoint")
     if run is None or not (asked or run.options.auto_resume):
         return train(*args, **kwargs)
-    memory, outer = run.memory, (run.memory.resume_plan, run.memory.has_sought_checkpoint)
-    if memory.has_sought_checkpoint and asked == (memory.resume_plan and str(memory.resume_plan.checkpoint)):
+    memory, outer = run.memory, run.memory.start
+    if outer and asked == (outer.plan and str(outer.plan.checkpoint)):
         # A function around this method has been here already.
         return train(*args, **kwargs)
-    plan = plan_resume(run, Path(trainer.args.output_dir), asked or True)
+    memory.experiment = None
+    wish: Wish = "newest" if asked is True else Path(asked) if asked else "auto"
+    start = plan_resume(run, Path(trainer.args.output_dir), wish, max(trainer.args.max_steps, 0))
+    plan = start.plan
     # Asked to resume when there is no checkpoint at all, the Trainer says so itself.
     chosen = str(plan.checkpoint) if plan else None if run.options.auto_resume else asked
     if args:
         args = (chosen, *args[1:])
     elif chosen != asked:
         kwargs = {**kwargs, "resume_from_checkpoint": chosen}
-    memory.resume_plan, memory.has_sought_checkpoint = plan, True
+    memory.start = start
     try:
         with _dropping_unknown_state(run, plan.checkpoint) if plan else contextlib.nullcontext():
             return train(*args, **kwargs)
     finally:
-        memory.resume_plan, memory.has_sought_checkpoint = outer
+        memory.start = outer
 
 
 class Resuming(Trainer):  # type: ignore[misc]
@@ -70,10 +73,15 @@ class Resuming(Trainer):  # type: ignore[misc]
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         # The Trainer looks at max_steps only after a step, so each restart of a finished run would take one.
-        memory = guarded_memory(self) if self.state.global_step >= self.state.max_steps > 0 else None
-        if memory and memory.resume_plan and (run := protected_run(self)) and run.options.auto_resume:
-            if run.writes:
-                logger.info("The run had reached its last step, so it is given no more batches.")
+        memory, has_ended = guarded_memory(self), self.state.global_step >= self.state.max_steps > 0
+        is_restart = (
+            has_ended
+            and memory
+            and memory.resume_plan
+            and (run := protected_run(self))
+            and run.options.auto_resume
+        )
+        if is_restart or (memory and memory.manager.finished):
             self.control.should_training_stop = True
             return [], None
         return super().get_batch_samples(*args, **kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,14 +21,17 @@ from hf_safe_save.backends.replicated import ReplicatedBackend
 from hf_safe_save.checkpointing.context import Options, RunContext, Target
 from hf_safe_save.checkpointing.manager import CheckpointManager
 from hf_safe_save.checkpointing.parts import Adapters
-from hf_safe_save.checkpointing.resume import ResumePlan
+from hf_safe_save.checkpointing.resume import ResumePlan, Start
 from hf_safe_save.checkpointing.store.part import Checkpoint, Part
 from hf_safe_save.distributed.coordinator import Coordinator, global_rank
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
+from hf_safe_save.formats.identity import MODEL
 from hf_safe_save.integrations.options import callback_options
+from hf_safe_save.integrations.request import Request
 from hf_safe_save.integrations.transformers import companions
 from hf_safe_save.integrations.transformers.callers import checkpoint_given_to
+from hf_safe_save.integrations.transformers.data import describe_data
 from hf_safe_save.integrations.transformers.limit import limit_of
 from hf_safe_save.integrations.transformers.patching import has_own_save_pretrained, overrides
 from hf_safe_save.log import SeenWarnings, logger
@@ -104,19 +107,27 @@ class RunMemory:
     sealed_best: dict[str, Any] = field(default_factory=dict)
     # Keeps `save_total_limit` hidden from the end of an epoch until the next begins or training ends.
     between_epochs: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    # Set for the length of a guarded `train()` that resumes.
-    resume_plan: ResumePlan | None = None
+    # Set for the length of a guarded `train()` that has looked for a checkpoint, even in vain.
+    start: Start | None = None
+    # As it was when `train()` was called. The Trainer may lower its batch size later.
+    experiment: dict[str, str] | None = None
+    # True once a callback has stopped training at an evaluation.
+    has_stopped_early: bool = False
     # True from the end of a step that the Trainer logs until the next begins.
     was_logged: bool = False
     # True if a schedule-free optimizer may have to be brought back to training before the next step.
     is_evaluated: bool = False
-    # True for the length of a guarded `train()` that has looked for a checkpoint, even in vain.
-    has_sought_checkpoint: bool = False
+
+    @property
+    def resume_plan(self) -> ResumePlan | None:
+        return self.start and self.start.plan
 
     def restart(self) -> None:
         """For each `train()`. What the user was warned of is not said again."""
         self.close()
         self.manager, self.backend, self.was_logged = CheckpointManager(), None, False
+        self.has_stopped_early = False
+        self.experiment = self.experiment if self.start else None
 
     def close(self, exception: BaseException | None = None) -> None:
         """However training ends. Ranks that wait for this one in a checkpoint are told of `exception`."""
@@ -167,6 +178,7 @@ class TrainerRun(RunContext):
             save_total_limit=limit_of(args),
             pickles=not getattr(args, "save_safetensors", True),
             pushes_checkpoints=getattr(args, "push_to_hub", False),
+            overwrites=bool(getattr(args, "overwrite_output_dir", False)),
             loads_best=getattr(args, "load_best_model_at_end", False),
             has_own_best_loading=is_guarded and overrides(trainer, "_load_best_model"),
             trainer=trainer,
@@ -244,6 +256,35 @@ class TrainerRun(RunContext):
             "transformers."
         )
 
+    @property
+    def experiment(self) -> Mapping[str, str]:
+        if self.memory.experiment is None:
+            args, data_seed = self.args, getattr(self.args, "data_seed", None)
+            found = {
+                MODEL: ", ".join(_kind_of(target.root.model) for target in self.targets),
+                "seed": f"{args.seed}"
+                if data_seed in (None, args.seed)
+                else f"{args.seed} (data_seed {data_seed})",
+                "global batch": str(self.global_batch)
+                if hasattr(self.trainer, "_train_batch_size")
+                else None,
+                "training data": describe_data(getattr(self.trainer, "train_dataset", None))
+                if global_rank() == 0
+                else None,
+            }
+            self.memory.experiment = {key: text for key, text in found.items() if text}
+        return self.memory.experiment
+
+    @property
+    def shared_folder(self) -> Path | None:
+        return next((Path(receipt).parent for receipt in Request.of_this_process().receipts), None)
+
+    @property
+    def global_batch(self) -> int:
+        if hasattr(self.trainer, "get_total_train_batch_size"):
+            return int(self.trainer.get_total_train_batch_size(self.args))
+        return int(self.trainer._train_batch_size * self.args.gradient_accumulation_steps * self.world_size)
+
     def optimization(self) -> Optimization:
         from hf_safe_save.optimizer.live import Optimization
 
@@ -255,10 +296,6 @@ class TrainerRun(RunContext):
             message = "portable=True is of no use to a PPOTrainer, which cannot resume. Drop the option."
             raise fail(Code.UNSUPPORTED_SETUP, message)
         batches, accumulated = self.batches_per_epoch, args.gradient_accumulation_steps
-        if hasattr(trainer, "get_total_train_batch_size"):
-            global_batch = trainer.get_total_train_batch_size(args)
-        else:
-            global_batch = trainer._train_batch_size * accumulated * self.world_size
         is_grouped = getattr(args, "train_sampling_strategy", None) in ("group_by_length", "batch_rebalance")
         return Optimization(
             model=self.model,
@@ -270,7 +307,7 @@ class TrainerRun(RunContext):
             engine=trainer.model_wrapped if trainer.is_deepspeed_enabled else None,
             optimizer_option=getattr(args.optim, "value", args.optim),
             batch_size=trainer._train_batch_size,
-            global_batch=int(global_batch),
+            global_batch=self.global_batch,
             steps_per_epoch=None if batches is None else math.ceil(batches / accumulated),
             groups_by_length=is_grouped or bool(getattr(args, "group_by_length", False)),
         )
@@ -315,7 +352,7 @@ class TrainerRun(RunContext):
             message = "auto_resume and mirror need a model with a PEFT adapter, and this one has none."
         elif self.directory != Path(self.args.output_dir):
             message = "auto_resume and mirror are for one run, and not for a hyperparameter search."
-        elif options.auto_resume and not self.memory.has_sought_checkpoint:
+        elif options.auto_resume and self.memory.start is None:
             message = (
                 "auto_resume=True had no chance to look for a checkpoint. Give the callback to the Trainer's "
                 "constructor or use attach(), and not add_callback(). A train() that does not call the "
@@ -372,3 +409,11 @@ class TrainerRun(RunContext):
                 "modules_to_save."
             )
             self.warn_once(warning(Code.TRAINED_NOT_SAVED, message, tensors=unsaved))
+
+
+def _kind_of(model: Any) -> str:
+    """Such as "LORA of rank 8 on llama", by the first adapter: a run may add others."""
+    config = next(iter(model.peft_config.values()))
+    rank = f" of rank {config.r}" if getattr(config, "r", None) else ""
+    base = getattr(getattr(model, "config", None), "model_type", "a model")
+    return f"{config.peft_type.value}{rank} on {base}"

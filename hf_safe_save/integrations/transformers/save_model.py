@@ -41,13 +41,13 @@ def save_model(run: TrainerRun, folder: Path, stock_save: Callable[[], object]) 
     if (
         saving
         and saving.has_reached_stock
-        and run.checkpoint.folder == folder
-        and not run.checkpoint.other_code.writes
+        and run.checkpoint.folder == folder.absolute()
+        and not run.checkpoint.other_code.helps_write
     ):
         # The usual checkpoint. All ranks are here, and only the Trainer's own code has a hand in it.
         checkpoint = run.checkpoint
         saving.adapters.adopt(
-            _save(run, checkpoint.coordinator, views, folder, stock_save, checkpoint.staging)
+            _save(run, checkpoint.coordinator, views, checkpoint.folder, stock_save, checkpoint.staging)
         )
         saving.is_model_saved = True
         return

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from hf_safe_save import cli
-from hf_safe_save.integrations.injection import VARIABLE
+from hf_safe_save.integrations.request import VARIABLE
 from support import factory, ranks
 from support.factory import command, config_file, settings, train
 
