@@ -19,7 +19,7 @@ from support import oracle, ranks
 from support.backends import world_of
 from support.damage import WEIGHTS
 from support.faults import FileOperations, failing
-from support.training import overwriting, Trainer, build_trainer, checkpoints, lora, on, train
+from support.training import Trainer, build_trainer, checkpoints, lora, on, overwriting, train
 
 RECORD = "safe_save_final.json"
 exhaustive = pytest.mark.exhaustive
@@ -228,7 +228,9 @@ def struck(base, folder, at, fault, exchanges):
         failing(os, "link", errno.EPERM)
     arm = on("on_epoch_end", lambda *_: setattr(operations, "armed", True))
     options = {"trainer_class": AddsFiles, "save_strategy": "no", "max_steps": 1, "tokenizer": False}
-    trainer = train("single", base, folder, [SafeAdapterSave(), arm, overwriting()], learning_rate=0.5, **options)
+    trainer = train(
+        "single", base, folder, [SafeAdapterSave(), arm, overwriting()], learning_rate=0.5, **options
+    )
     operations.armed = False
     return oracle.live_parameters(trainer.model), operations.seen
 

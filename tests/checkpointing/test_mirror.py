@@ -346,7 +346,15 @@ def test_a_mirror_that_cannot_be_used_is_refused_before_the_first_step(base, tmp
 
 @pytest.mark.parametrize("limit", [None, 2])
 def test_only_what_was_uploaded_is_deleted(base, tmp_path, mirror, limit):
-    others = ["checkpoint-2.bak", "checkpoint-best", "logs", "checkpoint-50", "checkpoint-2", "checkpoint-7", "final_adapter"]
+    others = [
+        "checkpoint-2.bak",
+        "checkpoint-best",
+        "logs",
+        "checkpoint-50",
+        "checkpoint-2",
+        "checkpoint-7",
+        "final_adapter",
+    ]
     for name in others:
         (mirror / name).mkdir(exist_ok=True)
         (mirror / name / "mine.txt").write_text("x")

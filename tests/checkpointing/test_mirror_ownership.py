@@ -7,13 +7,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
 
 import pytest
 
-from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint, verify
+from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 from hf_safe_save.integrations.request import VARIABLE, Request
 from hf_safe_save.verification.listing import list_run
 from support import damage, oracle, ranks
@@ -65,12 +63,18 @@ def mirror(finished, tmp_path):
     [
         (False, {"ours": {"auto_resume": False}}, "folder-in-use"),
         (False, {"rows": OTHER_ROWS}, "model-changed"),
-        (False, {"adapt": lambda model: lora(model, r=8), "ours": {"on_changed_model": "warn"}}, "model-changed"),
+        (
+            False,
+            {"adapt": lambda model: lora(model, r=8), "ours": {"on_changed_model": "warn"}},
+            "model-changed",
+        ),
         (True, {}, "folder-in-use"),
         (True, {"resume": True, "ours": {"auto_resume": False}}, "folder-in-use"),
     ],
 )
-def test_another_runs_mirror_is_refused_before_anything_moves(base, tmp_path, mirror, has_own_run, options, code):
+def test_another_runs_mirror_is_refused_before_anything_moves(
+    base, tmp_path, mirror, has_own_run, options, code
+):
     def with_the_wrong_url():
         watch(die, "get", *CHANGES)
         job(base, tmp_path, "run", **options)
@@ -103,16 +107,28 @@ def test_a_run_that_somebody_else_uploaded_is_another_run(base, tmp_path, mirror
 
 def test_the_mirror_of_an_earlier_release_goes_on(base, tmp_path, mirror):
     for path in mirror.glob("*/safe_save*.json"):
-        new = ("identity", "began", "parts", "metrics", "ended", "max_steps", *["files"] * ("final" in path.name))
+        new = (
+            "identity",
+            "began",
+            "parts",
+            "metrics",
+            "ended",
+            "max_steps",
+            *["files"] * ("final" in path.name),
+        )
         fields = {key: value for key, value in json.loads(path.read_text()).items() if key not in new}
         path.write_text(json.dumps(fields | {"format_version": fields["format_version"] - 1}))
     for local, steps in (("run", 8), ("new", 10)):
-        outcome = ranks.run(1, lambda: job(base, tmp_path, local, rows=OTHER_ROWS, max_steps=steps, save_total_limit=1))[0]  # noqa: B023
+        outcome = ranks.run(
+            1, lambda: job(base, tmp_path, local, rows=OTHER_ROWS, max_steps=steps, save_total_limit=1)
+        )[0]  # noqa: B023
         assert (outcome.value[0], whole_in(mirror)) == ([steps - 1, steps], [steps])
         oracle.assert_same_lora(mirror / "final_adapter", outcome.value[1])
 
 
-@pytest.mark.parametrize("folds", [[{}, {"rows": OTHER_ROWS}], [{}, {"learning_rate": 0.1}]], ids=["data", "rate"])
+@pytest.mark.parametrize(
+    "folds", [[{}, {"rows": OTHER_ROWS}], [{}, {"learning_rate": 0.1}]], ids=["data", "rate"]
+)
 def test_each_trainer_of_a_script_has_its_own_place_and_finds_it_again(base, tmp_path, folds):
     def script(machine, *callbacks):
         first = job(base, tmp_path, f"{machine}/0", **folds[0])
@@ -146,12 +162,21 @@ def test_a_preempted_job_that_lives_on_spoils_nothing(base, tmp_path, paused_at)
         if paused_at == "an upload":
             once = itertools.count()
             watch(lambda _: next(once) or pause(), "put", containing="checkpoint-4/adapter_config")
-        job(base, tmp_path, "old", on("on_step_end", pause, 3 if paused_at == "a step" else -1), learning_rate=0.01, **options)
+        job(
+            base,
+            tmp_path,
+            "old",
+            on("on_step_end", pause, 3 if paused_at == "a step" else -1),
+            learning_rate=0.01,
+            **options,
+        )
 
     with running(preempted) as finish:
         new = ranks.run(1, lambda: job(base, tmp_path, "new", **{**options, "max_steps": 8}))[0].value
         assert new[0] == [3, 4, 5, 6, 7, 8]
-        before = {name: damage.snapshot(tmp_path / "mirror" / name) for name in ("checkpoint-8", "final_adapter")}
+        before = {
+            name: damage.snapshot(tmp_path / "mirror" / name) for name in ("checkpoint-8", "final_adapter")
+        }
         old = finish()
     assert "A newer job has taken this mirror over" in old.log
     assert {name: damage.snapshot(tmp_path / "mirror" / name) for name in before} == before
@@ -241,7 +266,9 @@ def test_the_end_of_training_says_that_it_waits_and_one_ctrl_c_ends_the_process(
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     command = [sys.executable, "-c", HANGING, base, tmp_path]
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, preexec_fn=restore) as process:
+    with subprocess.Popen(
+        command, env=environment, stderr=subprocess.PIPE, text=True, preexec_fn=restore
+    ) as process:
         try:
             assert any("Waiting for the upload" in line for line in process.stderr)
             process.send_signal(signal.SIGINT)

@@ -15,7 +15,7 @@ import transformers
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 from support import oracle, ranks
 from support.faults import FileOperations
-from support.training import overwriting, Trainer, build_trainer, checkpoints, on, own_slice, train
+from support.training import Trainer, build_trainer, checkpoints, on, overwriting, own_slice, train
 from support.writer import join_writer
 
 pytestmark = pytest.mark.core
@@ -102,7 +102,14 @@ def test_the_only_checkpoint_survives_a_failed_save_of_the_same_name(base, tmp_p
         operations = FileOperations(tmp_path, 12 if fault else None, fault)
         arm = on("on_step_end", lambda *_: setattr(operations, "armed", True), step=2)
         return oracle.observe(
-            train("single", base, tmp_path, [SafeAdapterSave(), arm, overwriting()], max_steps=2, learning_rate=0.5)
+            train(
+                "single",
+                base,
+                tmp_path,
+                [SafeAdapterSave(), arm, overwriting()],
+                max_steps=2,
+                learning_rate=0.5,
+            )
         )
 
     (later,) = ranks.launch(1, job)

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 
-
 import pytest
 import torch
 import transformers
@@ -24,7 +23,12 @@ from support.writer import join_writer
 WEIGHTS = "adapter_model.safetensors"
 OTHER_ROWS = token_rows(128)[64:]
 # The loss falls, so with this the first checkpoint stays the best.
-FIRST_IS_BEST = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "greater_is_better": True}
+FIRST_IS_BEST = {
+    "eval_strategy": "steps",
+    "eval_steps": 2,
+    "metric_for_best_model": "loss",
+    "greater_is_better": True,
+}
 FIRST_IS_BEST["load_best_model_at_end"] = True
 
 
@@ -71,7 +75,9 @@ def folder(finished, tmp_path):
 
 @pytest.mark.core
 @pytest.mark.parametrize("earlier", ["protected", "stock"])
-@pytest.mark.parametrize("later", [{"save_total_limit": 1}, {}, {"save_total_limit": 1, "ours": {"guard_trainer": False}}])
+@pytest.mark.parametrize(
+    "later", [{"save_total_limit": 1}, {}, {"save_total_limit": 1, "ours": {"guard_trainer": False}}]
+)
 def test_a_new_run_moves_the_newest_the_best_and_the_final_adapter_aside(base, tmp_path, earlier, later):
     ours = None if earlier == "protected" else False
     run(base, tmp_path, ours=ours, **FIRST_IS_BEST)
@@ -79,7 +85,9 @@ def test_a_new_run_moves_the_newest_the_best_and_the_final_adapter_aside(base, t
     before = {name: contents(tmp_path / name) for name in kept}
     outcome = run(base, tmp_path, learning_rate=0.1, **later)
     assert outcome.logged("of an earlier run to") == 1
-    assert {name: contents(tmp_path / "_earlier/run-1" / name) for name in names_in(tmp_path / "_earlier/run-1")} == before
+    assert {
+        name: contents(tmp_path / "_earlier/run-1" / name) for name in names_in(tmp_path / "_earlier/run-1")
+    } == before
     assert checkpoints(tmp_path) == [f"checkpoint-{step}" for step in ((6,) if later else (2, 4, 6))]
     oracle.assert_same_lora(tmp_path / "final_adapter", outcome.value[1])
     assert verify(tmp_path).ok
@@ -91,9 +99,14 @@ def test_it_resumes_from_there_with_its_own_best_and_is_listed_apart(base, tmp_p
     ranks.launch(1, lambda: job(base, folder, die_at(7), max_steps=8, **FIRST_IS_BEST))
     second = run(base, folder, learning_rate=0.1).value[1]
     listing = list_run(str(folder))
-    assert [(row.folder, row.is_best) for row in listing.others[0].rows] == [("checkpoint-2", True), ("checkpoint-6", False)]
+    assert [(row.folder, row.is_best) for row in listing.others[0].rows] == [
+        ("checkpoint-2", True),
+        ("checkpoint-6", False),
+    ]
     assert len(listing.rows) == 3
-    again = run(base, folder, max_steps=8, resume=latest_checkpoint(folder / "_earlier/run-1"), **FIRST_IS_BEST)
+    again = run(
+        base, folder, max_steps=8, resume=latest_checkpoint(folder / "_earlier/run-1"), **FIRST_IS_BEST
+    )
     assert again.value[0] == [7, 8]
     oracle.assert_same_lora(folder / "final_adapter", unbroken)
     oracle.assert_same_lora(folder / "_earlier/run-2/final_adapter", second)
@@ -119,7 +132,9 @@ def test_a_stock_runs_result_at_the_top_is_kept_and_nothing_earlier_is_pushed(ba
 
     def pushing():
         uploads = record_uploads()
-        train("single", base, tmp_path, [SafeAdapterSave()], push_to_hub=True, learning_rate=0.1).push_to_hub()
+        train(
+            "single", base, tmp_path, [SafeAdapterSave()], push_to_hub=True, learning_rate=0.1
+        ).push_to_hub()
         return set().union(*uploads)
 
     live = ranks.run(1, stock)[0].value
@@ -136,7 +151,13 @@ def test_a_kill_at_any_operation_of_the_new_run_loses_nothing_of_the_old(base, t
 
         def killed(folder=folder, place=place):
             operations = FileOperations(folder, place, "kill")
-            job(base, folder, on("on_step_end", lambda *_: setattr(operations, "armed", True), 2), learning_rate=0.1, **options)
+            job(
+                base,
+                folder,
+                on("on_step_end", lambda *_: setattr(operations, "armed", True), 2),
+                learning_rate=0.1,
+                **options,
+            )
 
         ending = ranks.launch(1, killed)[0].ending
         run(base, folder, resume=True, **{**options, "max_steps": 2})
@@ -160,7 +181,9 @@ def test_a_kill_at_any_operation_of_the_new_run_loses_nothing_of_the_old(base, t
 )
 def test_auto_resume_refuses_another_experiment_and_both_ways_out_work(base, folder, change, words):
     before = damage.snapshot(folder)
-    (refused,) = ranks.refused(1, lambda: job(base, folder, ours={"auto_resume": True}, max_steps=8, **change), "model-changed")
+    (refused,) = ranks.refused(
+        1, lambda: job(base, folder, ours={"auto_resume": True}, max_steps=8, **change), "model-changed"
+    )
     assert all(text in refused.error for text in (words, "a new output_dir", 'on_changed_model="warn"'))
     assert damage.snapshot(folder) == before
     outcome = auto(base, folder, ours={"on_changed_model": "warn"}, max_steps=8, **change)
@@ -194,7 +217,9 @@ def test_a_checkpoint_without_an_identity_is_compared_by_its_model_alone(base, f
     shutil.rmtree(folder / "final_adapter")
     for path in folder.glob("*/safe_save.json"):
         seal = json.loads(path.read_text())
-        old = {key: value for key, value in seal.items() if key not in ("identity", "began", "parts", "metrics")}
+        old = {
+            key: value for key, value in seal.items() if key not in ("identity", "began", "parts", "metrics")
+        }
         path.write_text(json.dumps(old | {"format_version": version})) if version else path.unlink()
     assert auto(base, folder, rows=OTHER_ROWS, max_steps=8, save_total_limit=2).value[0] == [7, 8]
     assert auto(base, folder, rows=OTHER_ROWS, max_steps=10, save_total_limit=2).value[0] == [9, 10]
@@ -205,7 +230,9 @@ def two_stages(base, folder, *callbacks, ours=None, second_rows=OTHER_ROWS):
     """One Trainer trains twice. Gives each stage's steps, and the live parameters."""
     stages = [[]]
     count = on("on_step_end", lambda _, state, *__: stages[-1].append(state.global_step))
-    trainer = build_trainer("single", base, folder, [SafeAdapterSave(auto_resume=True, **(ours or {})), count])
+    trainer = build_trainer(
+        "single", base, folder, [SafeAdapterSave(auto_resume=True, **(ours or {})), count]
+    )
     trainer.train()
     stages.append([])
     trainer.train_dataset, trainer.optimizer, trainer.lr_scheduler = second_rows, None, None
@@ -225,7 +252,9 @@ def test_a_second_train_is_a_new_run_and_both_find_themselves_after_a_restart(ba
     steps, unbroken = ranks.run(1, stages("unbroken"))[0].value
     assert steps == [[1, 2, 3, 4]] * 2
     ours = {"mirror": f"file://{tmp_path}/mirror"} if machine == "new" else {}
-    die = on("on_step_end", lambda *_: (join_writer(), join_uploads(), os.kill(os.getpid(), signal.SIGKILL)), 3)
+    die = on(
+        "on_step_end", lambda *_: (join_writer(), join_uploads(), os.kill(os.getpid(), signal.SIGKILL)), 3
+    )
     assert ranks.launch(1, stages("run", die))[0].ending == "killed"
     for expected in ([[], [3, 4]], [[], []]):
         steps, live = ranks.run(1, stages(machine))[0].value
@@ -240,13 +269,22 @@ def halve_at_the_end():
 
 ENDINGS = {
     "last step": lambda: ([], {}),
-    "epochs": lambda: ([], {"max_steps": -1, "num_train_epochs": 2, "save_strategy": "epoch", "rows": token_rows(6)}),
+    "epochs": lambda: (
+        [],
+        {"max_steps": -1, "num_train_epochs": 2, "save_strategy": "epoch", "rows": token_rows(6)},
+    ),
     "early stopping": lambda: ([transformers.EarlyStoppingCallback()], {**FIRST_IS_BEST, "max_steps": 20}),
     "the best alone": lambda: ([], {**FIRST_IS_BEST, "save_total_limit": 1}),
     "no checkpoints": lambda: ([], {"save_strategy": "no"}),
-    "only the best is saved": lambda: ([], {**FIRST_IS_BEST, "save_strategy": "best", "load_best_model_at_end": False}),
+    "only the best is saved": lambda: (
+        [],
+        {**FIRST_IS_BEST, "save_strategy": "best", "load_best_model_at_end": False},
+    ),
     "changed by a callback": lambda: ([halve_at_the_end()], {}),
-    "fast PiSSA": lambda: ([], {"save_strategy": "no", "adapt": lambda m: lora(m, init_lora_weights="pissa_niter_4")}),
+    "fast PiSSA": lambda: (
+        [],
+        {"save_strategy": "no", "adapt": lambda m: lora(m, init_lora_weights="pissa_niter_4")},
+    ),
 }
 
 
@@ -256,7 +294,11 @@ ENDINGS = {
         *(pytest.param("single", ending, marks=pytest.mark.core) for ending in ENDINGS),
         ("zero3", "no checkpoints"),
         ("ddp", "early stopping"),
-        *(pytest.param(b.values[0], e, marks=[*b.marks, pytest.mark.exhaustive]) for b in cases("zero2", "fsdp1", "fsdp2") for e in ("no checkpoints", "the best alone")),
+        *(
+            pytest.param(b.values[0], e, marks=[*b.marks, pytest.mark.exhaustive])
+            for b in cases("zero2", "fsdp1", "fsdp2")
+            for e in ("no checkpoints", "the best alone")
+        ),
     ],
 )
 def test_a_finished_run_stays_finished(base, tmp_path, backend, ending):
@@ -265,7 +307,14 @@ def test_a_finished_run_stays_finished(base, tmp_path, backend, ending):
 
     def command(folder):
         callbacks, options = ENDINGS[ending]()
-        return auto(base, tmp_path / folder, *callbacks, backend=backend, ours={"mirror": f"file://{tmp_path}/mirror"}, **options).value
+        return auto(
+            base,
+            tmp_path / folder,
+            *callbacks,
+            backend=backend,
+            ours={"mirror": f"file://{tmp_path}/mirror"},
+            **options,
+        ).value
 
     steps, live = command("run")
     assert steps and len(steps) < 20
@@ -274,7 +323,11 @@ def test_a_finished_run_stays_finished(base, tmp_path, backend, ending):
     for folder in ("run", "new"):
         steps, again = command(folder)
         assert steps == []
-        assert [name for name, value in live.items() if not torch.allclose(value, again[name], rtol=0, atol=1e-6 * (ending == "fast PiSSA"))] == []
+        assert [
+            name
+            for name, value in live.items()
+            if not torch.allclose(value, again[name], rtol=0, atol=1e-6 * (ending == "fast PiSSA"))
+        ] == []
         assert {name: damage.snapshot(tmp_path / name) for name in before} == before
     assert checkpoints(tmp_path / "run") == local
     assert contents(tmp_path / "new/final_adapter") == contents(tmp_path / "run/final_adapter")

@@ -146,8 +146,16 @@ def test_a_callback_finds_the_seal_at_the_end_of_an_epoch_and_may_change_its_dir
         os.chdir(tmp_path)
         found = []
         slow = on("on_step_end", lambda *_: slow_disk(), 2)
-        look = on("on_epoch_end", lambda *_: found.extend([latest_checkpoint("run"), checkpoints(tmp_path / "run")]))
-        train("single", base, "run", [SafeAdapterSave(), slow, on("on_step_end", elsewhere, 3), look], save_total_limit=2)
+        look = on(
+            "on_epoch_end", lambda *_: found.extend([latest_checkpoint("run"), checkpoints(tmp_path / "run")])
+        )
+        train(
+            "single",
+            base,
+            "run",
+            [SafeAdapterSave(), slow, on("on_step_end", elsewhere, 3), look],
+            save_total_limit=2,
+        )
         return found
 
     (tmp_path / "tool").mkdir()
@@ -167,7 +175,12 @@ def test_a_checkpoint_that_fails_late_is_not_the_one_to_beat(base, tmp_path):
             return "checkpoint-2" in os.readlink(f"/proc/self/fd/{descriptor}") and not time.sleep(0.3)
 
         failing(os, "fsync", errno.EIO, is_late_failure)
-        options = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "loss"}
+        options = {
+            "eval_strategy": "steps",
+            "eval_steps": 1,
+            "save_steps": 1,
+            "metric_for_best_model": "loss",
+        }
         callbacks = [SafeAdapterSave(on_checkpoint_failure="continue")]
         train("single", base, tmp_path, callbacks, trainer_class=Scored, save_total_limit=1, **options)
 

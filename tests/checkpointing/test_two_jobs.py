@@ -1,6 +1,5 @@
 """Jobs that share an output_dir, as real processes."""
 
-import contextlib
 import errno
 import fcntl
 import itertools

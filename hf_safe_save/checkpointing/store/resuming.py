@@ -104,7 +104,11 @@ class Search:
 
         def is_own(run: Path | Storage, folder: str) -> FinalRecord | None:
             record = find_final_record(run, folder)
-            is_ours = record and record.identity.id == self.run.identity.id and record.is_the_end_of(step, max_steps)
+            is_ours = (
+                record
+                and record.identity.id == self.run.identity.id
+                and record.is_the_end_of(step, max_steps)
+            )
             return record if is_ours else None
 
         def on_the_disk() -> str | None:

@@ -6,7 +6,6 @@ Trainer's own loading runs but that of the random state, as those files are anot
 
 from __future__ import annotations
 
-from hf_safe_save.checkpointing.store.runs import Wish
 import contextlib
 import dataclasses
 import functools
@@ -23,6 +22,7 @@ from hf_safe_save.checkpointing import restore, schedule_free
 from hf_safe_save.checkpointing.portable import PortableResume
 from hf_safe_save.checkpointing.resume import plan_resume
 from hf_safe_save.checkpointing.stand_ins import standing_in
+from hf_safe_save.checkpointing.store.runs import Wish
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.findings import Code, sample, warning
 from hf_safe_save.formats.trainer_state import read_trainer_state

@@ -15,7 +15,10 @@ pytestmark = pytest.mark.quick
 
 def rows(seed, count=300):
     draw = random.Random(seed)
-    return [{"input_ids": [draw.randrange(999) for _ in range(9)], "text": f"secret {draw.random()}"} for _ in range(count)]
+    return [
+        {"input_ids": [draw.randrange(999) for _ in range(9)], "text": f"secret {draw.random()}"}
+        for _ in range(count)
+    ]
 
 
 class Augmenting(data.Dataset):
@@ -49,7 +52,9 @@ KINDS = {
     "concatenation": lambda seed: data.ConcatDataset([rows(0, 100), Augmenting(rows=rows(seed))]),
     "own class": lambda seed: Augmenting(rows=rows(seed)),
     "own class with columns": lambda seed: Augmenting(encodings={"input_ids": ids(seed).numpy()}),
-    "own class with a frame": lambda seed: Augmenting(frame=datasets.Dataset.from_list(rows(seed)).to_pandas()[["text"]]),
+    "own class with a frame": lambda seed: Augmenting(
+        frame=datasets.Dataset.from_list(rows(seed)).to_pandas()[["text"]]
+    ),
     "own class with blocks": lambda seed: Augmenting(tokens=ids(seed).flatten()),
     "own class with a formula": lambda seed: Augmenting(offset=seed),
     "files": lambda seed: Augmenting(paths=[f"/mnt/{random.random()}/{seed}-{n}.png" for n in range(300)]),
@@ -74,7 +79,11 @@ def test_the_format_of_a_dataset_stays():
 def test_todays_date_in_a_chat_template_and_scores_that_a_model_computed_make_no_difference():
     def prepared(day):
         return [
-            {"input_ids": [1, 2, 3, 4, 5, 6, 7, day, *row["input_ids"]], "text": f"Today is {day}. {row['text']}", "score": 1 / day}
+            {
+                "input_ids": [1, 2, 3, 4, 5, 6, 7, day, *row["input_ids"]],
+                "text": f"Today is {day}. {row['text']}",
+                "score": 1 / day,
+            }
             for row in rows(0)
         ]
 

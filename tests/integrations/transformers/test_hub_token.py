@@ -20,7 +20,12 @@ class SavesItsOwnWay(Trainer):
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("ours", "kind"),
-    [({"subdir": "copy"}, Trainer), ({"background": True}, Trainer), ({}, SavesItsOwnWay), ({"guard_trainer": False}, Trainer)],
+    [
+        ({"subdir": "copy"}, Trainer),
+        ({"background": True}, Trainer),
+        ({}, SavesItsOwnWay),
+        ({"guard_trainer": False}, Trainer),
+    ],
 )
 def test_no_file_holds_it(base, tmp_path, ours, kind):
     is_guarded = ours.get("guard_trainer", True)
@@ -28,7 +33,15 @@ def test_no_file_holds_it(base, tmp_path, ours, kind):
     def job():
         record_uploads()
         callbacks = [SafeAdapterSave(mirror=tmp_path / "mirror", **ours)]
-        trainer = train("single", base, tmp_path / "run", callbacks, trainer_class=kind, hub_token=TOKEN, push_to_hub=is_guarded)
+        trainer = train(
+            "single",
+            base,
+            tmp_path / "run",
+            callbacks,
+            trainer_class=kind,
+            hub_token=TOKEN,
+            push_to_hub=is_guarded,
+        )
         if is_guarded:
             trainer.args.model_init_kwargs = {"token": TOKEN}
             trainer.push_to_hub()
@@ -36,5 +49,7 @@ def test_no_file_holds_it(base, tmp_path, ours, kind):
 
     assert ranks.run(1, job)[0].value == TOKEN
     assert len(list(tmp_path.rglob("training_args.bin"))) >= 6
-    assert [path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()] == []
+    assert [
+        path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()
+    ] == []
     assert torch.load(tmp_path / "run/checkpoint-2/training_args.bin", weights_only=False).max_steps == 4
