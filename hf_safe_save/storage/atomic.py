@@ -29,7 +29,7 @@ from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code
 from hf_safe_save.storage import names
 
-# How object stores and FUSE mounts say that they have no rename or no fsync.
+# How object stores and FUSE mounts say that they have no fsync, or no rename for files.
 # ENOTSUP and EOPNOTSUPP differ on macOS.
 UNSUPPORTED = frozenset(
     {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, errno.EXDEV}
@@ -268,22 +268,48 @@ def _patiently(move: Callable[[Path, Path], None], source: Path, target: Path) -
 
 
 def move_folder(source: Path, target: Path) -> None:
+    """`target` must not exist. If this raises, `source` is still whole."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        rename(source, target)
-    except OSError as error:
-        if error.errno not in UNSUPPORTED:
-            raise
-        # The seal goes last and the state before it, so that half a copy is never taken for a checkpoint.
-        last = {names.TRAINER_STATE: 1, names.SEAL: 2}
-        target.mkdir()
-        for file in sorted(source.rglob("*"), key=lambda file: last.get(file.name, 0)):
-            if file.is_file():
-                copy = target / file.relative_to(source)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                _copy_in_place(file, copy)
+    if not _rename_folder(source, target):
+        _copy_folder(source, target)
         remove_folder(source)
     sync_path(target.parent)
+
+
+def _rename_folder(source: Path, target: Path) -> bool:
+    """False if it is refused. Mounts give any reason: gcsfuse says "Too many open files"."""
+    try:
+        rename(source, target)
+    except OSError:
+        return False
+    return True
+
+
+def _copy_folder(source: Path, target: Path) -> None:
+    # The seal goes last and the state before it, so that half a copy is never taken for a checkpoint.
+    last = {Path(names.TRAINER_STATE): 1, Path(names.SEAL): 2}
+    entries = sorted(_entries(source), key=lambda entry: last.get(entry, 0))
+    target.mkdir()
+    try:
+        for entry in entries:
+            if (source / entry).is_symlink():
+                (target / entry).symlink_to(os.readlink(source / entry))
+            elif (source / entry).is_dir():
+                (target / entry).mkdir()
+            else:
+                _copy_in_place(source / entry, target / entry)
+        sync_paths({target.parent, *((target / entry).parent for entry in entries)})
+    except BaseException:
+        remove_folder(target)
+        raise
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    """Relative paths, each folder before what it holds. `rglob` would pass over one that it cannot read."""
+    for path in sorted(folder.iterdir()):
+        yield Path(path.name)
+        if path.is_dir() and not path.is_symlink():
+            yield from (path.name / entry for entry in _entries(path))
 
 
 def remove_folder(folder: Path) -> None:
@@ -432,28 +458,19 @@ def commit_folder(staged: Path, target: Path, *, last: str, obsolete: Collection
 
     What only `target` has stays, except for the relative paths in `obsolete`. Where it takes several
     steps, each file is replaced atomically, and the one called `last` is absent until all others are new.
+    If this raises, `staged` is still whole.
     """
-    entries = sorted(path.relative_to(staged) for path in staged.rglob("*"))
+    entries = list(_entries(staged))
     sync_paths([*(staged / entry for entry in entries), staged])
     target = Path(os.path.realpath(target))
     target.parent.mkdir(parents=True, exist_ok=True)
-    if _exchange(staged, target, obsolete) if target.exists() else _rename(staged, target):
+    if _exchange(staged, target, obsolete) if target.exists() else _rename_folder(staged, target):
         sync_path(target.parent)
     else:
         _copy_each(staged, target, sorted(entries, key=lambda entry: entry == Path(last)), last)
         for entry in obsolete:
             (target / entry).unlink(missing_ok=True)
     remove_folder(staged)
-
-
-def _rename(staged: Path, target: Path) -> bool:
-    try:
-        rename(staged, target)
-    except OSError as error:
-        if error.errno not in UNSUPPORTED:
-            raise
-        return False
-    return True
 
 
 def _exchange(staged: Path, target: Path, obsolete: Collection[Path]) -> bool:
