@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import errno
@@ -169,13 +170,42 @@ class Transaction:
         sync_paths(folder for folder in folders if not _is_synced_later(folder))
 
 
-def side_by_side(steps: Sequence[Callable[[], T]]) -> list[T]:
-    """Runs the steps in threads. On network storage, each sync is a long wait for an answer."""
-    # No pool takes work once the interpreter has begun to exit, which is when `atexit` saves.
-    if len(steps) < 2 or not threading.main_thread().is_alive():
+def side_by_side(steps: Sequence[Callable[[], T]], at_once: int = _MOST_THREADS) -> list[T]:
+    """Runs the steps in threads. On network storage, each is a long wait for an answer.
+
+    After a failure no other step begins, and those under way are waited for. Ctrl-C waits for none.
+    """
+    # No thread may start once the interpreter has begun to exit, which is when `atexit` saves.
+    if not threading.main_thread().is_alive():
         return [step() for step in steps]
-    with ThreadPoolExecutor(_MOST_THREADS, "hf_safe_save disk") as pool:
-        return list(pool.map(lambda step: step(), steps))
+    waiting = collections.deque(enumerate(steps))
+    results: dict[int, T] = {}
+    errors: dict[int, BaseException] = {}
+
+    def work() -> None:
+        while True:
+            try:
+                index, step = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[index] = step()
+            except BaseException as error:
+                waiting.clear()
+                errors[index] = error
+
+    # Not a pool, whose threads the interpreter joins at exit even if the storage hangs.
+    threads = [threading.Thread(target=work, name="hf_safe_save disk", daemon=True) for _ in steps[:at_once]]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        waiting.clear()
+    if errors:
+        raise errors[min(errors)]
+    return [results[index] for index in range(len(steps))]
 
 
 def sync_paths(paths: Iterable[Path]) -> None:

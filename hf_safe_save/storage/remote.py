@@ -7,7 +7,6 @@ import functools
 import inspect
 import os
 import re
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -144,15 +143,9 @@ class Storage:
 
     def side_by_side(self, transfers: Sequence[Callable[[], T]]) -> list[T]:
         """Runs a few at a time, if the driver allows it. Others share one connection among all threads."""
-        if not (self._fs.async_impl or self._is_local):
-            return [transfer() for transfer in transfers]
-        turns = threading.Semaphore(_TRANSFERS_AT_ONCE)
-
-        def in_turn(transfer: Callable[[], T]) -> T:
-            with turns:
-                return transfer()
-
-        return atomic.side_by_side([functools.partial(in_turn, transfer) for transfer in transfers])
+        return atomic.side_by_side(
+            transfers, _TRANSFERS_AT_ONCE if self._fs.async_impl or self._is_local else 1
+        )
 
     def _path(self, name: str) -> str:
         if name and not _is_plain(name):
