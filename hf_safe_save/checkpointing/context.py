@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, get_args
@@ -87,12 +88,25 @@ def checked_subdir(subdir: object) -> str | None:
 
 
 def checked_mirror(mirror: object) -> str | None:
-    """`mirror` as text. Raises if it is neither a URL nor a path."""
+    """`mirror` as text. Raises unless it is a path, or a URL that can serve."""
     if mirror is None:
         return None
     # A path object of a cloud library may give a local cache as its __fspath__.
     if not isinstance(mirror, (str, os.PathLike)) or not str(mirror).strip():
         raise fail(Code.BAD_ARGUMENT, 'mirror must be a URL such as "s3://bucket/run", or a path.')
+    # A scheme has two letters or more, unlike a drive. What follows it may be a secret.
+    if damaged := re.match(r"(?:\w+::)*([a-z][\w+.-]+):[/\\](?!/)", str(mirror), re.I):
+        message = (
+            f'mirror has one slash after "{damaged[1]}:", so it would be a local folder. Likely cause: '
+            f'the URL went through pathlib.Path. Pass it as a string, such as "{damaged[1]}://...".'
+        )
+        raise fail(Code.BAD_ARGUMENT, message)
+    if re.match(r"(\w+::)*hf://(?!buckets/)", str(mirror)):
+        message = (
+            "A Hub repository cannot be a mirror: each file would be a commit, the Hub limits their rate, "
+            'and deleted checkpoints would stay in its history. Use a bucket: "hf://buckets/OWNER/NAME/run".'
+        )
+        raise fail(Code.BAD_ARGUMENT, message)
     return str(mirror)
 
 
