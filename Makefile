@@ -3,7 +3,7 @@ STACK ?= new
 PYTEST_ARGS ?=
 PYTHON ?= python3
 
-.PHONY: check test test-stack test-stacks test-latest test-exhaustive test-gpu lint demo bench
+.PHONY: check test test-stack test-stacks test-latest test-exhaustive test-stores test-gpu lint demo bench
 
 check: lint
 	@$(MAKE) --no-print-directory test PYTEST_ARGS="-m quick"
@@ -37,7 +37,15 @@ test-latest:
 
 test-exhaustive:
 	@$(MAKE) --no-print-directory test PYTEST_ARGS="--exhaustive -m exhaustive"
-	$(MAKE) test-stack STACK=s3 PYTEST_ARGS="--exhaustive tests/checkpointing/test_mirror_on_s3.py"
+	$(MAKE) test-stores
+
+# Without npm, the tests on Azure's emulator are skipped.
+test-stores:
+	@scripts/make-env stores
+	@[ -d .venvs/stores/node_modules/azurite ] || ! command -v npm >/dev/null || \
+		npm install --no-audit --no-fund --ignore-scripts --prefix .venvs/stores azurite@3.37.0
+	$(MAKE) test-stack STACK=stores \
+		PYTEST_ARGS="-rs --exhaustive tests/storage/test_stores.py tests/checkpointing/test_mirror_on_s3.py"
 
 # With the torch that is installed. Only where there is none is an environment built.
 test-gpu:

@@ -1,4 +1,8 @@
-"""A folder at any fsspec URL. Credentials, settings and retries are fsspec's and its drivers'."""
+"""A folder at any fsspec URL. Credentials, settings and retries are fsspec's and its drivers'.
+
+All that is known of a store comes from `ls` and `info`. What `find` returns differs from driver to driver,
+and fsspec's own takes a store that fails for an empty one.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -17,6 +21,8 @@ from hf_safe_save.findings import Code, size_text
 from hf_safe_save.storage import atomic
 
 T = TypeVar("T")
+# As `ls` and `info` give it. Only "name", "type" and "size" are sure to be there.
+Entry = Mapping[str, Any]
 
 _URL = re.compile(r"[a-z][\w+.-]+(::|://)", re.I)
 # A password may hold "/" and "@" unescaped. Without one, an "@" after the first "/" is part of the path.
@@ -58,109 +64,160 @@ class Storage:
         # For messages.
         self.url = without_secrets(url).rstrip("/")
         self._secrets = _secrets_in_url(url) | _secrets_in_settings(fsspec.config.conf)
-        self._fs: Any = None
-        with self._trying("opened"):
-            self._fs, root = fsspec.core.url_to_fs(url)
+        self._connect = functools.partial(fsspec.core.url_to_fs, url)
+        try:
+            self._fs, root = self._connect()
+        except Exception as error:
+            raise self._failure("opened", "", error) from None
         self._root: str = root.rstrip("/")
         self._is_local = isinstance(self._fs, LocalFileSystem)
+        # Async drivers have a pool of connections, which they mend themselves.
+        self._has_one_connection = not (self._fs.async_impl or self._is_local)
 
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url
 
     def folders(self, name: str = "") -> list[str]:
         """The names of the folders right inside `name`. Empty if there is no such folder."""
-        with self._trying("listed", name), contextlib.suppress(FileNotFoundError):
-            entries = self._fs.ls(self._path(name), detail=True)
-            paths = (entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory")
-            return sorted(path.rpartition("/")[2] for path in paths)
-        return []
+        entries = self._attempt("listed", name, self._list)
+        return sorted(child for child, entry in entries.items() if _is_folder(entry))
 
     def files(self, name: str = "") -> dict[str, int]:
         """The size of each file at any depth, by its path inside `name`. No path leads outside it."""
-        prefix = f"{self._path(name)}/".lstrip("/")
-        with self._trying("listed", name), contextlib.suppress(FileNotFoundError):
-            found = self._fs.find(self._path(name), detail=True)
-            sizes = {path.lstrip("/"): int(entry["size"] or 0) for path, entry in found.items()}
-            inside = {path[len(prefix) :]: size for path, size in sizes.items() if path.startswith(prefix)}
-            return {path: size for path, size in inside.items() if _is_plain(path)}
-        return {}
+        entries = self._attempt("listed", name, self._walk)
+        return {path: int(entry["size"] or 0) for path, entry in entries.items() if not _is_folder(entry)}
 
     def read(self, name: str, limit: int) -> bytes:
         """The whole file. Raises `over-limit` if it has more than `limit` bytes."""
-        with self._trying("read", name, may_be_absent=True):
-            if (self._fs.size(self._path(name)) or 0) <= limit:
-                return bytes(self._fs.cat_file(self._path(name)))
-        message = f"The file is larger than the limit of {size_text(limit)}."
-        raise fail(Code.OVER_LIMIT, message, file=self.url_of(name))
+
+        def read(path: str) -> bytes | None:
+            return bytes(self._fs.cat_file(path)) if (self._fs.info(path)["size"] or 0) <= limit else None
+
+        if (data := self._attempt("read", name, read, may_be_absent=True)) is None:
+            message = f"The file is larger than the limit of {size_text(limit)}."
+            raise fail(Code.OVER_LIMIT, message, file=self.url_of(name))
+        return data
 
     def read_range(self, name: str, start: int, end: int) -> bytes:
         """Empty if there is no such file."""
-        with self._trying("read", name), contextlib.suppress(FileNotFoundError):
-            return bytes(self._fs.cat_file(self._path(name), start=start, end=end))
-        return b""
+
+        def read(path: str) -> bytes:
+            with contextlib.suppress(FileNotFoundError):
+                # HTTP servers refuse a range that begins at the end or later.
+                if start < (stop := min(end, self._fs.info(path)["size"] or 0)):
+                    return bytes(self._fs.cat_file(path, start=start, end=stop))
+            return b""
+
+        return self._attempt("read", name, read)
 
     def modified(self, name: str) -> float | None:
         """In seconds since 1970. None if the driver cannot tell, or there is no such file."""
-        with self._trying("read", name), contextlib.suppress(FileNotFoundError, NotImplementedError):
-            return float(self._fs.modified(self._path(name)).timestamp())
-        return None
+
+        def ask(path: str) -> float | None:
+            with contextlib.suppress(FileNotFoundError, NotImplementedError):
+                return float(self._fs.modified(path).timestamp())
+            return None
+
+        return self._attempt("read", name, ask)
 
     def download(self, name: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with self._trying("downloaded", name, may_be_absent=True):
-            self._fs.get_file(self._path(name), str(path))
+        self._attempt(
+            "downloaded", name, lambda there: self._fs.get_file(there, str(path)), may_be_absent=True
+        )
 
     def write(self, name: str, data: bytes) -> None:
-        with self._trying("written", name):
+        def write(path: str) -> None:
             if self._is_local:
-                atomic.write_bytes(Path(self._path(name)), data)
+                atomic.write_bytes(Path(path), data)
             else:
-                self._make_folder_for(name)
-                self._fs.pipe_file(self._path(name), data)
+                self._make_folder_for(path)
+                self._fs.pipe_file(path, data)
+
+        self._attempt("written", name, write)
 
     def upload(self, path: Path, name: str) -> None:
-        with self._trying("written", name):
-            self._make_folder_for(name)
-            self._fs.put_file(str(path), self._path(name), **self._part_size(path.stat().st_size))
+        def upload(there: str) -> None:
+            self._make_folder_for(there)
+            self._fs.put_file(str(path), there, **self._part_size(path.stat().st_size))
             if self._is_local:
-                atomic.sync_paths([Path(self._path(name)), Path(self._path(name)).parent])
+                atomic.sync_paths([Path(there), Path(there).parent])
+
+        self._attempt("written", name, upload)
 
     def remove(self, name: str, *, last: str = "") -> None:
         """A file, or a folder with all that is in it and its file `last` last. It need not be there."""
-        with self._trying("deleted", name):
-            # Not `rm`, which takes a path such as "run[1]" for a pattern, and would delete "run1".
-            path = self._path(name)
-            found = self._fs.find(path, withdirs=True, detail=True)
-            folders = {path} | {entry for entry, about in found.items() if about["type"] == "directory"}
-            files = [entry for entry, about in found.items() if about["type"] != "directory"]
-            late = [file for file in files if last and file.endswith(f"{name}/{last}")]
-            for group in ([file for file in files if file not in late], late):
-                self.side_by_side([functools.partial(self._fs.rm_file, file) for file in group])
-            for folder in sorted(folders, reverse=True) if folders - set(files) and found else ():
-                # In an object store it went with its last file.
+
+        # Not `rm`, which takes a path such as "run[1]" for a pattern, and would delete "run1".
+        def remove_file(path: str) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                self._fs.rm_file(path)
+
+        def remove(path: str) -> None:
+            if (top := self._info(path)) is None:
+                return
+            entries = self._walk(path) if _is_folder(top) else {name: {**top, "name": path}}
+            files = {inner: entry["name"] for inner, entry in entries.items() if not _is_folder(entry)}
+            late = [files.pop(last)] if last in files else []
+            for group in (files.values(), late):
+                self.side_by_side([functools.partial(remove_file, file) for file in group])
+            folders = [entry["name"] for entry in entries.values() if _is_folder(entry)]
+            # The root stays, as it may be a bucket.
+            for folder in folders[::-1] + [path] * bool(name and _is_folder(top)):
+                # In an object store it went with its last file, unless an object "folder/" stands for it.
                 with contextlib.suppress(OSError, NotImplementedError):
                     self._fs.rmdir(folder)
+                with contextlib.suppress(Exception):
+                    if self._info(folder):
+                        self._fs.rm_file(f"{folder.rstrip('/')}/")
+
+        self._attempt("deleted", name, remove)
 
     def side_by_side(self, transfers: Sequence[Callable[[], T]]) -> list[T]:
-        """Runs a few at a time, if the driver allows it. Others share one connection among all threads."""
-        return atomic.side_by_side(
-            transfers, _TRANSFERS_AT_ONCE if self._fs.async_impl or self._is_local else 1
-        )
+        """Runs a few at a time if the driver allows it, as `atomic.side_by_side` does."""
+        return atomic.side_by_side(transfers, 1 if self._has_one_connection else _TRANSFERS_AT_ONCE)
+
+    def _info(self, path: str) -> Entry | None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return dict(self._fs.info(path))
+        return None
+
+    def _list(self, path: str) -> dict[str, Entry]:
+        """What is right inside, by name. Drivers also list the folder itself, and names that begin alike."""
+        prefix, entries = f"{path}/".lstrip("/"), {}
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            for entry in self._fs.ls(path or "/", detail=True):
+                full = entry["name"].lstrip("/")
+                name = full.removeprefix(prefix).rstrip("/")
+                if full.startswith(prefix) and _is_plain(name):
+                    entries[name] = entry
+        return entries
+
+    def _walk(self, path: str) -> dict[str, Entry]:
+        """The same at any depth, each folder before what it holds."""
+        entries = {}
+        for name, entry in sorted(self._list(path).items()):
+            entries[name] = entry
+            if _is_folder(entry):
+                entries.update({f"{name}/{inner}": it for inner, it in self._walk(f"{path}/{name}").items()})
+        return entries
 
     def _path(self, name: str) -> str:
         if name and not _is_plain(name):
             raise ValueError("the name leads outside the folder")
         return f"{self._root}/{name}" if name else self._root
 
-    def _make_folder_for(self, name: str) -> None:
-        # Object stores need no folders, and would make a bucket of a mistyped name.
-        if self._is_local or self._has_top_folder:
-            self._fs.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
+    def _make_folder_for(self, path: str) -> None:
+        if self._may_make_folders:
+            self._fs.makedirs(path.rpartition("/")[0] or "/", exist_ok=True)
 
     @functools.cached_property
-    def _has_top_folder(self) -> bool:
-        top = re.match(r"/*[^/]*", self._root)
-        return bool(top and self._fs.exists(top[0]))
+    def _may_make_folders(self) -> bool:
+        """Not if the path begins with a bucket that is absent: a mistyped name would become one."""
+        top = self._root.partition("/")[0]
+        with contextlib.suppress(Exception):
+            return bool(self._is_local or not top or self._info(top))
+        return False
 
     def _part_size(self, size: int) -> dict[str, int]:
         put = getattr(self._fs, "_put_file", None)
@@ -168,26 +225,45 @@ class Storage:
             return {}
         return {"chunksize": _PART_BYTES * (1 + size // (_PART_BYTES * _MOST_PARTS))}
 
-    @contextlib.contextmanager
-    def _trying(self, done: str, name: str = "", *, may_be_absent: bool = False) -> Iterator[None]:
-        """Drivers raise anything, and may quote the URL. So their errors are not even kept as the cause."""
+    def _attempt(self, done: str, name: str, action: Callable[[str], T], *, may_be_absent: bool = False) -> T:
+        """Gives `action` the driver's path for `name`. It runs again if the connection was lost."""
         try:
-            if self._fs is not None:
-                # Other processes write here too.
-                self._fs.invalidate_cache()
-            yield
+            path = self._path(name)
+            # Other processes write here too.
+            self._fs.invalidate_cache()
+            try:
+                return action(path)
+            except Exception as error:
+                if isinstance(error, FileNotFoundError) or not self._has_lost_connection():
+                    raise
+            self._fs, _ = self._connect(skip_instance_cache=True)
+            return action(path)
         except Exception as error:
             if may_be_absent and isinstance(error, FileNotFoundError):
                 raise FileNotFoundError(f"There is no {self.url_of(name)}") from None
             raise self._failure(done, name, error) from None
 
+    def _has_lost_connection(self) -> bool:
+        """Asks, since fsspec has no error for that, and no way to close a connection that still works."""
+        try:
+            if self._has_one_connection:
+                self._info(self._root or "/")
+        except Exception:
+            return True
+        return False
+
     def _failure(self, done: str, name: str, error: Exception) -> SafeSaveError:
+        """Drivers raise anything, and may quote the URL. So their errors are not even kept as the cause."""
         # For a missing driver, fsspec's text names the package to install.
         text = without_secrets(" ".join(f"{type(error).__name__}: {error}".split()))
         for secret in sorted(self._secrets, key=len, reverse=True):
             text = text.replace(secret, "***") if len(secret) >= _SHORTEST_SECRET else text
         message = f"It cannot be {done} ({text[:600].rstrip('.')})."
         return fail(Code.STORAGE_FAILED, message, file=self.url_of(name))
+
+
+def _is_folder(entry: Entry) -> bool:
+    return bool(entry["type"] == "directory")
 
 
 def _is_plain(name: str) -> bool:

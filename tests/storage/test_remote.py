@@ -1,5 +1,6 @@
-"""`Storage`, on a local folder, in memory and on a store without rename."""
+"""`Storage`, where the kind of store does not matter. test_stores.py has the rest."""
 
+import contextlib
 import random
 import string
 import traceback
@@ -12,44 +13,47 @@ from hf_safe_save.storage.remote import Storage
 from support.stores import Store
 
 
-@pytest.fixture(params=["", "file://", "memory://", "store://"])
-def root(request, tmp_path):
-    return f"{request.param}{tmp_path}/remote"
-
-
-def test_what_is_written_is_listed_read_and_removed(root, tmp_path):
-    storage = Storage(root)
-    assert (storage.folders(), storage.files("a")) == ([], {})
-    (tmp_path / "local").write_bytes(b"12345")
-    storage.upload(tmp_path / "local", "a/deep/one [1].bin")
-    storage.write("a/empty", b"")
-    storage.write("ab/two", b"xy")
-    assert (storage.folders(), storage.files("a")) == (["a", "ab"], {"deep/one [1].bin": 5, "empty": 0})
-    storage.download("a/deep/one [1].bin", tmp_path / "new/copy")
-    assert (tmp_path / "new/copy").read_bytes() == b"12345"
-    assert storage.read("ab/two", 2) == b"xy"
-    with pytest.raises(SafeSaveError, match="over-limit"):
-        storage.read("ab/two", 1)
-    for name in ("a/empty", "a", "a"):
-        storage.remove(name)
-        with pytest.raises(FileNotFoundError):
-            storage.read("a/empty", 1)
-    assert (storage.folders(), storage.files()) == (["ab"], {"ab/two": 2})
-
-
-def test_a_name_is_no_pattern_and_does_not_lead_outside(root):
-    plain, odd = Storage(f"{root}/run1"), Storage(f"{root}/run[1]")
-    for storage in (plain, odd):
-        storage.write("checkpoint-1/file", b"x")
-    odd.remove("checkpoint-1")
-    with pytest.raises(SafeSaveError, match="leads outside"):
-        odd.remove("../run1")
-    assert (odd.files(), plain.files()) == ({}, {"checkpoint-1/file": 1})
-
-
 def test_a_key_that_leads_outside_is_not_listed(tmp_path):
     fsspec.filesystem("memory").pipe({f"{tmp_path}/{key}": b"x" for key in ("a/../../b", "a/c")})
     assert Storage(f"memory://{tmp_path}").files("a") == {"c": 1}
+
+
+@pytest.mark.parametrize("operation", [Storage.files, Storage.remove])
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(tmp_path, monkeypatch, operation):
+    storage = Storage(f"store://{tmp_path}")
+    storage.write("a/deep/file", b"x")
+
+    def refuse(kind, path):
+        if path.endswith("deep"):
+            raise OSError("Socket is closed")
+
+    monkeypatch.setattr(Store, "before", refuse)
+    with pytest.raises(SafeSaveError, match="Socket is closed"):
+        operation(storage, "a")
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_it_connects_again_only_if_the_connection_is_lost(tmp_path, monkeypatch, is_lost):
+    storage, connections = Storage(f"store://{tmp_path}"), []
+
+    def refuse(kind, _):
+        if not connections and (is_lost or kind == "write"):
+            raise OSError("Refused")
+
+    monkeypatch.setattr(Store, "before", refuse)
+    monkeypatch.setattr(Store, "__init__", lambda self: connections.append(super(Store, self).__init__()))
+    with contextlib.nullcontext() if is_lost else pytest.raises(SafeSaveError, match="Refused"):
+        storage.write("file", b"x")
+    assert (len(connections), (tmp_path / "file").exists()) == (is_lost, is_lost)
+
+
+def test_the_file_called_last_is_removed_last(tmp_path, monkeypatch):
+    storage, removed = Storage(f"store://{tmp_path}"), []
+    for name in ("a/1", "a/2", "a/3/1"):
+        storage.write(name, b"x")
+    monkeypatch.setattr(Store, "before", lambda kind, path: kind == "remove" and removed.append(path))
+    storage.remove("a", last="1")
+    assert removed == [f"{tmp_path}/a/{name}" for name in ("2", "3/1", "1")]
 
 
 def test_a_missing_driver_is_named():
