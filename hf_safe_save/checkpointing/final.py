@@ -30,7 +30,7 @@ from hf_safe_save.checkpointing.model_card import add_loading_section, edited_ca
 from hf_safe_save.checkpointing.progress import Records
 from hf_safe_save.checkpointing.store.output_dir import OutputDir
 from hf_safe_save.distributed.coordinator import Coordinator
-from hf_safe_save.errors import SafeSaveError, failure
+from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, errors_in, warning
 from hf_safe_save.formats.final_record import Ended, FinalRecord, Holds, write_final_record
 from hf_safe_save.formats.metrics import name_of
@@ -125,10 +125,13 @@ class FinalSave:
                     coordinator.agree(lambda: self._begin(staged) if run.writes else None)
                 finish = functools.partial(self._finish, snapshots, staged, is_modified, is_complete)
                 coordinator.agree(lambda: finish() if run.writes else None)
-            coordinator.in_turn(run.writes, lambda: self._commit(staged))
-        finally:
+        except BaseException:
             if run.leads_node:
                 atomic.remove_folder(staged)
+            raise
+        coordinator.in_turn(run.writes, lambda: self._commit(staged))
+        if run.leads_node:
+            atomic.remove_folder(staged)
         for target, snapshot in snapshots.items() if run.writes else ():
             log_saved(self._folder / self._homes[target], snapshot)
             self._notice_others(self._folder / target.folder)
@@ -201,7 +204,11 @@ class FinalSave:
                 path / name for path in self._proofs for name in (names.WEIGHTS, names.INITIAL_WEIGHTS)
             ]
             obsolete = [path for path in weights if not (staged / path).exists()]
-            commit_folder(staged, self._folder, last=names.FINAL_RECORD, obsolete=obsolete)
+            try:
+                commit_folder(staged, self._folder, last=names.FINAL_RECORD, obsolete=obsolete)
+            except OSError as refusal:
+                message = f"{refusal}. The final adapter is complete in {staged}: copy it from there now."
+                raise fail(Code.WRITE_FAILED, message, file=self._folder) from refusal
 
     def _mend(self, snapshots: Snapshots) -> None:
         for target, snapshot in snapshots.items():

@@ -81,9 +81,10 @@ def test_another_runs_mirror_is_refused_before_anything_moves(
 
     if has_own_run:
         ranks.launch(1, lambda: job(base, tmp_path, "run", on("on_step_end", die, 3), ours={"mirror": None}))
-    before = [damage.snapshot(folder) for folder in (mirror, tmp_path / "run/checkpoint-2")]
+    folders = [mirror, *tmp_path.glob("run/checkpoint-2")]
+    before = [damage.snapshot(folder) for folder in folders]
     ranks.refused(1, with_the_wrong_url, code)
-    assert [damage.snapshot(folder) for folder in (mirror, tmp_path / "run/checkpoint-2")] == before
+    assert [damage.snapshot(folder) for folder in folders] == before
     assert checkpoints(tmp_path / "run") == ["checkpoint-2"] * has_own_run
 
 
@@ -101,7 +102,7 @@ def test_a_run_that_somebody_else_uploaded_is_another_run(base, tmp_path, mirror
         shutil.rmtree(path) if path.name != kept else next(path.glob("safe_save*.json")).unlink()
     before = damage.snapshot(mirror)
     ranks.refused(1, lambda: job(base, tmp_path, "run", ours={"auto_resume": False}), "folder-in-use")
-    assert ranks.launch(1, lambda: job(base, tmp_path, "run"))[0].error_type == "SafeSaveError"
+    ranks.refused(1, lambda: job(base, tmp_path, "run"), "folder-in-use")
     assert damage.snapshot(mirror) == before
 
 
@@ -121,7 +122,7 @@ def test_the_mirror_of_an_earlier_release_goes_on(base, tmp_path, mirror):
     for local, steps in (("run", 8), ("new", 10)):
         outcome = ranks.run(
             1, lambda: job(base, tmp_path, local, rows=OTHER_ROWS, max_steps=steps, save_total_limit=1)
-        )[0]  # noqa: B023
+        )[0]
         assert (outcome.value[0], whole_in(mirror)) == ([steps - 1, steps], [steps])
         oracle.assert_same_lora(mirror / "final_adapter", outcome.value[1])
 

@@ -160,11 +160,12 @@ def test_a_kill_at_any_operation_of_the_new_run_loses_nothing_of_the_old(base, t
             )
 
         ending = ranks.launch(1, killed)[0].ending
-        run(base, folder, resume=True, **{**options, "max_steps": 2})
         weights = (tmp_path / "old/final_adapter" / WEIGHTS).read_bytes()
-        holders = {path.parent.name for path in folder.rglob(WEIGHTS) if path.read_bytes() == weights}
-        assert "checkpoint-2" in holders or "_earlier" not in names_in(folder), place
-        assert "final_adapter" in holders or "_earlier" not in names_in(folder), place
+        holders = [path.parent for path in folder.rglob(WEIGHTS) if path.read_bytes() == weights]
+        assert {holder.name for holder in holders if verify(holder).proven} == {
+            "checkpoint-2",
+            "final_adapter",
+        }, place
         if ending == "returned":
             oracle.assert_same_lora(folder / "_earlier/run-1/checkpoint-2", old)
             break

@@ -31,6 +31,8 @@ Wish = Literal["new", "auto", "newest"] | Path
 _FINISHED: dict[Path, list[str]] = {}
 # By its URL, the output_dir for which this process has used a place in a mirror.
 _TAKEN: dict[str, str] = {}
+# Stands for a run that somebody else has uploaded. Without seals, it cannot be resumed from there.
+_UNSEALED = Identity()
 
 
 class Run(NamedTuple):
@@ -134,10 +136,14 @@ def _place_in_mirror(
     alike = (p for p, o in owners.items() if may_adopt and o and not o.differences(settings.experiment))
     place = next(alike, next(iter(owners)))
     owner, url = owners[place], storage.url_of(place)
-    if owner and may_adopt:
+    if owner and may_adopt and owner is not _UNSEALED:
         _require_same_experiment(settings, owner, url, is_asked_for=wish != "auto")
     elif owner and not (saved and saved.id == owner.id):
-        go_on = " To go on with that run, pass auto_resume=True." if wish == "new" else ""
+        go_on = (
+            " To go on with that run, pass auto_resume=True."
+            if wish == "new" and owner is not _UNSEALED
+            else ""
+        )
         message = f"The mirror holds another run. Nothing was changed. Give each run its own mirror.{go_on}"
         raise fail(Code.FOLDER_IN_USE, message, file=url)
     _TAKEN[url] = directory
@@ -166,7 +172,7 @@ def _owner_in_mirror(storage: Storage, final: str) -> Identity | None:
         return owner
     unsealed = (c for c in list_checkpoints(storage) if c.seal is None and names.TRAINER_STATE in c.sizes)
     files = storage.files(final)
-    return Identity() if any(unsealed) or (files and names.UPLOADING not in files) else None
+    return _UNSEALED if any(unsealed) or (files and names.UPLOADING not in files) else None
 
 
 def _require_same_experiment(

@@ -164,6 +164,8 @@ class Uploads:
                 # So that at every moment the mirror has one of the two in full.
                 self._send_final_to(folder, spare)
             self._send_final_to(folder, name)
+        elif names.UPLOADING in self.storage.files(name):
+            self.storage.remove(f"{name}/{names.UPLOADING}")
         if self.storage.files(spare):
             self.storage.remove(spare)
             self._tidy_replaced()
