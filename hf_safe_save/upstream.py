@@ -146,6 +146,6 @@ RELIED_ON = (
     Names("llamafactory.train.tuner._training_function", "config args"),
     Names("llamafactory.train.callbacks", "FixValueHeadModelCallback PissaConvertCallback"),
     Names("llamafactory.train.ppo.trainer.CustomPPOTrainer", "ppo_train"),
-    Names("llamafactory.extras.misc", "get_device_count find_available_port"),
+    Names("llamafactory.extras.misc", "get_device_count"),
 )
 # fmt: on

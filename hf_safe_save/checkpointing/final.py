@@ -42,6 +42,7 @@ from hf_safe_save.storage.hashing import files_in
 from hf_safe_save.storage.layout import weights_in
 from hf_safe_save.storage.names import step_of
 from hf_safe_save.verification.adapter import verify_adapter
+from hf_safe_save.verification.final import find_final_record
 
 # What an export in a callback leaves: an adapter that was cast or reloaded on one rank, merged, or deleted.
 _RANKS_PARTED = {Code.RANKS_DISAGREE, Code.REPLICAS_DIFFER}
@@ -203,7 +204,9 @@ class FinalSave:
             weights = [
                 path / name for path in self._proofs for name in (names.WEIGHTS, names.INITIAL_WEIGHTS)
             ]
-            obsolete = [path for path in weights if not (staged / path).exists()]
+            old = find_final_record(self._folder, ".")
+            written = [*weights, *map(Path, old.files if old else ())]
+            obsolete = [path for path in written if not (staged / path).exists()]
             try:
                 commit_folder(staged, self._folder, last=names.FINAL_RECORD, obsolete=obsolete)
             except OSError as refusal:

@@ -14,7 +14,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
+from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint, verify
 from support import oracle, ranks
 from support.backends import world_of
 from support.damage import WEIGHTS
@@ -242,7 +242,10 @@ def struck(base, folder, at, fault, exchanges):
 def test_a_fault_leaves_the_earlier_folder_or_the_new_one(base, tmp_path, exchanges, fault, stride):
     def contents(run):
         names = (WEIGHTS, "2_Dense/rate", RECORD, "notes.txt")
-        return [p.read_bytes() if (p := run / "final_adapter" / name).exists() else None for name in names]
+        found = [p.read_bytes() if (p := run / "final_adapter" / name).exists() else None for name in names]
+        # The record's identity is drawn anew by each run.
+        found[2] = found[2] and json.loads(found[2])["adapters"]
+        return found
 
     run(base, tmp_path / "old", trainer_class=AddsFiles, save_strategy="no", max_steps=2)
     (tmp_path / "old/final_adapter/notes.txt").write_text("mine")
@@ -263,6 +266,20 @@ def test_a_fault_leaves_the_earlier_folder_or_the_new_one(base, tmp_path, exchan
             assert not exchanges and found[2] is None, points[at]
             assert all(found[i] in (old[i], new[i]) for i in (0, 1, 3)), points[at]
     assert old in seen and new in seen
+
+
+def test_a_final_adapter_that_cannot_get_its_name_is_kept(base, tmp_path):
+    def job():
+        trainer = build_trainer("single", base, tmp_path, [SafeAdapterSave()], save_strategy="no")
+        (tmp_path / "final_adapter").write_text("a file is in the way")
+        with pytest.raises(SafeSaveError, match="The final adapter is complete in") as refused:
+            trainer.train()
+        return str(refused.value), oracle.live_parameters(trainer.model)
+
+    message, live = ranks.run(1, job)[0].value
+    (kept,) = tmp_path.glob(f"*/{RECORD}")
+    assert str(kept.parent) in message
+    oracle.assert_same_lora(kept.parent, live)
 
 
 def test_an_older_safetensors_file_does_not_outlive_a_new_pickle(base, tmp_path):

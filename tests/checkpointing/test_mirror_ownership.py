@@ -120,9 +120,8 @@ def test_the_mirror_of_an_earlier_release_goes_on(base, tmp_path, mirror):
         fields = {key: value for key, value in json.loads(path.read_text()).items() if key not in new}
         path.write_text(json.dumps(fields | {"format_version": fields["format_version"] - 1}))
     for local, steps in (("run", 8), ("new", 10)):
-        outcome = ranks.run(
-            1, lambda: job(base, tmp_path, local, rows=OTHER_ROWS, max_steps=steps, save_total_limit=1)
-        )[0]
+        options = {"rows": OTHER_ROWS, "max_steps": steps, "save_total_limit": 1}
+        (outcome,) = ranks.run(1, lambda: job(base, tmp_path, local, **options))  # noqa: B023
         assert (outcome.value[0], whole_in(mirror)) == ([steps - 1, steps], [steps])
         oracle.assert_same_lora(mirror / "final_adapter", outcome.value[1])
 
