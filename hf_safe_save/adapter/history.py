@@ -52,6 +52,8 @@ class History:
     saved_on_request: set[str] = field(default_factory=set)
     # Set where a known fault of the stack lets each rank train its own copy. It says what to change.
     drift_cause: str | None = None
+    # The steps of the runs that this model has finished. The next run starts from their result.
+    trained_steps: int = 0
     stored_configs: dict[object, StoredConfig | None] = field(default_factory=dict)
     plans: dict[object, Any] = field(default_factory=dict)
     model_cards: dict[object, bytes] = field(default_factory=dict)

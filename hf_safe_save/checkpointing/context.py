@@ -235,6 +235,7 @@ class RunContext(abc.ABC):
             trains_on=options.on_checkpoint_failure == "continue",
             mirror=options.mirror,
             final=options.subdir or names.FINAL_ADAPTER,
+            results=(".", *(name for target in self.targets for name in target.root.model.peft_config)),
             experiment=self.experiment,
             resumes_other_experiments=options.on_changed_model == "warn",
             overwrites=self.overwrites,

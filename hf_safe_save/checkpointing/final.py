@@ -199,7 +199,6 @@ class FinalSave:
         if staged.exists():
             best = name_of(self._run.state.best_model_checkpoint)
             self._job.earlier.rescue([self._folder.absolute()], but_for=best)
-            self._job.earlier.copy_top_adapter()
             # PEFT would load an older safetensors file in place of a new pickle.
             weights = [
                 path / name for path in self._proofs for name in (names.WEIGHTS, names.INITIAL_WEIGHTS)

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+from hf_safe_save.adapter.history import history_of
 from hf_safe_save.checkpointing import divergence, portable
 from hf_safe_save.checkpointing.adapters import snapshot_of
 from hf_safe_save.checkpointing.context import RunContext
@@ -24,7 +25,7 @@ from hf_safe_save.checkpointing.resume import Start, is_in_earlier, require_same
 from hf_safe_save.checkpointing.start import rehearse_save
 from hf_safe_save.checkpointing.store.part import Part
 from hf_safe_save.checkpointing.store.resuming import restore
-from hf_safe_save.checkpointing.store.runs import identify, note_finished
+from hf_safe_save.checkpointing.store.runs import identify, note_finished, require_same_result
 from hf_safe_save.checkpointing.store.settings import Settings
 from hf_safe_save.checkpointing.store.store import CheckpointStore
 from hf_safe_save.distributed.coordinator import Coordinator, is_distributed
@@ -32,7 +33,7 @@ from hf_safe_save.distributed.gather import on_any_rank
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.formats.final_record import Ended
-from hf_safe_save.formats.identity import MODEL
+from hf_safe_save.formats.identity import MODEL, Identity
 from hf_safe_save.formats.metrics import name_of
 from hf_safe_save.log import logger
 from hf_safe_save.verification.final import find_final_record
@@ -85,12 +86,15 @@ class CheckpointManager:
             # Before other callbacks, which may change the weights on purpose.
             if resumed_from:
                 restore(coordinator, resumed_from, parts)
-                _warn_of_another_experiment(run, coordinator, resumed_from)
             if start and start.plan:
                 vars(run.state).update(
                     {k: v for k, v in start.plan.best_changes.items() if hasattr(run.state, k)}
                 )
             self.finished = _finished(run, coordinator, start.final) if start and start.final else None
+            if which.saved and self.finished:
+                coordinator.from_leader(lambda: require_same_result(run.settings, which.saved))
+            if resumed_from or self.finished:
+                _warn_of_another_experiment(run, coordinator, resumed_from, which.saved)
             if (
                 start
                 and not start.plan
@@ -168,6 +172,8 @@ class CheckpointManager:
                 coordinator.in_turn(run.writes, lambda: self._delete_all_but(best))
             if finished or (ended != "interrupted" and not is_cut_short):
                 note_finished(store.settings, store.output_dir.identity)
+                for target in run.targets:
+                    history_of(target.root).trained_steps += run.state.global_step
             yield final
             # A callback may have ended the process group.
             if not confirms or not (coordinator.size == 1 or is_distributed()):
@@ -231,10 +237,12 @@ def _finished(run: RunContext, coordinator: Coordinator, final: Path) -> Finishe
     return found and Finished(final, *found)
 
 
-def _warn_of_another_experiment(run: RunContext, coordinator: Coordinator, checkpoint: Path) -> None:
+def _warn_of_another_experiment(
+    run: RunContext, coordinator: Coordinator, checkpoint: Path | None, saved: Identity | None
+) -> None:
     def look() -> list[str]:
-        seal = CheckpointStatus(checkpoint).seal
-        differences = seal.identity.differences(run.experiment) if seal else {}
+        seal = checkpoint and CheckpointStatus(checkpoint).seal
+        differences = (seal.identity if seal else saved or Identity()).differences(run.experiment)
         # Closer checks of the model follow.
         return [clause for key, clause in differences.items() if key != MODEL]
 

@@ -98,9 +98,7 @@ def plan_resume(run: RunContext, directory: Path, wish: Wish, max_steps: int) ->
         with undoing_downloads(search.downloaded):
             found = search.find()
             plan = _plan_for(run, coordinator, search, found) if found else None
-            final = (
-                search.find_final(found.step if found else 0, max_steps) if run.options.auto_resume else None
-            )
+            final = search.find_final(found, max_steps) if run.options.auto_resume else None
     return Start(search.run, plan, final, search.downloaded)
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 # The entry of an experiment that names the kind of model. No resume can bridge a change in it.
 MODEL = "model"
+# A run that goes on keeps its own rate. So another one matters only where no step would be taken.
+LEARNING_RATE = "learning rate"
 
 
 class Identity(NamedTuple):
@@ -18,12 +20,12 @@ class Identity(NamedTuple):
     # What tells this experiment from another, as text: the seed, the global batch and so on.
     experiment: Mapping[str, str] = {}
 
-    def differences(self, now: Mapping[str, str]) -> dict[str, str]:
+    def differences(self, now: Mapping[str, str], *, of_a_result: bool = False) -> dict[str, str]:
         """A clause for each entry that is otherwise `now`. What only one side knows is no difference."""
         return {
             key: f"the {key} was {value} and is now {now[key]}"
             for key, value in self.experiment.items()
-            if now.get(key, value) != value
+            if now.get(key, value) != value and (of_a_result or key != LEARNING_RATE)
         }
 
     def to_fields(self) -> dict[str, Any]:

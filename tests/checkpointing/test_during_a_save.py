@@ -234,7 +234,8 @@ def test_mounts_without_rename_chmod_or_fsync(base, tmp_path, number):
     live = ranks.run(1, job)[0].value
     for folder in ("checkpoint-4", "final_adapter"):
         oracle.assert_holds(base, tmp_path / folder, live)
-    assert not list(tmp_path.rglob("_*"))
+    assert verify(tmp_path / "_earlier/run-1/final_adapter").proven
+    assert [path.name for path in tmp_path.rglob("_*")] == ["_earlier"]
 
 
 @pytest.mark.parametrize("has_rename", [True, False])

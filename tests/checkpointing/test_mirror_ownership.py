@@ -68,6 +68,7 @@ def mirror(finished, tmp_path):
             {"adapt": lambda model: lora(model, r=8), "ours": {"on_changed_model": "warn"}},
             "model-changed",
         ),
+        (False, {"rows": OTHER_ROWS, "resume": True, "ours": {"auto_resume": False}}, "model-changed"),
         (True, {}, "folder-in-use"),
         (True, {"resume": True, "ours": {"auto_resume": False}}, "folder-in-use"),
     ],

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 
+import peft
 import pytest
 import torch
 import transformers
@@ -17,7 +18,7 @@ from support.faults import FileOperations
 from support.hub import record_uploads
 from support.models import token_rows
 from support.stores import join_uploads
-from support.training import build_trainer, checkpoints, lora, on, overwriting, own_slice, train
+from support.training import build_trainer, checkpoints, lora, lora_config, on, overwriting, own_slice, train
 from support.writer import join_writer
 
 WEIGHTS = "adapter_model.safetensors"
@@ -363,3 +364,65 @@ def test_a_damaged_final_adapter_is_made_again(base, folder, finished):
     os.truncate(folder / "final_adapter" / WEIGHTS, 100)
     assert auto(base, folder).value[0] == []
     oracle.assert_same_lora(folder / "final_adapter", finished[1])
+
+
+@pytest.mark.parametrize("name", ["default", "sql"])
+def test_a_result_at_the_top_is_kept_when_the_new_run_is_preempted(base, tmp_path, name):
+    def script(*callbacks, **options):
+        adapt = lambda model: peft.get_peft_model(model, lora_config(), adapter_name=name)  # noqa: E731
+        train("single", base, tmp_path, callbacks, adapt=adapt, **options).save_model()
+
+    ranks.run(1, lambda: script(save_strategy="no"))
+    (weights,) = tmp_path.rglob(WEIGHTS)
+    before = weights.read_bytes()
+    for callbacks in ([die_at(1)], [die_at(3)], []):
+        ranks.launch(1, lambda: script(SafeAdapterSave(auto_resume=True), *callbacks, learning_rate=0.1))  # noqa: B023
+    assert weights.read_bytes() != before
+    assert [path.read_bytes() for path in (tmp_path / "_earlier").rglob(WEIGHTS)] == [before]
+
+
+def test_going_back_on_other_data_keeps_the_old_result_and_is_not_taken_for_finished(base, folder, finished):
+    options = {"rows": OTHER_ROWS, "save_total_limit": 1}
+    ranks.launch(1, lambda: job(base, folder, die_at(5), resume=str(folder / "checkpoint-2"), **options))
+    assert auto(base, folder, **options).value[0] == [5, 6]
+    for name in ("checkpoint-6", "final_adapter"):
+        oracle.assert_same_lora(folder / "_earlier/run-1" / name, finished[1])
+
+
+def test_going_back_on_the_same_data_is_not_taken_for_finished(base, folder):
+    ranks.launch(1, lambda: job(base, folder, die_at(5), resume=str(folder / "checkpoint-2")))
+    assert auto(base, folder).value[0] == [5, 6]
+
+
+def test_a_second_branch_from_one_checkpoint_keeps_the_first(base, finished, tmp_path):
+    start = str(finished[0] / "checkpoint-2")
+    first = run(base, tmp_path, resume=start, lr_scheduler_type="cosine").value[1]
+    run(base, tmp_path, resume=start)
+    oracle.assert_same_lora(tmp_path / "_earlier/run-1/final_adapter", first)
+
+
+def test_a_finished_run_is_not_the_result_of_another_learning_rate(base, folder):
+    again = lambda: job(base, folder, ours={"auto_resume": True}, learning_rate=0.1)  # noqa: E731
+    assert "the learning rate was 0.01 and is now 0.1" in ranks.refused(1, again, "model-changed")[0].error
+    assert auto(base, folder, learning_rate=0.1, max_steps=8).value[0] == [7, 8]
+
+
+def test_a_second_stage_is_not_finished_once_the_first_was_extended(base, tmp_path):
+    def stages(steps):
+        first = train("single", base, tmp_path / "1", [SafeAdapterSave(auto_resume=True)], max_steps=steps)
+        train("single", base, tmp_path / "2", [SafeAdapterSave(auto_resume=True)], model=first.model)
+
+    for _ in range(2):
+        ranks.run(1, lambda: stages(4))
+    assert "was 4 steps and is now 6" in ranks.refused(1, lambda: stages(6), "model-changed")[0].error
+
+
+def test_a_finished_run_keeps_its_log(base, tmp_path):
+    def script():
+        callbacks = [SafeAdapterSave(auto_resume=True)]
+        options = {"save_strategy": "no", "logging_strategy": "steps", "logging_steps": 1}
+        train("single", base, tmp_path, callbacks, **options).save_state()
+        return json.loads((tmp_path / "trainer_state.json").read_text())["log_history"]
+
+    first, again = (ranks.run(1, script)[0].value for _ in range(2))
+    assert len(first) == 5 and again == first

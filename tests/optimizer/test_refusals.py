@@ -157,7 +157,7 @@ def test_damaged_files_that_a_resume_needs_are_never_loaded(base, tmp_path, unbr
     flip_last_byte(run / "checkpoint-8/portable/state-00001.safetensors")
     error = refusal("portable-damaged", target, base, run, True)
     assert "state-00001.safetensors" in error
-    assert f"Those of {run / 'checkpoint-4'} are whole" in error
+    assert f"Those of {run / 'checkpoint-4'} are undamaged" in error
 
 
 def test_damaged_files_that_a_resume_can_do_without_stop_nothing(base, tmp_path, unbroken):

@@ -17,23 +17,25 @@ from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, layout, names
 from hf_safe_save.verification.final import find_final_record
-from hf_safe_save.verification.latest import choose_among, identities, list_checkpoints
+from hf_safe_save.verification.latest import choose_among, identities, list_checkpoints, list_earlier
 from hf_safe_save.verification.status import CheckpointStatus
 
 
 class EarlierRuns:
-    """All runs in `settings.directory` but the one whose id is `own`."""
+    """All runs in `settings.directory` but the one whose id is `own`.
+
+    What that run saved before it went on as another experiment counts as another run's.
+    """
 
     def __init__(self, settings: Settings, own: str) -> None:
         self._directory, self._final, self._own = settings.directory, settings.final, own
-        self._is_on = not settings.overwrites
+        self._settings, self._is_on = settings, not settings.overwrites
         # Their other checkpoints, which go as they would have if that run had gone on.
         self._spent: set[tuple[str, object]] = set()
         # By id, the folder in _earlier/ that this job has made for a run.
         self._places: dict[str, Path] = {}
-        self._top: list[Path] = []
 
-    def take_stock(self, *, is_new_run: bool) -> None:
+    def take_stock(self) -> None:
         """When the run begins. Until then every checkpoint of another run counts as its newest."""
         for checkpoints in self._others().values():
             newest = checkpoints[-1]
@@ -46,8 +48,6 @@ class EarlierRuns:
             sound = choose_among(reversed(checkpoints), lambda checkpoint: checkpoint.glance)[0]
             kept = [newest, sound, max(checkpoints, key=lambda checkpoint: checkpoint.step)]
             self._spent |= {_key(c) for c in checkpoints if c not in kept and c.path.name != best}
-        if is_new_run and (weights := layout.weights_in(self._directory)):
-            self._top = [self._directory / names.CONFIG, weights, self._directory / names.VALUE_HEAD]
 
     def rescue(self, doomed: Collection[Path] | None = None, *, but_for: str | None = None) -> None:
         """Moves each run of which something to keep is among `doomed`, or all runs.
@@ -62,7 +62,7 @@ class EarlierRuns:
         }
         final = self._directory / self._final
         record = find_final_record(self._directory, self._final)
-        run = record.identity.id if record else Identity().id
+        run = self._run_of(record.identity if record else Identity())
         if (
             run != self._own
             and final.is_dir()
@@ -83,25 +83,34 @@ class EarlierRuns:
         waiting = (self._directory / names.REPLACED).glob("checkpoint-*")
         self.rescue([old for old in waiting if CheckpointStatus(self._directory / old.name).finished])
 
-    def copy_top_adapter(self) -> None:
-        """`save_model()` leaves a run's result at the top of output_dir, where this run's may go too."""
-        files, self._top = [path for path in self._top if path.is_file()], []
-        kept = [self._directory / self._final, *(place / self._final for place in self._places.values())]
-        digests = {
-            atomic.file_digest(weights) for weights in map(layout.weights_in, kept) if weights and files
-        }
-        if self._is_on and files and digests.isdisjoint(map(atomic.file_digest, files)):
-            place = next(reversed(self._places.values()), None) or self._place_of(Identity().id)
-            for path in files:
-                atomic.copy_file(path, place / path.name)
-            logger.info("Copied the adapter that was at the top of %s to %s", self._directory, place)
+    def copy_results(self) -> None:
+        """When a new run begins. Copies what `save_model()` has left where this run's result may go too."""
+        top, place = self._directory, None
+        for name in self._settings.results if self._is_on else ():
+            if (weights := layout.weights_in(top / name)) is None:
+                continue
+            kept = [home / inner / name for home in (top, *list_earlier(top)) for inner in (".", self._final)]
+            copies = filter(None, map(layout.weights_in, kept[1:]))
+            if atomic.file_digest(weights) not in map(atomic.file_digest, copies):
+                place = self._place_of(Identity().id)
+                # The weights come last, as they are what shows that the copy is complete.
+                for path in (top / name / names.CONFIG, top / name / names.VALUE_HEAD, weights):
+                    if path.is_file():
+                        atomic.copy_file(path, place / name / path.name)
+        if place:
+            logger.info("Copied the adapter that was at the top of %s to %s", top, place)
+
+    def _run_of(self, identity: Identity) -> str:
+        differences = identity.differences(self._settings.experiment) if identity.id == self._own else {}
+        return " ".join([identity.id, *differences.values()])
 
     def _others(self) -> dict[str, list[CheckpointStatus]]:
         """By id, their finished checkpoints, oldest first. Of a link, only the link would ever be deleted."""
         runs: dict[str, list[CheckpointStatus]] = {}
         for checkpoint, identity in identities(list_checkpoints(self._directory, quick=True)).items():
-            if identity.id != self._own and checkpoint.finished and not checkpoint.path.is_symlink():
-                runs.setdefault(identity.id, []).append(checkpoint)
+            run = self._run_of(identity)
+            if run != self._own and checkpoint.finished and not checkpoint.path.is_symlink():
+                runs.setdefault(run, []).append(checkpoint)
         return runs
 
     def _move(self, run: str, folders: list[Path]) -> None:
@@ -114,9 +123,8 @@ class EarlierRuns:
             place = self._place_of(run)
         for folder, name in zip(folders, inside, strict=True):
             # A final adapter that is a link stays one, and is written through.
-            shutil.copytree(folder, place / name) if folder.is_symlink() else atomic.move_folder(
-                folder, place / name
-            )
+            move = shutil.copytree if folder.is_symlink() else atomic.move_folder
+            move(folder, place / name)
         logger.info("Moved %s of an earlier run to %s", ", ".join(inside), place)
 
     def _place_of(self, run: str) -> Path:

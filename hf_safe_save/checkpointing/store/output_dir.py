@@ -45,7 +45,7 @@ class OutputDir:
         # The jobs that have held a lock here. One of them that holds none now has ended.
         self._locking: set[str] = set()
 
-    def list_once(self, settings: Settings, *, is_new_run: bool = False) -> None:
+    def list_once(self, settings: Settings) -> None:
         """Lists the run's folder, unless it is the one that was listed before."""
         if self._is_listed and self.path == settings.directory:
             return
@@ -57,7 +57,7 @@ class OutputDir:
         self.follow(checkpoint.seal for checkpoint in found)
         if settings.writes:
             self.earlier = EarlierRuns(settings, self.identity.id)
-            self.earlier.take_stock(is_new_run=is_new_run)
+            self.earlier.take_stock()
 
     def follow(self, seals: Iterable[Seal | None]) -> None:
         """Makes this job's checkpoints newer than these, whatever the clocks say."""

@@ -89,8 +89,8 @@ class Search:
         chosen = self._choose([source for source in self._sources if source.name == name])[0]
         return chosen and self._directory / chosen.folder
 
-    def find_final(self, step: int, max_steps: int) -> Path | None:
-        """The run's final adapter, if that is intact and may be the end of a job at `step`.
+    def find_final(self, resumed: CheckpointStatus | None, max_steps: int) -> Path | None:
+        """The run's final adapter, if that is intact and may be the end of the job that saved `resumed`.
 
         `max_steps` is 0 if it is not known yet.
         """
@@ -102,11 +102,15 @@ class Search:
         if self.run.saved is None or not is_newest:
             return None
 
+        step, began = resumed.step if resumed else 0, resumed.seal.began if resumed and resumed.seal else 0
+
         def is_own(run: Path | Storage, folder: str) -> FinalRecord | None:
             record = find_final_record(run, folder)
             is_ours = (
                 record
                 and record.identity.id == self.run.identity.id
+                # A later job has gone back to an earlier checkpoint, and on from there.
+                and record.began >= began
                 and record.is_the_end_of(step, max_steps)
             )
             return record if is_ours else None

@@ -68,6 +68,12 @@ def identify(settings: Settings, coordinator: Coordinator, wish: Wish) -> Run:
     return Run(Identity(*identity), saved and Identity(*saved), place)
 
 
+def require_same_result(settings: Settings, finished: Identity | None) -> None:
+    """Raises before the result of a finished run is taken for that of another experiment."""
+    if finished:
+        _require_same_experiment(settings, finished, settings.directory, of_a_result=True)
+
+
 def note_finished(settings: Settings, identity: Identity) -> None:
     _FINISHED.setdefault(layout.real(settings.directory), []).append(identity.id)
 
@@ -94,10 +100,19 @@ def _saved_on_the_disk(settings: Settings, wish: Wish, before: list[str]) -> Ide
         beside = {c.path.name: i for c, i in identities(list_checkpoints(layout.folder_above(wish))).items()}
         seal = CheckpointStatus(wish).seal
         saved = seal.identity if seal else beside.get(wish.name, Identity())
-        # From another folder, it goes on as the same run only if it is known to be the same experiment.
-        is_here = layout.real(layout.folder_above(wish)) == layout.real(directory)
-        return saved if is_here or (saved.id and not saved.differences(settings.experiment)) else None
+        above = layout.real(layout.folder_above(wish))
+        if above == layout.real(directory):
+            return saved
+        # From elsewhere, it must be known to be the same experiment, and not a second branch of it.
+        has_room = above.parent == layout.real(directory / names.EARLIER) or not owner_of(
+            directory, settings.final
+        )
+        return saved if has_room and saved.id and not saved.differences(settings.experiment) else None
     last = None if wish == "new" else owner_of(directory, settings.final)
+    if wish == "newest":
+        # Whichever run the final adapter is of.
+        owners = identities(list_checkpoints(directory))
+        return next((owners[c] for c in reversed(owners) if c.finished), last)
     if wish != "auto" or last is None:
         return last
     # The last run may be a later `train()` of this script. Then the earlier ones are found through it.
@@ -133,11 +148,15 @@ def _place_in_mirror(
             break
     # Without a run on the disk, a resume takes the first of the same experiment.
     may_adopt = saved is None and wish in ("auto", "newest")
-    alike = (p for p, o in owners.items() if may_adopt and o and not o.differences(settings.experiment))
+    alike = (
+        p
+        for p, o in owners.items()
+        if may_adopt and o and not o.differences(settings.experiment, of_a_result=True)
+    )
     place = next(alike, next(iter(owners)))
     owner, url = owners[place], storage.url_of(place)
     if owner and may_adopt and owner is not _UNSEALED:
-        _require_same_experiment(settings, owner, url, is_asked_for=wish != "auto")
+        _require_same_experiment(settings, owner, url)
     elif owner and not (saved and saved.id == owner.id):
         go_on = (
             " To go on with that run, pass auto_resume=True."
@@ -176,10 +195,10 @@ def _owner_in_mirror(storage: Storage, final: str) -> Identity | None:
 
 
 def _require_same_experiment(
-    settings: Settings, saved: Identity, where: object, *, is_asked_for: bool = False
+    settings: Settings, saved: Identity, where: object, *, of_a_result: bool = False
 ) -> None:
-    differences = saved.differences(settings.experiment)
-    if not differences or (MODEL not in differences and (is_asked_for or settings.resumes_other_experiments)):
+    differences = saved.differences(settings.experiment, of_a_result=of_a_result)
+    if not differences or (MODEL not in differences and settings.resumes_other_experiments):
         return
     what = "mirror" if isinstance(where, str) else "output_dir"
     message = (

@@ -28,6 +28,8 @@ class Settings:
     bases: tuple[Path, ...] = ()
     # The final adapter's folder, inside `directory`.
     final: str = names.FINAL_ADAPTER
+    # The folders inside `directory` to which the script may save its result, as `save_model()` does.
+    results: tuple[str, ...] = ()
 
     # What tells this experiment from another, as text, and whether `auto_resume` may go on with another.
     experiment: Mapping[str, str] = field(default_factory=dict)

@@ -49,15 +49,15 @@ class CheckpointStore:
             coordinator.from_leader(lambda: output_dir.run_id),
             run.identity,
         )
-        coordinator.agree(
-            lambda: output_dir.list_once(settings, is_new_run=run.saved is None and coordinator.leads)
-        )
+        coordinator.agree(lambda: output_dir.list_once(settings))
         coordinator.in_turn(settings.writes, output_dir.enter)
         # The checkpoint that the run resumed from may lie in another folder than the new ones.
         output_dir.follow([CheckpointStatus(resumed_from).seal] if resumed_from else [])
         if storage := coordinator.agree(lambda: run.storage(settings)):
             self.mirror = Mirror(settings, coordinator, storage, output_dir, will_save=will_save)
             self.mirror.catch_up(coordinator, resumed_from)
+        if run.saved is None:
+            coordinator.from_leader(output_dir.earlier.copy_results)
 
     def save(self, step: int, parts: Sequence[Part]) -> None:
         """Saves checkpoint-`step`. Returns once training may go on, while a thread seals it."""

@@ -13,7 +13,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from hf_safe_save.checkpointing.store.retention import expired
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
+from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.identity import Identity
 from hf_safe_save.formats.seal import WRITING, Seal, seal_bytes
 from hf_safe_save.storage import atomic, names
@@ -201,19 +201,24 @@ class Uploads:
             for home in r.adapters
             for file in _OF_AN_ADAPTER
         }
-        self.storage.upload(folder / names.FINAL_RECORD, f"{name}/{names.UPLOADING}")
-        stale = listed.intersection(self.storage.files(name)).difference(files_in(folder))
-        self._send_folder(folder, name, names.FINAL_RECORD, stale)
-        self.storage.remove(f"{name}/{names.UPLOADING}")
+        record, marker = f"{name}/{names.FINAL_RECORD}", f"{name}/{names.UPLOADING}"
+        if stale := listed.intersection(self.storage.files(name)).difference(files_in(folder)):
+            # After a kill, the next job must still be able to tell that they are ours.
+            if records[0]:
+                self.storage.write(marker, self.storage.read(record, bounded_json.MAX_BYTES))
+            for file in (names.FINAL_RECORD, *stale):
+                self.storage.remove(f"{name}/{file}")
+        self.storage.upload(folder / names.FINAL_RECORD, marker)
+        self._send_folder(folder, name, names.FINAL_RECORD)
+        self.storage.remove(marker)
 
-    def _send_folder(self, folder: Path, name: str, record: str, stale: Iterable[str] = ()) -> None:
+    def _send_folder(self, folder: Path, name: str, record: str) -> None:
         """As on the disk, the file `record` is absent until all other files are new."""
         sends = {
             f: functools.partial(self.storage.upload, folder / f, f"{name}/{f}") for f in files_in(folder)
         }
         send_record = sends.pop(record)
-        for file in (record, *stale):
-            self.storage.remove(f"{name}/{file}")
+        self.storage.remove(f"{name}/{record}")
         self.storage.side_by_side(list(sends.values()))
         send_record()
 

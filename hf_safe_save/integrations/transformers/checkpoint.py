@@ -7,6 +7,7 @@ So `begin_checkpoint` enters the store's `saving`, and closing `RunMemory.until_
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from hf_safe_save.checkpointing.store.resuming import restore
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.formats.metrics import Metrics, metrics_of
 from hf_safe_save.formats.seal import TRAINER, Seal
+from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.integrations.transformers import limit
 from hf_safe_save.integrations.transformers.hub_token import hiding_tokens, tokens_of
 from hf_safe_save.integrations.transformers.patching import overrides
@@ -53,6 +55,11 @@ def load_final_extras(run: TrainerRun, final: Path) -> None:
         run.trainer._load_from_checkpoint(str(final))
     with run.coordinate("final") as coordinator:
         restore(coordinator, final, run.framework.parts(run))
+    # The script's `save_state()` would replace the whole log by what the last checkpoint knew of it.
+    finished = run.manager.finished
+    if finished and read_trainer_state(final.parent).get("global_step") == finished.last_step:
+        whole = json.loads((final.parent / names.TRAINER_STATE).read_bytes())
+        run.trainer.state.log_history = whole.get("log_history", [])
 
 
 def best_of(state: Any) -> dict[str, Any]:
@@ -129,15 +136,11 @@ class TrainerFiles(Part):
         return replace(seal, metrics=self._metrics)
 
     def after_seal(self, checkpoint: Checkpoint) -> None:
-        earlier = checkpoint.output_dir.earlier
         if self._call.rotate:
-            earlier.rescue(but_for=checkpoint.seal.best)
+            checkpoint.output_dir.earlier.rescue(but_for=checkpoint.seal.best)
             self._call.rotate()
-        if self._call.push:
-            # A push copies the adapter to the top of output_dir.
-            earlier.copy_top_adapter()
-            if not checkpoint.other_code.waits:
-                self._call.push()
+        if self._call.push and not checkpoint.other_code.waits:
+            self._call.push()
 
     def conclude(self, checkpoint: Checkpoint) -> None:
         """A checkpoint that has failed must not stay the Trainer's best."""

@@ -7,9 +7,11 @@ move a random state or read from a disk, and a stream cannot be read twice.
 from __future__ import annotations
 
 import copy
+import dataclasses
 import itertools
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +28,8 @@ _LARGEST_COLUMN = 16_000_000
 _SHORTEST_HEADER = 8
 # Where a file lies differs from one machine to the next, and its name does not.
 _PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\|\w+://)[^\n]{1,1000}\.\w{1,5}")
+# Attributes that have an entry for each row, and serve to augment it.
+_DRAWN = re.compile(r"seed|rng|random|noise|cache", re.I)
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
@@ -62,7 +66,9 @@ def _stored(dataset: Any, places: list[int], name: str, depth: int) -> Iterator[
             yield from _stored(table[column].to_pylist(), list(range(len(places))), f"{name}.{column}", depth)
     elif derives_from(dataset, "pandas"):
         yield from _stored(dataset.iloc[places].to_numpy().tolist(), list(range(len(places))), name, depth)
-    elif type(dataset) in (list, tuple, range) or isinstance(dataset, _ARRAYS):
+    elif type(dataset) is dict and 0 in dataset:
+        yield from _stored(list(dataset.values()), places, name, depth)
+    elif type(dataset) in (list, tuple, range, deque) or isinstance(dataset, _ARRAYS):
         for place in places:
             yield from _values(dataset[place], name, depth)
     elif depth:
@@ -71,6 +77,7 @@ def _stored(dataset: Any, places: list[int], name: str, depth: int) -> Iterator[
         found = [
             pair
             for key, held in fields.items()
+            if not _DRAWN.search(str(key))
             for pair in _held(held, dataset, places, f"{name}.{key}", depth - 1)
         ]
         yield from found or ((f"{name}.{key}", value) for key, value in fields.items() if type(value) is int)
@@ -79,7 +86,7 @@ def _stored(dataset: Any, places: list[int], name: str, depth: int) -> Iterator[
 def _held(held: Any, owner: Any, places: list[int], name: str, depth: int) -> Iterator[tuple[str, Any]]:
     """The same for an attribute of the dataset `owner`, unless it is a setting, a cache or a tokenizer."""
     is_rows = hasattr(held, "__getitem__") and not isinstance(held, (str, bytes, IterableDataset))
-    if isinstance(held, Mapping):
+    if isinstance(held, Mapping) and not (type(held) is dict and 0 in held and len(held) == len(owner)):
         # Columns by their names, as a tokenizer gives them.
         if len(held) <= _ROWS and all(isinstance(key, str) for key in held):
             for key, column in held.items():
@@ -90,7 +97,7 @@ def _held(held: Any, owner: Any, places: list[int], name: str, depth: int) -> It
             yield from _stored(held, [place * len(held) // len(owner) for place in places], name, depth)
         elif (
             isinstance(held, (list, tuple))
-            and len(held) <= 16
+            and len(held) <= _ROWS
             and all(hasattr(part, "__len__") and not isinstance(part, str) for part in held)
         ):
             # The parts of a concatenation or of a TensorDataset.
@@ -105,10 +112,11 @@ def _held(held: Any, owner: Any, places: list[int], name: str, depth: int) -> It
 
 def _values(row: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(row, (*_ARRAYS, np.generic)):
-        yield name, row.reshape(-1)[:_ITEMS_OF_A_ROW].tolist()
+        flat = row.reshape(-1)
+        yield name, (flat[:_ITEMS_OF_A_ROW].tolist() + flat[_ITEMS_OF_A_ROW:][-_ITEMS_OF_A_ROW:].tolist())
     elif isinstance(row, (str, os.PathLike)):
         is_path = isinstance(row, os.PathLike) or _PATH.fullmatch(row)
-        yield name, re.split(r"[/\\]", str(row))[-1] if is_path else str(row)[: 4 * _ITEMS_OF_A_ROW]
+        yield name, re.split(r"[/\\]", str(row))[-1] if is_path else _ends(str(row))
     elif isinstance(row, bytes):
         yield name, xxhash.xxh3_64_hexdigest(row)
     elif isinstance(row, (int, float)):
@@ -119,10 +127,17 @@ def _values(row: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
         and isinstance(row[0], (int, float))
         and isinstance(row[-1], (int, float))
     ):
-        yield name, list(row[:_ITEMS_OF_A_ROW])
+        yield name, _ends(list(row))
     elif depth and isinstance(row, (Mapping, list, tuple)):
         for key, value in list(row.items() if isinstance(row, Mapping) else enumerate(row))[:32]:
             yield from _values(value, f"{name}.{key}", depth - 1)
+    elif depth and (dataclasses.is_dataclass(row) or hasattr(row, "input_ids")):
+        yield from _values(getattr(row, "__dict__", {}), name, depth - 1)
+
+
+def _ends(items: Any) -> Any:
+    """Padding may fill either end of a long row."""
+    return items[:_ITEMS_OF_A_ROW] + items[_ITEMS_OF_A_ROW:][-_ITEMS_OF_A_ROW:]
 
 
 def _has_floats(value: Any) -> bool:

@@ -15,6 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.trainer_utils import has_length
 
+from hf_safe_save.adapter.history import history_of
 from hf_safe_save.adapter.peft_root import PeftRoot, find_roots, unwrap
 from hf_safe_save.backends import Backend, Setup, find_backend
 from hf_safe_save.backends.replicated import ReplicatedBackend
@@ -26,7 +27,7 @@ from hf_safe_save.checkpointing.store.part import Checkpoint, Part
 from hf_safe_save.distributed.coordinator import Coordinator, global_rank
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
-from hf_safe_save.formats.identity import MODEL
+from hf_safe_save.formats.identity import LEARNING_RATE, MODEL
 from hf_safe_save.integrations.options import callback_options
 from hf_safe_save.integrations.request import Request
 from hf_safe_save.integrations.transformers import companions
@@ -271,6 +272,10 @@ class TrainerRun(RunContext):
                 "training data": describe_data(getattr(self.trainer, "train_dataset", None))
                 if global_rank() == 0
                 else None,
+                LEARNING_RATE: f"{args.learning_rate:g}",
+                "training before this run": " and ".join(
+                    f"{steps} steps" for t in self.targets if (steps := history_of(t.root).trained_steps)
+                ),
             }
             self.memory.experiment = {key: text for key, text in found.items() if text}
         return self.memory.experiment

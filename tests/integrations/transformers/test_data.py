@@ -1,5 +1,7 @@
 """The description of the training data tells other data from the same, and disturbs nothing."""
 
+import collections
+import dataclasses
 import random
 
 import numpy as np
@@ -32,6 +34,11 @@ class Augmenting(data.Dataset):
         raise AssertionError("a row was asked for")
 
 
+@dataclasses.dataclass
+class Features:
+    input_ids: list
+
+
 def ids(seed):
     return torch.tensor([row["input_ids"] for row in rows(seed)])
 
@@ -57,6 +64,14 @@ KINDS = {
     ),
     "own class with blocks": lambda seed: Augmenting(tokens=ids(seed).flatten()),
     "own class with a formula": lambda seed: Augmenting(offset=seed),
+    "dataclasses": lambda seed: Augmenting(features=[Features(row["input_ids"]) for row in rows(seed)]),
+    "by index": lambda seed: Augmenting(rows=dict(enumerate(rows(seed)))),
+    "deque": lambda seed: Augmenting(rows=collections.deque(rows(seed))),
+    "many parts": lambda seed: data.ConcatDataset([rows(30 * seed + n, 10) for n in range(30)]),
+    "padded on the left": lambda seed: [[0] * 3000 + row["input_ids"] for row in rows(seed)],
+    "with seeds": lambda seed: Augmenting(
+        rows=rows(seed), seeds=np.random.default_rng().integers(99, size=300)
+    ),
     "files": lambda seed: Augmenting(paths=[f"/mnt/{random.random()}/{seed}-{n}.png" for n in range(300)]),
 }
 
