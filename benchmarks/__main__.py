@@ -12,7 +12,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 # It sets the libraries up for CPU ranks, which must happen before they are imported.
 importlib.import_module("conftest")
 
-from benchmarks import base, divergence, listing, merging, mirror, pauses, rescue  # noqa: E402
+from benchmarks import base, divergence, listing, merging, mirror, pauses, rescue, resuming  # noqa: E402
 from benchmarks.saving import SCALED, STANDARD, measure  # noqa: E402
 
 SETUPS = {
@@ -224,6 +224,7 @@ PARTS = {
     "scaling": scaling,
     "portable": portable,
     "rescue": rescue.main,
+    "resuming": resuming.main,
     "list": listing.main,
     "divergence": divergence.main,
     "merge": merging.main,

@@ -24,7 +24,7 @@ class Names(NamedTuple):
 # The guard is not installed on a Trainer that lacks one of these methods.
 GUARD_NEEDS = (
     "train", "save_model", "_save", "_save_checkpoint", "_get_output_dir", "_push_from_checkpoint",
-    "_load_from_checkpoint", "_load_best_model", "_load_optimizer_and_scheduler",
+    "_load_from_checkpoint", "_load_best_model", "_load_optimizer_and_scheduler", "get_batch_samples",
 )  # fmt: skip
 
 _FSDP = "torch.distributed.fsdp"
@@ -83,7 +83,7 @@ RELIED_ON = (
     Names("transformers.trainer", "deepspeed_load_checkpoint"),
     Names("transformers.trainer", "upload_folder", "<=5.6"),
     Names("transformers.trainer_callback.CallbackHandler", "call_event"),
-    Names("transformers.trainer_jit_checkpoint.JITCheckpointCallback", "jit_manager trainer", ">=5"),
+    Names("transformers.trainer_jit_checkpoint.JITCheckpointCallback", "jit_manager", ">=5"),
     Names("transformers.trainer_jit_checkpoint.CheckpointManager", "is_checkpoint_requested", ">=5"),
     Names("transformers.PretrainedConfig", "_name_or_path _attn_implementation"),
     Names("transformers.PretrainedConfig", "_commit_hash", "<=5.6"),
@@ -116,6 +116,13 @@ RELIED_ON = (
     Names("peft.tuners.lora.model", "_tp_info", ">=0.22"),
 
     Names("accelerate.hooks.add_hook_to_module", "_hf_hook _old_forward"),
+    Names("accelerate.data_loader.DataLoaderShard", "base_dataloader skip_batches end_of_dataloader"),
+    Names("accelerate.data_loader.DataLoaderDispatcher", "skip_batches split_batches"),
+    Names("accelerate.data_loader.IterableDatasetShard", "dataset"),
+    Names("transformers.trainer", "skip_first_batches"),
+    Names("datasets.IterableDataset", "_ex_iterable"),
+    Names("torch.utils.data.DataLoader", "_iterator"),
+    Names("transformers.DataCollatorForLanguageModeling", "_generator_pid", ">5.6"),
     Names("accelerate.hooks.AlignDevicesHook", "weights_map"),
     Names("accelerate.Accelerator", "_original_forward"),
 

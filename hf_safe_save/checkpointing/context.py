@@ -22,6 +22,7 @@ from hf_safe_save.checkpointing.store.settings import Settings
 from hf_safe_save.distributed.coordinator import Coordinator, checked_timeout, global_rank
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, warning
+from hf_safe_save.formats.keep import Keep
 from hf_safe_save.log import SeenWarnings, logger
 from hf_safe_save.storage import names
 from hf_safe_save.verification.resume_files import is_for_resuming
@@ -48,19 +49,36 @@ class Options:
     auto_resume: bool = False
     # A URL may hold a password.
     mirror: str | None = field(default=None, repr=False)
+    save_minutes: float | None = None
+    keep_best: int | None = None
+    keep_every: int | None = None
 
     def __post_init__(self) -> None:
+        for name, kinds in (("save_minutes", (int, float)), ("keep_best", int), ("keep_every", int)):
+            value = getattr(self, name)
+            if value is not None and (
+                isinstance(value, bool) or not isinstance(value, kinds) or not value > 0
+            ):
+                number = "whole number" if kinds is int else "number"
+                raise fail(Code.BAD_ARGUMENT, f"{name} must be a {number} above zero, not {value!r}.")
         require_flag("guard_trainer", self.guard_trainer)
         require_flag("portable", self.portable)
         require_flag("background", self.background)
         require_flag("auto_resume", self.auto_resume)
-        if self.auto_resume and not self.guard_trainer:
-            raise fail(Code.BAD_ARGUMENT, "auto_resume=True needs the guard. Drop guard_trainer=False.")
+        if self.needing_the_guard and not self.guard_trainer:
+            message = f"{self.needing_the_guard[0]} needs the guard. Drop guard_trainer=False."
+            raise fail(Code.BAD_ARGUMENT, message)
         checked_timeout(self.timeout)
         for name, choices in (("on_checkpoint_failure", OnFailure), ("on_changed_model", OnChangedModel)):
             if (value := getattr(self, name)) not in get_args(choices):
                 allowed = " or ".join(f'"{choice}"' for choice in get_args(choices))
                 raise fail(Code.BAD_ARGUMENT, f"{name} must be {allowed}, not {value!r}.")
+
+    @property
+    def needing_the_guard(self) -> list[str]:
+        """Those that are set, as the user wrote them."""
+        needy = ("auto_resume", "save_minutes", "keep_best", "keep_every")
+        return [f"{name}={getattr(self, name)}" for name in needy if getattr(self, name)]
 
     def as_arguments(self) -> dict[str, object]:
         """By the names that the callback gives them."""
@@ -146,7 +164,7 @@ class RunContext(abc.ABC):
     leads_node: bool
     # Seconds that the run's own collectives wait for a late rank.
     collective_timeout: float
-    save_total_limit: int | None
+    keep: Keep
     # Whether weights are saved with torch.save, in place of safetensors.
     pickles: bool
     pushes_checkpoints: bool
@@ -230,7 +248,9 @@ class RunContext(abc.ABC):
         return Settings(
             # The thread must not follow a script that changes its working directory.
             self.directory.absolute(),
-            self.save_total_limit,
+            self.keep,
+            save_minutes=options.save_minutes,
+            saves_on_sigterm=options.auto_resume,
             background=options.background,
             trains_on=options.on_checkpoint_failure == "continue",
             mirror=options.mirror,

@@ -7,12 +7,9 @@ logged, `ending` when training ends, and `close` however it ends.
 from __future__ import annotations
 
 import contextlib
-import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from hf_safe_save.adapter.history import history_of
 from hf_safe_save.checkpointing import divergence, portable
@@ -23,10 +20,12 @@ from hf_safe_save.checkpointing.progress import Progress
 from hf_safe_save.checkpointing.restore import confirm_restored
 from hf_safe_save.checkpointing.resume import Start, is_in_earlier, require_same_configs, undoing_downloads
 from hf_safe_save.checkpointing.start import rehearse_save
+from hf_safe_save.checkpointing.store.alarm import Alarm
 from hf_safe_save.checkpointing.store.part import Part
 from hf_safe_save.checkpointing.store.resuming import restore
 from hf_safe_save.checkpointing.store.runs import identify, note_finished, require_same_result
 from hf_safe_save.checkpointing.store.settings import Settings
+from hf_safe_save.checkpointing.store.sigterm import end_process
 from hf_safe_save.checkpointing.store.store import CheckpointStore
 from hf_safe_save.distributed.coordinator import Coordinator, is_distributed
 from hf_safe_save.distributed.gather import on_any_rank
@@ -64,7 +63,9 @@ class CheckpointManager:
         self.finished: Finished | None = None
         # The step at which SIGTERM last came.
         self.sigterm_step: int | None = None
-        self._until_end = contextlib.ExitStack()
+        # Set from when training has begun. True once SIGTERM has come too late to stop it before its end.
+        self.alarm: Alarm | None = None
+        self._must_end = False
         # True once NaN was reported, in a run that is to train on regardless.
         self._has_diverged = False
 
@@ -76,10 +77,11 @@ class CheckpointManager:
         start: Start | None,
         parts: Sequence[Part],
         optimizer: Any,
+        stops: Callable[[], bool] | None,
     ) -> Iterator[None]:
         """Has `parts` complete and prove a resume, and tries now what a save will need later.
 
-        There is no `start` unless a guarded `train()` has looked for a checkpoint.
+        There is no `start` unless a guarded `train()` has looked for a checkpoint. `stops` is the `Alarm`'s.
         """
         with run.coordinate("begin") as coordinator, undoing_downloads(start.downloaded if start else []):
             which = start.run if start else identify(run.settings, coordinator, resumed_from or "new")
@@ -112,12 +114,9 @@ class CheckpointManager:
             for target in run.targets:
                 self.progress.watch(rehearse_save(run, coordinator, target, saved))
             portable.rehearse(run, coordinator)
-            # After other callbacks, which may have installed a handler, and before any upload installs ours.
-            state = run.state
-            self._until_end.enter_context(
-                _on_sigterm(lambda: setattr(self, "sigterm_step", state.global_step))
-            )
             self.store.settings = run.settings
+            # After other callbacks, which may have installed a handler, and before any upload installs ours.
+            self.alarm = Alarm(run.settings, coordinator, stops)
             self.store.open(coordinator, which, resumed_from, will_save=not self.finished)
             self.has_begun = True
             if resumed_from and is_in_earlier(resumed_from) and not self.finished:
@@ -127,6 +126,33 @@ class CheckpointManager:
     def has_saved(self, step: int) -> bool:
         """Whether the store was given this step. It may still be in flight, or have failed."""
         return self.store.last is not None and self.store.last.step == step
+
+    def note_step(self, step: int) -> None:
+        """When a step has ended, and when training has."""
+        if self.alarm and self.alarm.sigterm.take_news():
+            self.sigterm_step = step
+
+    def end_by_signal(self, run: RunContext) -> NoReturn:
+        """Ends the process, once the last checkpoint is sealed and uploaded."""
+        store, step = self.store, run.state.global_step
+        store.wait()
+        # A launcher kills the other ranks when the first one ends.
+        with run.coordinate("sigterm") as coordinator:
+            try:
+                if store.mirror:
+                    store.mirror.finish(coordinator, name_of(run.state.best_model_checkpoint), None)
+            except SafeSaveError as error:
+                logger.error("%s", error)
+            if coordinator.leads:
+                saved = "which is saved" if self._has_sealed(step) else "with no new checkpoint"
+                logger.info("SIGTERM ends the run at step %d, %s. The same command goes on.", step, saved)
+            coordinator.agree(store.close)
+        end_process()
+
+    def end_if_signalled(self) -> None:
+        """When `train()` returns. A SIGTERM that came in the last step has waited for the final adapter."""
+        if self._must_end or (self.alarm and self.alarm.sigterm.has_come and self.alarm.sigterm.ends_process):
+            end_process()
 
     def check_health(self, run: RunContext) -> None:
         """Between two steps. Raises if the adapters hold NaN, or a checkpoint has failed in the thread."""
@@ -154,7 +180,8 @@ class CheckpointManager:
             confirms = coordinator.decide(lambda: others_follow, any)
             ended = coordinator.from_leader(lambda: ended)
             final = FinalSave(run, coordinator, store.output_dir, ended)
-            is_cut_short = coordinator.decide(lambda: self._stopped_for_sigterm(run), any)
+            self.note_step(step)
+            is_cut_short = coordinator.decide(lambda: self._stopped_for_sigterm(run, ended), any)
             if finished:
                 run.state.global_step = finished.last_step
                 confirm_restored(run, coordinator, finished.folder, trains_on=False, were_loaded=False)
@@ -174,6 +201,9 @@ class CheckpointManager:
                 note_finished(store.settings, store.output_dir.identity)
                 for target in run.targets:
                     history_of(target.root).trained_steps += run.state.global_step
+            if self.alarm and self.alarm.is_set:
+                sigterm = self.alarm.sigterm
+                self._must_end = coordinator.decide(lambda: sigterm.has_come and sigterm.ends_process, any)
             yield final
             # A callback may have ended the process group.
             if not confirms or not (coordinator.size == 1 or is_distributed()):
@@ -189,7 +219,8 @@ class CheckpointManager:
     def close(self) -> None:
         """Gives back what the run holds while it trains. Local to this rank, and may be called again."""
         self.store.close()
-        self._until_end.close()
+        if self.alarm:
+            self.alarm.close()
 
     def _stop_for_nan(self, run: RunContext) -> None:
         # The checkpoint in flight may turn out to be the last good one.
@@ -209,18 +240,21 @@ class CheckpointManager:
 
     def _delete_all_but(self, best: str | None) -> None:
         if best and (self.store.output_dir.path / Path(best).name).is_dir():
-            self.store.output_dir.delete_expired(1, Path(best).name, None)
+            self.store.output_dir.delete_expired(self.store.settings.keep, Path(best).name, None)
 
     def _has_sealed(self, step: int) -> bool:
         last = self.store.last
         return last is not None and (last.step, last.outcome) == (step, "sealed")
 
-    def _stopped_for_sigterm(self, run: RunContext) -> bool:
+    def _stopped_for_sigterm(self, run: RunContext, ended: Ended) -> bool:
         """A script that trains on after SIGTERM, and later stops without a checkpoint, had another reason."""
         step = run.state.global_step
         if self.sigterm_step is None or step >= run.state.max_steps:
             return False
-        return step <= self.sigterm_step + 1 or self._has_sealed(step)
+        if self.alarm and self.alarm.sigterm.ends_process:
+            # Then nothing but this manager has heard of the signal.
+            return ended == "interrupted" and self._has_sealed(step)
+        return step <= self.sigterm_step or self._has_sealed(step)
 
 
 def _finished(run: RunContext, coordinator: Coordinator, final: Path) -> Finished | None:
@@ -249,23 +283,3 @@ def _warn_of_another_experiment(
     if differences := coordinator.from_leader(look):
         message = f"The run goes on as another experiment than it was: {'; '.join(differences)}."
         run.warn_once(warning(Code.RESUME_INEXACT, message, file=checkpoint))
-
-
-@contextlib.contextmanager
-def _on_sigterm(note: Callable[[], object]) -> Iterator[None]:
-    """Calls `note` ahead of the handler in place. Without one, the signal ends the process as ever."""
-    theirs = signal.getsignal(signal.SIGTERM)
-    if not callable(theirs) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def ours(number: int, frame: FrameType | None) -> None:
-        note()
-        theirs(number, frame)
-
-    signal.signal(signal.SIGTERM, ours)
-    try:
-        yield
-    finally:
-        if signal.getsignal(signal.SIGTERM) is ours:
-            signal.signal(signal.SIGTERM, theirs)

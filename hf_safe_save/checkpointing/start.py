@@ -49,6 +49,15 @@ def rehearse_save(
             "Load it with is_trainable=True, or call set_adapter() on it after loading other adapters."
         )
         run.warn_once(warning(Code.NOTHING_TRAINABLE, message))
+    loads_adapter_file = run.loads_best and not (run.has_own_best_loading or run.backend.loads_own_files)
+    for adapter in learning if loads_adapter_file else ():
+        if getattr(view.model.peft_config[adapter], "prefix_projection", False):
+            message = (
+                "The file of a projected prefix cannot be loaded back into the model that trains it, so "
+                "load_best_model_at_end=True would fail when training ends. Set it to False, and afterwards "
+                "load the best checkpoint with PeftModel.from_pretrained(base_model, <path>)."
+            )
+            raise fail(Code.UNSUPPORTED_SETUP, message)
     buffers = running_statistics(view) if run.options.contents.save_trained_base_weights else []
 
     def tell() -> None:

@@ -70,6 +70,8 @@ def _cells(row: Row, metric: str | None) -> list[str]:
         else f" (step {row.metrics.evaluated_step})"
     )
     marks = [mark for mark, is_set in (("best", row.is_best), ("resume", row.is_resumed)) if is_set]
+    if kept_by := [why for why in row.kept_by if why != "best"]:
+        marks.append(f"kept by {' and '.join(kept_by)}")
     reason = row.verdict.obstacle or row.verdict.doubt
     time = _time(row)
     return [
@@ -104,6 +106,7 @@ def _as_dict(row: Row) -> dict[str, Any]:
         "evaluated_step": row.metrics.evaluated_step,
         "best": row.is_best,
         "resume": row.is_resumed,
+        "kept_by": list(row.kept_by),
     }
 
 

@@ -18,6 +18,7 @@ from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.identity import Identity
+from hf_safe_save.formats.keep import Keep
 from hf_safe_save.formats.metrics import Metrics, for_json
 from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.storage import atomic, names
@@ -76,6 +77,12 @@ class Seal:
     # When the job began, in milliseconds since 1970, and later than any job that it knew of. 0 before version
     # 3.
     began: int = 0
+    # Which checkpoints the run kept, and whether the clock asked for this one.
+    keep: Keep = field(default_factory=Keep)
+    timed: bool = False
+    # The files for resuming that were deleted later, as only its weights are kept. `files` no longer has
+    # them.
+    dropped: tuple[str, ...] = ()
 
     @property
     def age(self) -> tuple[int, int]:
@@ -125,6 +132,9 @@ def seal_bytes(seal: Seal) -> bytes:
         "metrics": seal.metrics and _metrics_to_fields(seal.metrics),
         "identity": seal.identity.to_fields(),
         "began": seal.began,
+        **({"keep": seal.keep.to_fields()} if seal.keep != Keep() else {}),
+        **({"timed": True} if seal.timed else {}),
+        **({"dropped": seal.dropped} if seal.dropped else {}),
     }
     return as_json_file(fields)
 
@@ -232,6 +242,9 @@ def _from_fields(fields: dict[str, Any]) -> Seal:
         metrics=None if fields.get("metrics") is None else _metrics_from_fields(fields["metrics"]),
         identity=Identity.from_fields(fields.get("identity")),
         began=int(fields.get("began", 0)),
+        keep=Keep.from_fields(fields["keep"]) if "keep" in fields else Keep(),
+        timed=bool(fields.get("timed")),
+        dropped=tuple(map(checked_inside, fields.get("dropped", ()))),
     )
 
 

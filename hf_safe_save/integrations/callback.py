@@ -18,9 +18,10 @@ from hf_safe_save.integrations.transformers.callers import trainer_of
 from hf_safe_save.integrations.transformers.hooks import Hooks
 from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.integrations.trl.ppo import TrlPPO
+from hf_safe_save.integrations.trl.reference import TrlWithReference
 
 # The first that matches a Trainer has it.
-FRAMEWORKS = (LlamaFactory(), TrlPPO())
+FRAMEWORKS = (LlamaFactory(), TrlPPO(), TrlWithReference())
 
 
 class SafeAdapterSave(Hooks):
@@ -41,7 +42,13 @@ class SafeAdapterSave(Hooks):
             something else, and training an adapter that its own config would not build again.
         background: Training waits only until a checkpoint is copied in memory, and a thread writes it.
         auto_resume: `train()` continues from the newest sound checkpoint, and starts if none was finished.
+            SIGTERM saves one before it ends the process.
         mirror: An fsspec URL that receives each checkpoint and the final adapter. Resuming looks there.
+        save_minutes: Also saves a checkpoint when this long has passed since the last one.
+        keep_best: Beyond `save_total_limit`, keeps the weights of this many best checkpoints, by
+            `metric_for_best_model`.
+        keep_every: Beyond `save_total_limit`, keeps the weights of checkpoints whose step is a multiple
+            of this.
     """
 
     def __init__(
@@ -58,6 +65,9 @@ class SafeAdapterSave(Hooks):
         background: bool = False,
         auto_resume: bool = False,
         mirror: str | os.PathLike[str] | None = None,
+        save_minutes: float | None = None,
+        keep_best: int | None = None,
+        keep_every: int | None = None,
     ) -> None:
         contents = Contents(save_embedding_layers, save_trained_base_weights)
         options = Options(
@@ -71,6 +81,9 @@ class SafeAdapterSave(Hooks):
             background,
             auto_resume,
             checked_mirror(mirror),
+            save_minutes,
+            keep_best,
+            keep_every,
         )
         super().__init__(options, FRAMEWORKS)
 

@@ -26,6 +26,7 @@ from hf_safe_save.storage import names
 from hf_safe_save.storage.remote import Storage, is_remote
 from hf_safe_save.verification.final import read_final_record
 from hf_safe_save.verification.latest import choose_among, list_checkpoints, list_earlier
+from hf_safe_save.verification.retention import LIMIT, retain
 from hf_safe_save.verification.status import END_OF_SAVE_STATE, CheckpointStatus, Verdict
 
 _WRITTEN_LAST = (names.SEAL, names.TRAINER_STATE, END_OF_SAVE_STATE)
@@ -48,6 +49,8 @@ class Row:
     metrics: Metrics
     is_best: bool = False
     is_resumed: bool = False
+    # The options for whose sake the run keeps it.
+    kept_by: Sequence[str] = ()
 
 
 class Final(NamedTuple):
@@ -132,6 +135,12 @@ def _listing(path: str, top: Path, checkpoints: list[CheckpointStatus], final: F
     last = next((row.metrics for row in logged_by), Metrics())
     if best := next((row for found, row in finished.items() if found.path.name == last.best), None):
         best.is_best = True
+    newest = next((found for found in newest_first if found.sealed), None)
+    if newest and newest.seal:
+        keep = newest.seal.keep
+        reasons = retain(checkpoints, keep, newest.path.name, newest.seal.best).reasons
+        for found, row in rows.items():
+            row.kept_by = [why for why in reasons.get(found.path.name, ()) if keep.limit or why != LIMIT]
     # The Trainer stores the metric's name only in a pickle, so it is told by its value.
     at_best = [name for name, v in best.metrics.evaluation.items() if v == last.best_metric] if best else []
     logged = [name for row in rows.values() for name in row.metrics.evaluation]

@@ -30,7 +30,7 @@ from hf_safe_save.storage.hashing import files_in
 from hf_safe_save.storage.names import PORTABLE_INDEX
 
 _FOR_RESUMING = re.compile(
-    r"(optimizer(_\d+)?(\.pt|\.bin)?|scheduler\.pt|scaler\.pt|rng_state(_\d+)?\.pth|latest|global_step\d+"
+    r"(optimizer(_\d+)?(\.pt|\.bin)?|scheduler\.pt|scaler\.pt|(rng|data)_state(_\d+)?\.pth|latest|global_step\d+"
     rf"|pytorch_model_fsdp[^/]*|{names.PORTABLE})(/.*)?"
 )
 _ZERO_SHARD = re.compile(r"zero_pp_rank_(\d+)_mp_rank_\d+_(optim|model)_states\.pt")
@@ -163,6 +163,17 @@ def _is_the_backends(relative_path: str) -> bool:
     return is_for_resuming(relative_path) and not relative_path.startswith(f"{names.PORTABLE}/")
 
 
+def without_resume_files(seal: Seal) -> Seal:
+    """The seal of a checkpoint that is to keep only its weights."""
+    dropped = [name for name in seal.files if is_for_resuming(name)]
+    return replace(
+        seal,
+        files={name: size for name, size in seal.files.items() if name not in dropped},
+        digests={name: digest for name, digest in seal.digests.items() if name not in dropped},
+        dropped=(*seal.dropped, *dropped),
+    )
+
+
 def apparent_origin(checkpoint: Path) -> Origin:
     """Going by the names of the files alone."""
     shards = [match for path in checkpoint.glob("global_step*/*") if (match := _ZERO_SHARD.search(path.name))]
@@ -193,7 +204,9 @@ def _sealed_obstacles(checkpoint: Path, seal: Seal) -> list[str]:
 
 
 def never_saved(seal: Seal) -> list[str]:
-    """The obstacle of a checkpoint that was sealed without the files that its backend resumes from."""
+    """The obstacle of a checkpoint whose seal lacks the files that its backend resumes from."""
+    if seal.dropped:
+        return ["only its weights are kept"]
     if seal.backend.startswith("zero") and not any(name.startswith("global_step") for name in seal.files):
         return ["it has none of DeepSpeed's own files, as when it was made with save_only_model"]
     return []

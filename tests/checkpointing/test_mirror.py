@@ -392,7 +392,10 @@ def test_a_checkpoint_that_is_harmed_during_its_upload_displaces_none(base, tmp_
 
 
 @BOTH_MODES
-def test_sigterm_stops_training_and_waits_for_the_upload_however_often_it_comes(base, tmp_path, background):
+@pytest.mark.parametrize("auto_resume", [False, True])
+def test_sigterm_stops_training_and_waits_for_the_upload_also_when_it_is_passed_on(
+    base, tmp_path, background, auto_resume
+):
     def terminated():
         is_open = threading.Event()
         watch(lambda _: is_open.wait(60), "put")
@@ -403,10 +406,16 @@ def test_sigterm_stops_training_and_waits_for_the_upload_however_often_it_comes(
             os.kill(os.getpid(), signal.SIGTERM)
 
         callbacks = [on("on_step_end", terminate, 5), on("on_step_end", die, 6)]
-        job(base, tmp_path, *callbacks, ours={"background": background}, skips=True)
+        job(
+            base,
+            tmp_path,
+            *callbacks,
+            ours={"background": background, "auto_resume": auto_resume},
+            skips=True,
+        )
 
     assert ranks.launch(1, terminated, limit=30)[0].ending == "killed"
-    assert whole_in(tmp_path / "mirror")[-1] == 4
+    assert whole_in(tmp_path / "mirror")[-1] == 4 + auto_resume
 
 
 @needs_newest
@@ -418,7 +427,13 @@ def test_the_trainers_checkpoint_on_sigterm_is_mirrored(base, tmp_path):
                 thread.function()
 
     def stopped():
-        return job(base, tmp_path, on("on_step_begin", terminate, 2), enable_jit_checkpoint=True)
+        return job(
+            base,
+            tmp_path,
+            on("on_step_begin", terminate, 2),
+            ours={"auto_resume": False},
+            enable_jit_checkpoint=True,
+        )
 
     steps, live = ranks.run(1, stopped)[0].value
     assert (steps, names_in(tmp_path / "mirror")) == ([1, 2, 3], ["checkpoint-2", "checkpoint-3"])

@@ -16,6 +16,7 @@ from hf_safe_save.checkpointing.store.part import Part
 from hf_safe_save.checkpointing.store.resuming import Search, restore
 from hf_safe_save.checkpointing.store.settings import Settings
 from hf_safe_save.checkpointing.store.store import CheckpointStore
+from hf_safe_save.formats.keep import Keep
 from hf_safe_save.verification.listing import list_run
 from support import ranks
 from support.faults import FileOperations, failing
@@ -53,7 +54,15 @@ def loop(folder, steps=6, each_step=lambda step, store: None, **options):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
     parts = [State("weights", model, world), State("moments", optimizer, world)]
     is_first = ranks.rank() == 0
-    settings = Settings(folder, world_size=world, writes=is_first, leads_node=is_first, timeout=20, **options)
+    settings = Settings(
+        folder,
+        world_size=world,
+        writes=is_first,
+        leads_node=is_first,
+        timeout=20,
+        keep=Keep(options.pop("save_total_limit", None)),
+        **options,
+    )
     store = CheckpointStore(settings)
     with settings.coordinate("begin") as coordinator:
         search = Search(settings, coordinator, "auto", auto_resume=True)

@@ -42,6 +42,8 @@ class Outcome:
     error: str = ""
     error_type: str = ""
     codes: tuple = ()
+    # As `subprocess` gives it: negative for a signal.
+    status: int | None = None
 
     def logged(self, text):
         return self.log.count(text)
@@ -70,13 +72,14 @@ def launch(world, body, *, limit=180, ranks_per_node=None, grace=None):
             if process == 0:
                 _be_rank(index, world, per_node, port, body, folder)
             processes.append(process)
-        waiting, deadline = set(processes), time.monotonic() + limit
+        waiting, deadline, statuses = set(processes), time.monotonic() + limit, {}
         while waiting and time.monotonic() < deadline:
             time.sleep(0.02)
             for process in list(waiting):
                 ended, status = os.waitpid(process, os.WNOHANG)
                 if ended:
                     waiting.remove(process)
+                    statuses[process] = os.waitstatus_to_exitcode(status)
                     if status and grace is not None:
                         deadline = min(deadline, time.monotonic() + grace)
         for process in waiting:
@@ -85,7 +88,7 @@ def launch(world, body, *, limit=180, ranks_per_node=None, grace=None):
         for process in waiting:
             os.kill(process, signal.SIGKILL)
             os.waitpid(process, 0)
-        return [_outcome(folder, index, process in waiting) for index, process in enumerate(processes)]
+        return [_outcome(folder, index, statuses.get(process)) for index, process in enumerate(processes)]
 
 
 def run(world, body, **options):
@@ -170,13 +173,13 @@ def _be_rank(index, world, per_node, port, body, folder):
         os._exit(status)
 
 
-def _outcome(folder, index, was_running):
+def _outcome(folder, index, status):
     log = (folder / f"log{index}").read_text(errors="replace")
     print(f"----- rank {index} -----\n{log[-6000:]}")
     result = folder / f"result{index}"
     if result.exists():
         return Outcome(log=log, **torch.load(result, weights_only=False))
-    return Outcome("hung" if was_running else "killed", log)
+    return Outcome("hung" if status is None else "killed", log, status=status)
 
 
 def become_a_world_of_one():

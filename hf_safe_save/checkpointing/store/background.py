@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import os
 import signal
 import threading
 from collections.abc import Callable
 from concurrent import futures
 from types import FrameType
+
+from hf_safe_save.checkpointing.store.sigterm import default_again
 
 # No lock guards these, since the code that a signal interrupts might hold it.
 _running: set[BackgroundWork] = set()
@@ -60,7 +61,7 @@ class BackgroundWork:
         self._outcome.set_result(error)
 
 
-def between_steps() -> None:
+def stop_if_signalled() -> None:
     """After SIGTERM, training stops here. It might otherwise make new work faster than it is done."""
     while _deferred_signals and (running := list(_running)):
         running[0].join()
@@ -87,8 +88,7 @@ def _defer(number: int, frame: FrameType | None) -> None:
 
 def _end_if_due() -> None:
     if _deferred_signals and not _running:
-        # Unlike `signal.signal`, this works in any thread. The null pointer is SIG_DFL.
-        ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), None)
+        default_again()
         os.kill(os.getpid(), signal.SIGTERM)
         # A container's first process outlives it.
         _deferred_signals.clear()

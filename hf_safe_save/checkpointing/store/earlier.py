@@ -1,6 +1,7 @@
 """Keeps what other runs have left in output_dir from being deleted or overwritten, by moving it to _earlier/.
 
-Of each other run, that is its newest checkpoint, its best and its final adapter. A writer calls all of this.
+Of each other run, that is its newest checkpoint, its best, those that it kept on purpose, and its final
+adapter. A writer calls all of this.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, layout, names
 from hf_safe_save.verification.final import find_final_record
 from hf_safe_save.verification.latest import choose_among, identities, list_checkpoints, list_earlier
+from hf_safe_save.verification.retention import retain
 from hf_safe_save.verification.status import CheckpointStatus
 
 
@@ -47,6 +49,9 @@ class EarlierRuns:
             # Without seals, several runs may lie mixed, and the newest may be damaged.
             sound = choose_among(reversed(checkpoints), lambda checkpoint: checkpoint.glance)[0]
             kept = [newest, sound, max(checkpoints, key=lambda checkpoint: checkpoint.step)]
+            if newest.seal:
+                wanted = retain(checkpoints, newest.seal.keep, newest.path.name, best).irreplaceable
+                kept += [checkpoint for checkpoint in checkpoints if checkpoint.path.name in wanted]
             self._spent |= {_key(c) for c in checkpoints if c not in kept and c.path.name != best}
 
     def rescue(self, doomed: Collection[Path] | None = None, *, but_for: str | None = None) -> None:

@@ -1,6 +1,7 @@
 """Keeps a mirror up with a run, without ever making training wait. `uploads` does the writing.
 
-Each sealed checkpoint makes an order: to have that checkpoint and the best one in the mirror. A thread works
+Each sealed checkpoint makes an order: to have that checkpoint and the best one in the mirror, and any
+that the run keeps on purpose and the mirror lacks. A thread works
 through the orders, and drops each that has a newer one behind it. So at most two orders hold files on the
 disk. If all ranks share a disk, rank 0 works alone, and can finish after the others have died. Otherwise
 every rank's thread takes each order together with the others.
@@ -20,7 +21,6 @@ from pathlib import Path
 from hf_safe_save.checkpointing.store.background import BackgroundWork
 from hf_safe_save.checkpointing.store.disks import clear_transit, find_disk, transit_folder
 from hf_safe_save.checkpointing.store.output_dir import OutputDir
-from hf_safe_save.checkpointing.store.retention import last_sane
 from hf_safe_save.checkpointing.store.settings import Settings
 from hf_safe_save.checkpointing.store.uploads import OnDisk, Uploads, pin
 from hf_safe_save.distributed.coordinator import Coordinator, coordinate, findings_of
@@ -29,7 +29,6 @@ from hf_safe_save.findings import Code, error, warning
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, layout, names
 from hf_safe_save.storage.remote import Storage
-from hf_safe_save.verification.latest import list_checkpoints
 from hf_safe_save.verification.status import CheckpointStatus
 
 _SECONDS_UNTIL_TOLD = 1.0
@@ -73,6 +72,7 @@ class Mirror:
             lambda: uploads.require_writable(directory) if disk.is_kept_here and will_save else None
         )
         coordinator.from_leader(uploads.survey)
+        self._job, self._sent = job, set[str]()
         self._newest: str | None = None
         # Those that the mirror has not got yet.
         self._bases = list(settings.bases)
@@ -93,25 +93,26 @@ class Mirror:
             return (resumed_from.name, seal.best) if seal and seal.age > self._uploads.newest_age else None
 
         if unsent := coordinator.from_leader(find_unsent):
-            self._order(*unsent)
+            self._order(*unsent, [])
 
     def send(self, coordinator: Coordinator, name: str, best: str | None) -> None:
         """Orders the sealed checkpoint `name` and rank 0's `best`, and does not wait for the mirror."""
-        self._order(name, best if self._disk.is_the_only_one else coordinator.from_leader(lambda: best))
+        deciding = Coordinator() if self._disk.is_the_only_one else coordinator
+        self._order(name, *deciding.from_leader(lambda: (best, self._overdue())))
 
     def send_alone(self, name: str, best: str | None) -> None:
         """For a rank that cannot know what the others do. Several disks would have to send it together."""
         if self._disk.is_the_only_one:
-            self._order(name, best)
+            self._order(name, best, self._overdue())
 
     def finish(self, coordinator: Coordinator, best: str | None, final: Path | None) -> None:
         """Waits until the mirror has the newest checkpoint, the best and the `final` folder, or raises."""
-        best = coordinator.from_leader(lambda: best)
+        best, overdue = coordinator.from_leader(lambda: (best, self._overdue()))
 
         def send_the_rest() -> None:
             # First, as an order that still waits would be dropped for the next.
             self.join()
-            self._order(self._newest, best, final)
+            self._order(self._newest, best, overdue, final)
             self.join()
             if self._failure and self._leads:
                 message = f"The mirror lacks the end of this run. All of it is in {self._directory}."
@@ -137,12 +138,20 @@ class Mirror:
             self._work.give_up()
             raise
 
-    def _order(self, name: str | None, best: str | None, final: Path | None = None) -> None:
+    def _overdue(self) -> list[str]:
+        """Checkpoints that must not be skipped, and whose own order may have been dropped or have failed."""
+        return [name for name in self._job.irreplaceable if name not in self._sent]
+
+    def _order(
+        self, name: str | None, best: str | None, overdue: list[str], final: Path | None = None
+    ) -> None:
         self._newest, best = name, best if names.step_of(Path(best or "")) is not None else None
         if self._disk.is_the_only_one and not self._disk.is_kept_here:
             return
         pins = transit_folder(self._directory)
-        checkpoints = {wanted: self._pin(wanted, pins) for wanted in dict.fromkeys((best, name)) if wanted}
+        checkpoints = {
+            wanted: self._pin(wanted, pins) for wanted in dict.fromkeys((best, name, *overdue)) if wanted
+        }
         with self._lock:
             if self._waiting:
                 self._drop(self._waiting[-1])
@@ -154,15 +163,6 @@ class Mirror:
         if not self._disk.is_kept_here:
             return OnDisk({}, None)
         return pin(self._directory / name, pins / name, is_sealed_here=self._settings.writes)
-
-    def _last_sane(self, order: _Order) -> str | None:
-        """The last checkpoint before the weights exploded, if they have. Its own order may have failed."""
-        if not any(here and here.seal and here.seal.exploded for here in order.checkpoints.values()):
-            return None
-        sane = last_sane(
-            [checkpoint for checkpoint in list_checkpoints(self._directory) if checkpoint.sealed]
-        )
-        return None if sane in order.checkpoints else sane
 
     def _drop(self, order: _Order) -> None:
         order.is_dropped = True
@@ -195,14 +195,13 @@ class Mirror:
             if len(numbers) > 1 or is_dropped:
                 return len(numbers) > 1 and order.number == numbers[-1]
             self._failure = None
-            if sane := coordinator.from_leader(lambda: self._last_sane(order)):
-                order.checkpoints = {sane: self._pin(sane, order.pins), **order.checkpoints}
             # First, as no checkpoint can be loaded without.
             while self._bases and self._leads and self._failure is None:
                 self._attempt(self._bases[0].name, lambda: uploads.send_own_base(self._bases[0]))
                 self._bases = self._bases if self._failure else self._bases[1:]
             for name, here in order.checkpoints.items():
                 self._attempt(name, functools.partial(uploads.send_checkpoint, coordinator, name, here))
+            self._sent.update(order.checkpoints if self._failure is None else ())
         if self._leads:
             self._conclude(order)
         return False
@@ -211,7 +210,7 @@ class Mirror:
         uploads = self._uploads
         if self._failure is None:
             try:
-                uploads.delete_expired(self._settings.save_total_limit, order.best)
+                uploads.delete_expired(self._settings.keep, order.best)
             except SafeSaveError as refusal:
                 logger.warning("An old checkpoint stays in the mirror.\n%s", refusal)
         if final := order.final:

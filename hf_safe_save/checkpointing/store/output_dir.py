@@ -9,15 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from hf_safe_save.checkpointing.store.earlier import EarlierRuns
-from hf_safe_save.checkpointing.store.retention import expired
 from hf_safe_save.checkpointing.store.settings import Settings
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.formats.identity import Identity
+from hf_safe_save.formats.keep import Keep
 from hf_safe_save.formats.seal import WRITING, Seal, write_seal
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, locks, names
-from hf_safe_save.verification.latest import list_checkpoints
+from hf_safe_save.verification.latest import identities, list_checkpoints
+from hf_safe_save.verification.resume_files import without_resume_files
+from hf_safe_save.verification.retention import retain
 from hf_safe_save.verification.status import CheckpointStatus
 
 _ADVICE = "Give each job its own output_dir."
@@ -37,6 +39,8 @@ class OutputDir:
         self.last_sequence = 0
         # The last finished checkpoint, which must stay until the next one is sealed.
         self.newest: Path | None = None
+        # The names of those that a mirror must not skip.
+        self.irreplaceable: list[str] = []
         # The folder, and what it held when it was listed.
         self.path, self._is_listed = Path(), False
         self.earlier = EarlierRuns(Settings(self.path, overwrites=True), self.identity.id)
@@ -55,6 +59,8 @@ class OutputDir:
         self._first_seals = {(c.seal.run_id, c.seal.sequence) for c in found if c.seal}
         self._unsealed = [(c.path.name, c.step, c.state_digest()) for c in found if c.seal is None]
         self.follow(checkpoint.seal for checkpoint in found)
+        if self.newest and identities(found)[found[-1]].id == self.identity.id:
+            self.irreplaceable = retain(found, settings.keep, self.newest.name, None).irreplaceable
         if settings.writes:
             self.earlier = EarlierRuns(settings, self.identity.id)
             self.earlier.take_stock()
@@ -158,12 +164,27 @@ class OutputDir:
         """Whether other code has deleted the last finished checkpoint since the save began."""
         return self.newest is not None and not self.newest.exists()
 
-    def delete_expired(self, limit: int | None, newest: str, best: str | None) -> None:
-        """Applies `save_total_limit`. Other jobs that are running keep their checkpoints."""
-        if limit and limit > 0:
-            others = self.other_jobs()
-            own = [c for c in list_checkpoints(self.path) if not (c.seal and c.seal.run_id in others)]
-            doomed = [checkpoint.path for checkpoint in expired(own, limit, newest, best)]
-            self.earlier.rescue(doomed, but_for=best)
-            for path in doomed:
-                atomic.remove_folder(path)
+    def delete_expired(self, keep: Keep, newest: str, best: str | None) -> None:
+        """Deletes what is not to be kept. Other jobs that are running keep their checkpoints."""
+        others = self.other_jobs()
+        own = [c for c in list_checkpoints(self.path) if not (c.seal and c.seal.run_id in others)]
+        retention = retain(own, keep, newest, best)
+        self.irreplaceable = retention.irreplaceable
+        self.earlier.rescue([c.path for c in retention.expired + retention.for_weights], but_for=best)
+        for checkpoint in retention.expired:
+            atomic.remove_folder(checkpoint.path)
+        for checkpoint in retention.for_weights:
+            if checkpoint.seal and checkpoint.path.is_dir() and not checkpoint.path.is_symlink():
+                _keep_only_weights(checkpoint.path, checkpoint.seal)
+
+
+def _keep_only_weights(folder: Path, seal: Seal) -> None:
+    """The seal comes first, so that it is true at every moment, and a later call can finish the deleting."""
+    thinned = without_resume_files(seal)
+    if thinned != seal:
+        write_seal(folder, thinned)
+    for name in {name.partition("/")[0] for name in thinned.dropped}:
+        if (folder / name).is_dir():
+            atomic.remove_folder(folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)

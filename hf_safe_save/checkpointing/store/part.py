@@ -100,6 +100,7 @@ class Checkpoint:
         settings: Settings,
         coordinator: Coordinator,
         output_dir: OutputDir,
+        is_timed: bool,
     ) -> None:
         self.step, self.folder = step, settings.directory.absolute() / f"checkpoint-{step}"
         # The ranks that save it. Put what may fail on one rank alone inside `coordinator.agree`.
@@ -108,15 +109,24 @@ class Checkpoint:
         self.writes = settings.writes
         # Memory that outlasts the step. None unless the writing may be left to the thread.
         self.staging: Staging | None = None
-        # How many checkpoints stay once this one is sealed. A part that deletes them itself sets None.
-        self.limit = settings.save_total_limit
+        # Which checkpoints stay once this one is sealed. A part that deletes them itself lifts the limit.
+        self.keep = settings.keep
         # None while it is being saved.
         self.outcome: Outcome | None = None
 
         # The rest is for the store's steps.
         self.parts, self.other_code, self.settings, self.output_dir = parts, other_code, settings, output_dir
         # What safe_save.json says, or is about to.
-        self.seal = Seal(WRITING, step, output_dir.run_id, 0, settings.world_size, settings.backend)
+        self.seal = Seal(
+            WRITING,
+            step,
+            output_dir.run_id,
+            0,
+            settings.world_size,
+            settings.backend,
+            keep=settings.keep,
+            timed=is_timed,
+        )
         # Whether ranks other than rank 0 write, as with `save_on_each_node`.
         self.has_several_writers = False
         # Whether no earlier checkpoint of this name is in the folder any more, and whether it has our mark.

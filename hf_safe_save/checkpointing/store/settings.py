@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_safe_save.distributed.coordinator import DEFAULT_TIMEOUT, Coordinator, coordinate
+from hf_safe_save.formats.keep import Keep
 from hf_safe_save.storage import names
 
 
@@ -17,7 +18,10 @@ class Settings:
 
     # Where the checkpoints go.
     directory: Path
-    save_total_limit: int | None = None
+    keep: Keep = field(default_factory=Keep)
+    # When a checkpoint is due beside those that the loop asks for.
+    save_minutes: float | None = None
+    saves_on_sigterm: bool = False
     # Whether parts may copy their state to memory, and leave the writing to the thread.
     background: bool = False
     # Whether training goes on after a checkpoint has failed.

@@ -187,7 +187,10 @@ def retire(checkpoint: Checkpoint) -> None:
     if not checkpoint.other_code.has_written:
         output_dir.earlier.rescue_replaced()
         slots.settle_replaced(output_dir.path)
-        output_dir.delete_expired(checkpoint.limit, checkpoint.folder.name, checkpoint.seal.best)
+        keep, seal = checkpoint.keep, checkpoint.seal
+        # Otherwise all stay, and the folder need not be listed.
+        if keep.limit or keep.best or keep.every or seal.timed or seal.exploded:
+            output_dir.delete_expired(keep, checkpoint.folder.name, seal.best)
     for part in checkpoint.parts:
         part.after_seal(checkpoint)
 

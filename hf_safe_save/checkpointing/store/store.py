@@ -59,13 +59,15 @@ class CheckpointStore:
         if run.saved is None:
             coordinator.from_leader(output_dir.earlier.copy_results)
 
-    def save(self, step: int, parts: Sequence[Part]) -> None:
+    def save(self, step: int, parts: Sequence[Part], *, is_timed: bool = False) -> None:
         """Saves checkpoint-`step`. Returns once training may go on, while a thread seals it."""
-        with self.saving(step, parts, OtherCode()):
+        with self.saving(step, parts, OtherCode(), is_timed=is_timed):
             pass
 
     @contextlib.contextmanager
-    def saving(self, step: int, parts: Sequence[Part], other_code: OtherCode) -> Iterator[Checkpoint]:
+    def saving(
+        self, step: int, parts: Sequence[Part], other_code: OtherCode, *, is_timed: bool = False
+    ) -> Iterator[Checkpoint]:
         """The same, with a block in which other code may use the folder before it is sealed.
 
         A save that ends early without raising, as `abandoning_on_error` allows, has its `outcome` set.
@@ -73,7 +75,9 @@ class CheckpointStore:
         self.wait()
         with contextlib.ExitStack() as meeting:
             coordinator = meeting.enter_context(self.settings.coordinate("checkpoint"))
-            checkpoint = Checkpoint(step, parts, other_code, self.settings, coordinator, self.output_dir)
+            checkpoint = Checkpoint(
+                step, parts, other_code, self.settings, coordinator, self.output_dir, is_timed
+            )
             self.last, folder = checkpoint, checkpoint.folder
 
             # 1. While training waits: agree on the step, mark the folder, and write each part.

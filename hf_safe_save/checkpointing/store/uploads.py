@@ -17,18 +17,20 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from hf_safe_save.checkpointing.store.output_dir import OutputDir
-from hf_safe_save.checkpointing.store.retention import expired
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.identity import Identity
+from hf_safe_save.formats.keep import Keep
 from hf_safe_save.formats.seal import WRITING, Seal, seal_bytes
 from hf_safe_save.storage import atomic, names
 from hf_safe_save.storage.hashing import files_in
 from hf_safe_save.storage.remote import Storage
 from hf_safe_save.verification.final import find_final_record
 from hf_safe_save.verification.latest import in_order, list_checkpoints
+from hf_safe_save.verification.resume_files import without_resume_files
+from hf_safe_save.verification.retention import retain
 from hf_safe_save.verification.status import CheckpointStatus, size_damage
 
 _OF_AN_ADAPTER = (names.CONFIG, names.WEIGHTS, names.PICKLED_WEIGHTS, names.INITIAL_WEIGHTS)
@@ -69,6 +71,7 @@ class Uploads:
         self.storage, self._job = storage, job
         # On rank 0, by folder. Each seal is read once, so that an upload's cost hardly grows with the run.
         self._known: dict[str, CheckpointStatus] = {}
+        self._thinned: set[str] = set()
         self._final_sent: dict[str, tuple[int, int]] | None = None
         self._refusal: SafeSaveError | None = None
         # True while a file of an older job may still land in the folder that was uploaded last.
@@ -177,17 +180,30 @@ class Uploads:
         if size_damage(sizes, self.storage.files(folder.name)):
             self._send_folder(folder, folder.name, names.MERGE_RECORD)
 
-    def delete_expired(self, limit: int | None, best: str | None) -> None:
+    def delete_expired(self, keep: Keep, best: str | None) -> None:
         """On rank 0, once an upload is sealed. Also removes spares, and what failed uploads have left."""
         is_contested, self._is_contested = self._is_contested, False
         # Of a spare and the checkpoint of its name, the newer.
         kept = in_order(list({checkpoint.path.name: checkpoint for checkpoint in self._sealed()}.values()))
         if not kept or is_contested:
             return
-        gone = expired(kept, limit, kept[-1].path.name, best) if limit and limit > 0 else []
+        retention = retain(kept, keep, kept[-1].path.name, best)
         for folder, checkpoint in sorted(self._known.items()):
-            if checkpoint.seal and (checkpoint in gone or checkpoint not in kept):
+            if checkpoint.seal and (checkpoint in retention.expired or checkpoint not in kept):
                 self._delete(folder)
+            elif checkpoint in retention.for_weights and folder not in self._thinned:
+                self._keep_only_weights(folder)
+
+    def _keep_only_weights(self, folder: str) -> None:
+        found = self._look_at(folder)
+        if found.seal and found.sealed:
+            thinned = without_resume_files(found.seal)
+            if thinned != found.seal:
+                self.storage.write(f"{folder}/{names.SEAL}", seal_bytes(thinned))
+                self._known[folder] = CheckpointStatus(Path(folder), self.storage, seal=thinned)
+            for file in found.sizes.keys() & thinned.dropped:
+                self.storage.remove(f"{folder}/{file}")
+        self._thinned.add(folder)
 
     def _send_final_to(self, folder: Path, name: str) -> None:
         records = [
@@ -253,7 +269,7 @@ class Uploads:
         if found.seal:
             self._mark(folder, found.seal)
             # The mark of an earlier release lists no files.
-            uploaded = {*(found.seal.files or found.sizes), names.SEAL}
+            uploaded = {*(found.seal.files or found.sizes), *found.seal.dropped, names.SEAL}
             if uploaded >= found.sizes.keys():
                 self.storage.remove(folder, last=names.SEAL)
             else:

@@ -31,6 +31,7 @@ from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.host_memory import HostTensor, describe_all
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, errors_in, warning
+from hf_safe_save.formats.keep import Keep
 from hf_safe_save.integrations.llamafactory.workflow import (
     calling_run,
     coordinate_save,
@@ -161,7 +162,7 @@ def _save_ppo_checkpoint(run: TrainerRun) -> None:
         run.checkpoint.coordinator.agree(lambda: state.save_to_json(file) if run.writes else None)
 
     run.warn_of_foreground("LLaMA-Factory's PPO has a training loop of its own")
-    begin_checkpoint(dataclasses.replace(run, save_total_limit=None), save, OtherCode(reads=True))
+    begin_checkpoint(dataclasses.replace(run, keep=Keep()), save, OtherCode(reads=True))
 
 
 def _save_outside_checkpoint(run: TrainerRun, folder: Path) -> Values:

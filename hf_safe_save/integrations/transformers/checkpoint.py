@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hf_safe_save.checkpointing.data.part import DataPosition
 from hf_safe_save.checkpointing.parts import Adapters, PortableState
 from hf_safe_save.checkpointing.store import steps
 from hf_safe_save.checkpointing.store.part import Checkpoint, OtherCode, Part
@@ -22,6 +23,7 @@ from hf_safe_save.formats.metrics import Metrics, metrics_of
 from hf_safe_save.formats.seal import TRAINER, Seal
 from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.integrations.transformers import limit
+from hf_safe_save.integrations.transformers.callback_states import CallbackStates
 from hf_safe_save.integrations.transformers.hub_token import hiding_tokens, tokens_of
 from hf_safe_save.integrations.transformers.patching import overrides
 from hf_safe_save.integrations.transformers.run import TrainerRun, TrainerSave
@@ -41,6 +43,8 @@ def parts_of(run: TrainerRun) -> list[Part]:
     return [
         Adapters(run, run.manager.progress),
         PortableState(run, run.memory.resume_plan),
+        CallbackStates(run),
+        *([] if getattr(run.args, "save_only_model", False) else [DataPosition(run.memory.feed)]),
         *run.framework.parts(run),
     ]
 
@@ -75,12 +79,15 @@ def _checkpointing(
     assert isinstance(ours[0], Adapters)
     call = TrainerSave(ours[0])
     parts = [TrainerFiles(run, save, call), *ours]
-    store.settings, run.memory.is_saving = run.settings, True
+    store.settings, run.memory.is_saving, step = run.settings, True, run.state.global_step
+    run.memory.saved_as_of = step, run.memory.evaluations
     try:
-        with store.saving(run.state.global_step, parts, other_code) as checkpoint:
+        with store.saving(step, parts, other_code, is_timed=run.memory.is_timed) as checkpoint:
             yield
     finally:
         run.memory.is_saving = False
+        if run.manager.alarm:
+            run.manager.alarm.restart_clock()
     # Other code in a push may use the model, on all ranks, so training has waited for the seal.
     if checkpoint.other_code.waits and checkpoint.outcome == "sealed" and run.pushes_checkpoints and save:
         with run.coordinate("push") as coordinator:
@@ -121,9 +128,20 @@ class TrainerFiles(Part):
             if checkpoint.other_code.helps_write or checkpoint.other_code.makes_folder:
                 steps.require_present(checkpoint)
             self._check_the_guard(checkpoint)
+        options = run.options
+        if options.keep_best or options.keep_every or options.save_minutes:
+            # The script's own rotation knows nothing of these.
+            call.rotate = None
         if call.rotate:
-            checkpoint.limit = None
+            checkpoint.keep = checkpoint.keep._replace(limit=None)
         self._note_state()
+        is_planned = run.memory.polled_step != checkpoint.step < run.state.max_steps
+        if options.keep_best and is_planned and self._metrics.evaluated_step != checkpoint.step:
+            message = (
+                "keep_best passes over checkpoints whose step was not evaluated, such as this one. Make "
+                "save_steps a multiple of eval_steps."
+            )
+            run.warn_once(warning(Code.BAD_ARGUMENT, message))
 
     def mend(self, checkpoint: Checkpoint) -> None:
         # A callback may have named another checkpoint as the best.

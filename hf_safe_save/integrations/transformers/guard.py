@@ -26,7 +26,7 @@ from hf_safe_save.checkpointing.store import steps
 from hf_safe_save.checkpointing.store.part import Checkpoint, OtherCode
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, warning
-from hf_safe_save.integrations.transformers import limit, patching
+from hf_safe_save.integrations.transformers import between_steps, limit, patching, sigterm
 from hf_safe_save.integrations.transformers.checkpoint import begin_checkpoint
 from hf_safe_save.integrations.transformers.hooks import GuardedHandler, guarded_memory, protected_run
 from hf_safe_save.integrations.transformers.hub import pushing_safely
@@ -43,7 +43,6 @@ from hf_safe_save.integrations.transformers.patching import (
 from hf_safe_save.integrations.transformers.resuming import Resuming, lacks_for_portable, resuming_with
 from hf_safe_save.integrations.transformers.run import TrainerRun, TrainerSave
 from hf_safe_save.integrations.transformers.save_model import save_model
-from hf_safe_save.integrations.transformers.sigterm import guard_sigterm
 from hf_safe_save.storage import atomic
 from hf_safe_save.upstream import GUARD_NEEDS
 
@@ -66,9 +65,8 @@ def install(run: TrainerRun) -> list[str]:
         wrap_replaced(trainer, _WRAPPERS)
         patching.wrap(trainer.callback_handler, front=GuardedHandler)
         guard_models(run)
-        if not guard_sigterm(trainer.callback_handler.callbacks) and getattr(
-            run.args, "enable_jit_checkpoint", False
-        ):
+        run.memory.stops = sigterm.quieten(trainer.callback_handler.callbacks, lambda: _has_begun(trainer))
+        if run.memory.stops is None and getattr(run.args, "enable_jit_checkpoint", False):
             lost["the checkpoint on SIGTERM"] = "The guard does not know this Trainer's callback for SIGTERM"
         if run.options.portable and (missing := lacks_for_portable(trainer)):
             lost["resuming from portable files"] = f"This Trainer has no {missing}"
@@ -81,6 +79,11 @@ def renew(trainer: Any) -> None:
     """Before a checkpoint, as a callback may have replaced a method of the Trainer's class meanwhile."""
     if isinstance(trainer, Front):
         wrap_replaced(trainer, _WRAPPERS)
+
+
+def _has_begun(trainer: Any) -> bool:
+    memory = guarded_memory(trainer)
+    return memory is not None and memory.manager.has_begun
 
 
 def _missing_method(trainer: Any) -> str | None:
@@ -96,14 +99,15 @@ def _around_train(trainer: Any, train: Callable[..., object], /, *args: Any, **k
         run.backend.require_supported()
         guard_models(run)
     try:
-        return train(*args, **kwargs)
+        result = train(*args, **kwargs)
     except BaseException as exception:
         if memory := guarded_memory(trainer):
             memory.close(exception)
         raise
-    finally:
-        if memory := guarded_memory(trainer):
-            memory.close()
+    if memory := guarded_memory(trainer):
+        memory.close()
+        memory.manager.end_if_signalled()
+    return result
 
 
 def _around_replaced_train(trainer: Any, train: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
@@ -160,7 +164,7 @@ def _other_code(run: TrainerRun) -> OtherCode:
         makes_folder=overrides(trainer, "_save_checkpoint"),
         helps_write=goes_on or run.has_extras(),
         reads=goes_on or bool(readers),
-        # Unless the loop asked for it, as on SIGTERM, the caller counts on finding it sealed.
+        # If the script has called the method itself, it counts on finding it sealed.
         waits=not trainer.control.should_save or rotates or bool(pushers and run.pushes_checkpoints),
     )
 
@@ -267,6 +271,12 @@ class Front(Trainer):  # type: ignore[misc]
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         return _around_train(self, super().train, *args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        if between_steps.goes_on(self):
+            return super().get_batch_samples(*args, **kwargs)
+        self.control.should_training_stop = True
+        return [], None
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         _around_checkpoint(self, super()._save_checkpoint, *args, **kwargs)

@@ -18,7 +18,7 @@ from transformers.trainer_callback import CallbackHandler
 from hf_safe_save.adapter.restore import accept_converted_files
 from hf_safe_save.checkpointing import schedule_free
 from hf_safe_save.checkpointing.context import Options
-from hf_safe_save.checkpointing.store.background import between_steps
+from hf_safe_save.checkpointing.store.background import stop_if_signalled
 from hf_safe_save.checkpointing.store.part import OtherCode
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.formats.final_record import Ended
@@ -32,6 +32,7 @@ from hf_safe_save.integrations.transformers.checkpoint import (
 )
 from hf_safe_save.integrations.transformers.listeners import listeners
 from hf_safe_save.integrations.transformers.model import serving
+from hf_safe_save.integrations.transformers.position import follow_data
 from hf_safe_save.integrations.transformers.run import Framework, RunMemory, TrainerRun
 
 # The TrainingArguments of the run whose event a guarded handler is seeing to.
@@ -65,7 +66,10 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
         memory.manager.progress.before_step(kwargs.get("optimizer"))
         # No `on_save` may have followed the last checkpoint.
         memory.until_on_save.close()
-        between_steps()
+        memory.is_epoch_under_way = True
+        if memory.feed:
+            memory.feed.note_step()
+        stop_if_signalled()
         if memory.is_evaluated:
             memory.is_evaluated = False
             schedule_free.to_training(kwargs.get("optimizer"))
@@ -76,6 +80,7 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         manager = self._memory(args).manager
+        manager.note_step(state.global_step)
         # A callback ahead of this one, such as that for SIGTERM, may have saved this step already.
         manager.progress.after_step(kwargs.get("optimizer"), is_saved=manager.has_saved(state.global_step))
         self._memory(args).was_logged = _is_logged_step(args, state)
@@ -128,9 +133,17 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
                 unprotected.append(
                     "choosing this checkpoint, as the callback was added after the Trainer was built"
                 )
-            with run.manager.beginning(run, resumed_from, run.memory.start, parts_of(run), optimizer):
+            memory, is_guarded = run.memory, _is_guarded(run)
+            if is_guarded:
+                follow_data(run, resumed_from)
+            stops = memory.stops if is_guarded else None
+            with run.manager.beginning(run, resumed_from, memory.start, parts_of(run), optimizer, stops):
                 yield
-            if not _is_guarded(run):
+            memory.saved_as_of = run.state.global_step, memory.evaluations
+            # The Trainer looks at max_steps only after a step, so each restart would take one more.
+            has_ended = run.state.global_step >= run.state.max_steps > 0 or memory.has_stopped_early
+            memory.takes_no_step = bool(run.manager.finished or (has_ended and run.options.auto_resume))
+            if not is_guarded:
                 # Nothing will hold back the Trainer's own deleting and overwriting.
                 with run.coordinate("earlier") as coordinator:
                     coordinator.in_turn(run.writes, run.manager.store.output_dir.earlier.rescue)
@@ -152,6 +165,7 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
             # With a limit of one, the Trainer would have deleted all but the best by now.
             keeps_only_best = limit.is_hidden(run.args)
             run.memory.between_epochs.close()
+            run.memory.while_training.close()
             others_follow = bool(listeners(callbacks, event))
             if run.manager.finished:
                 load_final_extras(run, run.manager.finished.folder)
@@ -219,6 +233,7 @@ class GuardedHandler(CallbackHandler):  # type: ignore[misc]
             return _between_epochs(hooks._memory(args), event, args, state, call)
         if event == "on_evaluate":
             was_stopping = control.should_training_stop
+            hooks._memory(args).evaluations += 1
             with limit.shown(args):
                 control = call()
             hooks._memory(args).has_stopped_early |= control.should_training_stop and not was_stopping
@@ -254,9 +269,17 @@ def _between_epochs(memory: RunMemory, event: str, args: Any, state: Any, call: 
     hidden after each epoch, any of which may be the last, and the manager does the deleting.
     """
     memory.between_epochs.close()
+    memory.is_epoch_under_way = False
     control = call()
-    if memory.manager.finished:
+    alarm, step = memory.manager.alarm, state.global_step
+    if memory.takes_no_step:
         control.should_save = control.should_evaluate = control.should_log = False
+    elif event == "on_epoch_begin" and memory.feed:
+        memory.feed.expect_pass()
+    elif alarm and control.should_training_stop and memory.polled_step != step < state.max_steps:
+        # The script's own handler may have stopped training, and that must not cost the steps since.
+        memory.polled_step = step
+        control.should_save |= alarm.due() not in (None, "clock") and not memory.manager.has_saved(step)
     has_best = state.best_model_checkpoint or getattr(args, "metric_for_best_model", None)
     if event == "on_epoch_end" and memory.manager.has_begun and has_best and limit.limit_of(args) == 1:
         memory.between_epochs.enter_context(limit.hidden(args))

@@ -19,11 +19,13 @@ import transformers.trainer
 from transformers import Trainer, TrainerState
 
 from hf_safe_save.checkpointing import restore, schedule_free
+from hf_safe_save.checkpointing.data.generators import keeping_global_state
 from hf_safe_save.checkpointing.portable import PortableResume
 from hf_safe_save.checkpointing.resume import plan_resume
 from hf_safe_save.checkpointing.stand_ins import standing_in
 from hf_safe_save.checkpointing.store.runs import Wish
 from hf_safe_save.distributed.coordinator import Coordinator
+from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, sample, warning
 from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.integrations.transformers.hooks import guarded_memory, protected_run
@@ -54,6 +56,10 @@ def resuming_with(trainer: Any, train: Callable[..., Any], /, *args: Any, **kwar
         args = (chosen, *args[1:])
     elif chosen != asked:
         kwargs = {**kwargs, "resume_from_checkpoint": chosen}
+    if plan and not any(parameter.requires_grad for parameter in run.model.parameters()):
+        raise _not_trainable(plan.checkpoint)
+    if plan:
+        run.framework.before_resume(run, plan.checkpoint)
     memory.start = start
     try:
         with _dropping_unknown_state(run, plan.checkpoint) if plan else contextlib.nullcontext():
@@ -70,21 +76,6 @@ class Resuming(Trainer):  # type: ignore[misc]
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         return resuming_with(self, super().train, *args, **kwargs)
-
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        # The Trainer looks at max_steps only after a step, so each restart of a finished run would take one.
-        memory, has_ended = guarded_memory(self), self.state.global_step >= self.state.max_steps > 0
-        is_restart = (
-            has_ended
-            and memory
-            and memory.resume_plan
-            and (run := protected_run(self))
-            and run.options.auto_resume
-        )
-        if is_restart or (memory and memory.manager.finished):
-            self.control.should_training_stop = True
-            return [], None
-        return super().get_batch_samples(*args, **kwargs)
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         # Older Trainers take the batch size from the checkpoint, whatever the arguments say.
@@ -108,7 +99,7 @@ class Resuming(Trainer):  # type: ignore[misc]
         if run is None or checkpoint is None:
             stock_load()
             return
-        with schedule_free.loading(self.optimizer):
+        with schedule_free.loading(self.optimizer), _blaming_frozen_adapters(run, Path(checkpoint)):
             if portable := _portable_resume(self):
                 with run.coordinate("portable") as coordinator:
                     portable.load(run, coordinator)
@@ -117,8 +108,11 @@ class Resuming(Trainer):  # type: ignore[misc]
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         portable = _portable_resume(self)
+        feed = memory.feed if (memory := guarded_memory(self)) else None
         if portable is None or portable.has_random_state:
-            super()._load_rng_state(checkpoint)
+            # The Trainer has fetched the next step's batches by now, and would undo what those have drawn.
+            with keeping_global_state() if feed and feed.has_restored else contextlib.nullcontext():
+                super()._load_rng_state(checkpoint)
 
     def _load_best_model(self) -> None:
         run = protected_run(self)
@@ -144,6 +138,26 @@ class Resuming(Trainer):  # type: ignore[misc]
             # Portable files bring the loss scale with the optimizer's state.
             if not _portable_resume(self):
                 super()._load_scaler(checkpoint)
+
+
+def _not_trainable(checkpoint: Path) -> SafeSaveError:
+    message = (
+        "The adapter is frozen, so training cannot resume. It was loaded for inference: pass "
+        "is_trainable=True to from_pretrained."
+    )
+    return fail(Code.NOTHING_TRAINABLE, message, file=checkpoint)
+
+
+@contextlib.contextmanager
+def _blaming_frozen_adapters(run: TrainerRun, checkpoint: Path) -> Iterator[None]:
+    """Where something else still trains, such as a head, only the optimizer's state shows the mistake."""
+    try:
+        yield
+    except ValueError as error:
+        configs = [config for target in run.targets for config in target.root.model.peft_config.values()]
+        if "parameter group" in str(error) and all(config.inference_mode for config in configs):
+            raise _not_trainable(checkpoint) from error
+        raise
 
 
 def _portable_resume(trainer: Any) -> PortableResume | None:

@@ -20,6 +20,7 @@ from hf_safe_save.adapter.peft_root import PeftRoot, find_roots, unwrap
 from hf_safe_save.backends import Backend, Setup, find_backend
 from hf_safe_save.backends.replicated import ReplicatedBackend
 from hf_safe_save.checkpointing.context import Options, RunContext, Target
+from hf_safe_save.checkpointing.data.feed import Feed
 from hf_safe_save.checkpointing.manager import CheckpointManager
 from hf_safe_save.checkpointing.parts import Adapters
 from hf_safe_save.checkpointing.resume import ResumePlan, Start
@@ -28,6 +29,7 @@ from hf_safe_save.distributed.coordinator import Coordinator, global_rank
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.formats.identity import LEARNING_RATE, MODEL
+from hf_safe_save.formats.keep import Keep
 from hf_safe_save.integrations.options import callback_options
 from hf_safe_save.integrations.request import Request
 from hf_safe_save.integrations.transformers import companions
@@ -67,6 +69,9 @@ class Framework:
     def parts(self, run: TrainerRun) -> list[Part]:
         """What its checkpoints hold beside the Trainer's files and the adapters."""
         return []
+
+    def before_resume(self, run: TrainerRun, checkpoint: Path) -> None:
+        """Called on every rank once the checkpoint is chosen, before the Trainer builds anything."""
 
     def guard(self, run: TrainerRun) -> None:
         """Called on every rank just before the guard is installed, perhaps more than once.
@@ -114,6 +119,22 @@ class RunMemory:
     experiment: dict[str, str] | None = None
     # True once a callback has stopped training at an evaluation.
     has_stopped_early: bool = False
+    # True once training is to end without another step.
+    takes_no_step: bool = False
+    # The Trainer's data loader, and whether a step has been taken since the epoch began.
+    loader: Any = None
+    is_epoch_under_way: bool = False
+    # None if the position in the data cannot be followed. Closing the stack gives torch its functions back.
+    feed: Feed | None = None
+    while_training: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    # Says whether the Trainer's own handler has had SIGTERM, if there is one.
+    stops: Callable[[], bool] | None = None
+    # The last step after which the alarm was asked, and whether the checkpoint under way is the clock's.
+    polled_step: int = -1
+    is_timed: bool = False
+    # How many evaluations there have been. The step and that count, when the run was last saved or began.
+    evaluations: int = 0
+    saved_as_of: tuple[int, int] = (0, 0)
     # True from the end of a step that the Trainer logs until the next begins.
     was_logged: bool = False
     # True if a schedule-free optimizer may have to be brought back to training before the next step.
@@ -128,6 +149,7 @@ class RunMemory:
         self.close()
         self.manager, self.backend, self.was_logged = CheckpointManager(), None, False
         self.has_stopped_early = False
+        self.polled_step = -1
         self.experiment = self.experiment if self.start else None
 
     def close(self, exception: BaseException | None = None) -> None:
@@ -136,6 +158,8 @@ class RunMemory:
             self.until_on_save.__exit__(type(exception) if exception else None, exception, None)
         finally:
             self.between_epochs.close()
+            self.while_training.close()
+            self.loader, self.feed, self.takes_no_step = None, None, False
             self.manager.close()
 
 
@@ -176,7 +200,7 @@ class TrainerRun(RunContext):
             writes=bool(args.should_save),
             leads_node=bool(args.should_save) or args.local_process_index == 0,
             collective_timeout=getattr(args, "ddp_timeout", 0),
-            save_total_limit=limit_of(args),
+            keep=Keep(limit_of(args), options.keep_every, options.keep_best, *_metric_of(args)),
             pickles=not getattr(args, "save_safetensors", True),
             pushes_checkpoints=getattr(args, "push_to_hub", False),
             overwrites=bool(getattr(args, "overwrite_output_dir", False)),
@@ -349,8 +373,14 @@ class TrainerRun(RunContext):
             )
 
     def require_unattended_support(self) -> None:
-        """When training begins. Nobody would notice that `auto_resume` or `mirror` does nothing."""
+        """When training begins. Nobody would notice that one of these options does nothing."""
         options = self.options
+        if options.keep_best and (not self.keep.metric or self.args.eval_strategy == "no"):
+            message = "keep_best needs evaluations to go by. Set metric_for_best_model and eval_strategy."
+            raise fail(Code.BAD_ARGUMENT, message)
+        if options.save_minutes and (self.trainer is None or self.framework.is_ppo(self.trainer)):
+            message = "save_minutes needs the Trainer's own loop, and this one is another, such as PPO's."
+            raise fail(Code.UNSUPPORTED_SETUP, message)
         if not options.auto_resume and options.mirror is None:
             return
         if not self.targets:
@@ -422,3 +452,9 @@ def _kind_of(model: Any) -> str:
     rank = f" of rank {config.r}" if getattr(config, "r", None) else ""
     base = getattr(getattr(model, "config", None), "model_type", "a model")
     return f"{config.peft_type.value}{rank} on {base}"
+
+
+def _metric_of(args: Any) -> tuple[str, bool]:
+    """The logged name of the metric that chooses the best checkpoint, and whether greater is better."""
+    metric = getattr(args, "metric_for_best_model", None)
+    return (f"eval_{metric.removeprefix('eval_')}", bool(args.greater_is_better)) if metric else ("", False)

@@ -1,60 +1,43 @@
-"""The checkpoint on SIGTERM, taken by all ranks at the end of the same step.
+"""The Trainer's own callback for SIGTERM, which `enable_jit_checkpoint` adds.
 
-Each rank has its own timer, and the stock callback saves at whichever event comes next. Ranks would
-then wait for each other in different collectives, and the random state would be that of half a step.
+Each rank has its own timer, and that callback saves at whichever event comes next. Ranks would then wait for
+each other in different collectives, and the step's evaluation would be lost. So while the guard is on, the
+callback only notes the signal, and the checkpoint is made between two steps.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from transformers import TrainerCallback
 
-from hf_safe_save.distributed.gather import on_any_rank
 from hf_safe_save.integrations.transformers import patching
-from hf_safe_save.integrations.transformers.hooks import guarded_memory
 
 
-def guard_sigterm(callbacks: Iterable[Any]) -> bool:
-    """False if the Trainer's callback for SIGTERM is not among them."""
-    found = [c for c in callbacks if hasattr(getattr(c, "jit_manager", None), "is_checkpoint_requested")]
-    for callback in found:
-        patching.wrap(callback, front=_AtStepEnd)
-    return bool(found)
+def quieten(callbacks: Iterable[Any], is_guarded: Callable[[], bool]) -> Callable[[], bool] | None:
+    """Gives a function that says whether the signal has come. None if that callback is not among them."""
+    for callback in callbacks:
+        if hasattr(manager := getattr(callback, "jit_manager", None), "is_checkpoint_requested"):
+            patching.wrap(callback, front=_Quiet)
+            callback._is_guarded = is_guarded
+            return lambda: bool(manager and manager.is_checkpoint_requested)
+    return None
 
 
-class _AtStepEnd(TrainerCallback):  # type: ignore[misc]
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> Any:
-        return None if self._is_guarded() else super().on_step_begin(*args, **kwargs)
+def _unless_guarded(event: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if self._is_guarded() else getattr(super(_Quiet, self), event)(*args, **kwargs)
 
-    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        return None if self._is_guarded() else super().on_pre_optimizer_step(*args, **kwargs)
+    return method
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
-        return (
-            self._stop_if_asked(args, control)
-            if self._is_guarded()
-            else super().on_step_end(args, state, control, **kwargs)
-        )
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
-        if not self._is_guarded():
-            return super().on_epoch_end(args, state, control, **kwargs)
-        # A rank whose signal comes after the others have stopped must not save a second time.
-        return None if control.should_training_stop else self._stop_if_asked(args, control)
+class _Quiet(TrainerCallback):  # type: ignore[misc]
+    on_step_begin = _unless_guarded("on_step_begin")
+    on_pre_optimizer_step = _unless_guarded("on_pre_optimizer_step")
+    on_step_end = _unless_guarded("on_step_end")
+    on_epoch_end = _unless_guarded("on_epoch_end")
 
-    def _is_guarded(self) -> bool:
-        memory = guarded_memory(self.trainer)
-        return memory is not None and memory.manager.has_begun
-
-    def _stop_if_asked(self, args: Any, control: Any) -> None:
-        asked = self.jit_manager.is_checkpoint_requested
-        if args.world_size > 1:
-            asked = on_any_rank(asked, [args.device])
-        if asked:
-            self.jit_manager.is_checkpoint_requested = False
-            control.should_save, control.should_training_stop = False, True
-            self.trainer._save_checkpoint(self.trainer.model, trial=getattr(self.trainer, "_trial", None))
-            if memory := guarded_memory(self.trainer):
-                memory.manager.sigterm_step = self.trainer.state.global_step
+    def on_train_end(self, *args: Any, **kwargs: Any) -> Any:
+        self.jit_manager.is_checkpoint_requested = False
+        return super().on_train_end(*args, **kwargs)

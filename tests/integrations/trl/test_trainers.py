@@ -9,7 +9,7 @@ from hf_safe_save import SafeAdapterSave, load, verify
 from support import backends, oracle, ranks
 from support.backends import world_of
 from support.reinforcement import HAS_TRAINER_PPO, datasets, trl
-from support.training import ARGUMENTS, lora, on
+from support.training import ARGUMENTS, lora, lora_config, on
 
 if not backends.NEWEST or HAS_TRAINER_PPO:
     pytest.skip("needs the newest stack", allow_module_level=True)
@@ -39,9 +39,9 @@ def auto_for(kind):
     return {"auto": transformers.AutoModelForCausalLM, "load": {}}
 
 
-def train(kind, backend, base, run, *, seed=0, resume=None):
+def train(kind, backend, base, run, *, seed=0, resume=None, **more):
     config_class, trainer_class = KINDS[kind]
-    options = {**ARGUMENTS, "bf16": False, "gradient_checkpointing": False, "max_steps": 3}
+    options = {**ARGUMENTS, "bf16": False, "gradient_checkpointing": False, "max_steps": 3, **more}
     extra = {}
     if kind == "GRPO":
         options.update(num_generations=2, max_completion_length=4, beta=0.1)
@@ -138,3 +138,71 @@ def test_a_reward_trainer_that_loads_a_causal_base_itself_keeps_its_random_head(
     oracle.assert_holds(base, tmp_path / "final_adapter", ours.value, **auto_for("Reward"))
     torch.testing.assert_close(load(tmp_path)(**oracle.PROBE).logits, ours.value["logits"])
     assert "This model is a fine-tuned version" in (tmp_path / "final_adapter/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("first", "precomputes"),
+    [("adapter", True), ("config", False), pytest.param("config", True, marks=exhaustive)],
+)
+def test_dpo_keeps_its_reference_when_the_script_loads_the_checkpoints_adapter(
+    base, tmp_path, first, precomputes
+):
+    def script(folder, resume=None):
+        options = {
+            **ARGUMENTS,
+            "bf16": False,
+            "gradient_checkpointing": False,
+            "eval_strategy": "steps",
+            "eval_steps": 2,
+        }
+        args = backends.training_arguments(
+            "single", folder, cls=trl.DPOConfig, precompute_ref_log_probs=precomputes, **options
+        )
+        torch.manual_seed(0)
+        model, extra = transformers.AutoModelForCausalLM.from_pretrained(base), {}
+        if resume:
+            model = peft.PeftModel.from_pretrained(model, resume, is_trainable=True)
+        elif first == "adapter":
+            model = lora(model, init_lora_weights=False)
+        else:
+            extra["peft_config"] = lora_config()
+        trainer = trl.DPOTrainer(
+            model,
+            args=args,
+            train_dataset=rows_for("DPO"),
+            eval_dataset=rows_for("DPO").select(range(4)),
+            processing_class=transformers.AutoTokenizer.from_pretrained(base),
+            callbacks=[SafeAdapterSave()],
+            **extra,
+        )
+        trainer.train(resume_from_checkpoint=resume)
+        losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+        return oracle.live_parameters(trainer.model), losses
+
+    (unbroken,) = ranks.run(1, lambda: script(tmp_path))
+    (resumed,) = ranks.run(1, lambda: script(tmp_path / "again", str(tmp_path / "checkpoint-2")))
+    oracle.assert_same_lora(tmp_path / "again/final_adapter", unbroken.value[0])
+    assert resumed.value[1] == unbroken.value[1] and not resumed.logged("hf_safe_save WARNING")
+
+
+def test_grpo_resumes_exactly_between_generations_and_warns_in_the_middle_of_one(base, tmp_path):
+    def run(folder, step=None):
+        resume = step and str(tmp_path / f"run/checkpoint-{step}")
+        # The second pass begins after step 8, with the sampler's own generator.
+        options = {
+            "steps_per_generation": 2,
+            "per_device_train_batch_size": 8,
+            "save_steps": 1,
+            "max_steps": 12,
+        }
+        return ranks.run(
+            1, lambda: train("GRPO", "single", base, tmp_path / folder, resume=resume, **options)
+        )[0]
+
+    unbroken, between, amid = run("run"), run("between", 10), run("amid", 11)
+    oracle.assert_same_lora(tmp_path / "between", unbroken.value["parameters"])
+    assert (between.logged("resume-inexact"), amid.logged("resume-inexact"), amid.logged("rollouts")) == (
+        0,
+        1,
+        1,
+    )
