@@ -1,5 +1,8 @@
 """What the callback adds between two steps, and how long a stream takes to resume."""
 
+# Each lambda is called before its loop goes on.
+# ruff: noqa: B023
+
 import itertools
 import statistics
 import tempfile
@@ -83,7 +86,7 @@ def main():
         for steps in (1, 1000):
             folder = next(folders)
             saving = {"max_steps": steps, "save_steps": steps}
-            ranks.run(1, lambda: stream_run(base, folder, [SafeAdapterSave()], **saving), limit=900)  # noqa: B023
+            ranks.run(1, lambda: stream_run(base, folder, [SafeAdapterSave()], **saving), limit=900)
             again = {
                 "resume": str(folder / f"checkpoint-{steps}"),
                 "max_steps": steps + 1,
