@@ -21,6 +21,7 @@ SETUPS = {
     "zero3": "ZeRO-3, 2 ranks",
     "fsdp2": "FSDP2, 2 ranks",
 }
+FULL = {"single": "one process", "zero3": "ZeRO-3", "fsdp2": "FSDP2"}
 
 
 def table(header, rows):
@@ -84,8 +85,7 @@ def pause_table():
             label,
             ms(stock["pause"]),
             *(f"{ms(r['pause'])}, {times(r['pause'] / stock['pause'])}" for r in (default, staged)),
-            ms(staged["copy"]),
-            *(ms(staged[kind]) for kind in ("thread", "process")),
+            *(ms(staged[kind]) if kind in staged else "" for kind in ("copy", "thread", "process")),
             ", ".join(f"{r['run']:.1f} s" for r in (stock, default, staged)),
             ", ".join(f"{r['memory'] / 1e6:.0f} MB" for r in (stock, default, staged)),
         ]
@@ -94,6 +94,7 @@ def pause_table():
     cases += [
         ("FSDP2, sharded files", "fsdp2", pauses.SHARDED),
         ("One process, ten times the bytes", "single", pauses.LARGE),
+        *((f"Full model, {name}", backend, pauses.FULL) for backend, name in FULL.items()),
     ]
     header = [
         "Pause",

@@ -24,6 +24,13 @@ MODES = ("stock", "default", "background")
 STANDARD = Work("standard")
 SHARDED = Work("sharded files", fsdp_files="SHARDED_STATE_DICT")
 LARGE = Work("ten times the bytes", lora={"r": 640}, repeats=2)
+# 1 GB in fp32.
+FULL = Work(
+    "full",
+    {"hidden_size": 1152, "intermediate_size": 4608, "num_hidden_layers": 10},
+    repeats=2,
+    has_adapter=False,
+)
 TINY = Work("tiny", {"num_hidden_layers": 2, "vocab_size": 512}, {"r": 4}, repeats=2)
 _STEPS_PER_SAVE = 2
 
@@ -53,7 +60,8 @@ def _on_rank(backend, work, folder, mode, fsync_delay):
     backends.assert_really_running(trainer, backend)
     results = {"pause": statistics.median(clock.pauses[1:]), "run": clock.last - clock.first}
     results["memory"] = clock.memory
-    if mode == "background" and work is not TINY:
+    # Beside a sharded full model, the copies would not fit into memory.
+    if mode == "background" and work is not TINY and (work.has_adapter or backend == "single"):
         results |= _floors(trainer, folder)
     return results
 

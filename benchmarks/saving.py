@@ -41,6 +41,7 @@ class Work:
     options: dict = field(default_factory=dict)
     repeats: int = 3
     fsdp_files: str = "FULL_STATE_DICT"
+    has_adapter: bool = True
 
 
 STANDARD = Work("standard", repeats=5)
@@ -138,9 +139,8 @@ def build(backend, work, folder, callbacks, **arguments):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     linear = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-    model = peft.get_peft_model(
-        model, peft.LoraConfig(**{"task_type": "CAUSAL_LM", "r": 64, "target_modules": linear, **work.lora})
-    )
+    lora = peft.LoraConfig(**{"task_type": "CAUSAL_LM", "r": 64, "target_modules": linear, **work.lora})
+    model = peft.get_peft_model(model, lora) if work.has_adapter else model
     return transformers.Trainer(model, args, train_dataset=token_rows(64), callbacks=callbacks)
 
 

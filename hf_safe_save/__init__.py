@@ -10,6 +10,7 @@ from hf_safe_save.findings import Finding, Report
 
 if TYPE_CHECKING:
     from hf_safe_save.adapter.save import save_adapter
+    from hf_safe_save.checkpointing.loop.checkpointer import Checkpointer
     from hf_safe_save.integrations.callback import SafeAdapterSave
     from hf_safe_save.loading.load import load
     from hf_safe_save.merging.merge import merge
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "Checkpointer",
     "Finding",
     "Report",
     "SafeAdapterSave",
@@ -33,6 +35,7 @@ __all__ = [
 
 # Loaded on first use: checking a file must not wait for torch and transformers to import.
 _HOMES = {
+    "Checkpointer": "checkpointing.loop.checkpointer",
     "SafeAdapterSave": "integrations.callback",
     "latest_checkpoint": "verification.latest",
     "load": "loading.load",

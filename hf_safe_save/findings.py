@@ -46,6 +46,7 @@ class Code(_Text):
     GUARD_UNAVAILABLE = "guard-unavailable"
     SAVED_IN_FOREGROUND = "saved-in-foreground"
     NO_ADAPTER = "no-adapter"
+    NOT_LOADABLE = "not-loadable"
     FOLDER_IN_USE = "folder-in-use"
     STORAGE_FAILED = "storage-failed"
     MIRROR_BEHIND = "mirror-behind"

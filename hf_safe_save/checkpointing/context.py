@@ -9,19 +9,21 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, get_args
 
 from torch import nn
 
 from hf_safe_save.adapter.history import history_of
-from hf_safe_save.adapter.peft_root import PeftRoot
+from hf_safe_save.adapter.peft_root import PeftRoot, unwrap
 from hf_safe_save.adapter.plan import Contents, require_flag
 from hf_safe_save.adapter.view import ModelView
 from hf_safe_save.backends import Backend
+from hf_safe_save.checkpointing.full_model import describe_origin
 from hf_safe_save.checkpointing.store.settings import Settings
 from hf_safe_save.distributed.coordinator import Coordinator, checked_timeout, global_rank
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, warning
+from hf_safe_save.formats.identity import MODEL
 from hf_safe_save.formats.keep import Keep
 from hf_safe_save.log import SeenWarnings, logger
 from hf_safe_save.storage import names
@@ -54,13 +56,9 @@ class Options:
     keep_every: int | None = None
 
     def __post_init__(self) -> None:
-        for name, kinds in (("save_minutes", (int, float)), ("keep_best", int), ("keep_every", int)):
-            value = getattr(self, name)
-            if value is not None and (
-                isinstance(value, bool) or not isinstance(value, kinds) or not value > 0
-            ):
-                number = "whole number" if kinds is int else "number"
-                raise fail(Code.BAD_ARGUMENT, f"{name} must be a {number} above zero, not {value!r}.")
+        require_count("save_minutes", self.save_minutes, is_whole=False)
+        require_count("keep_best", self.keep_best)
+        require_count("keep_every", self.keep_every)
         require_flag("guard_trainer", self.guard_trainer)
         require_flag("portable", self.portable)
         require_flag("background", self.background)
@@ -90,6 +88,15 @@ class Options:
     def call_timeout(self) -> float:
         """For a save that the script asks for, where a missing rank is most likely a mistake."""
         return checked_timeout(self.timeout)
+
+
+def require_count(name: str, value: Any, *, is_whole: bool = True) -> None:
+    """For an option that is None or a number above zero."""
+    is_number = isinstance(value, int if is_whole else (int, float)) and not isinstance(value, bool)
+    if value is not None and not (is_number and value > 0):
+        raise fail(
+            Code.BAD_ARGUMENT, f"{name} must be a {'whole ' * is_whole}number above zero, not {value!r}."
+        )
 
 
 def checked_subdir(subdir: object) -> str | None:
@@ -135,6 +142,13 @@ class Target(NamedTuple):
     root: PeftRoot
     # Relative to the folder that is saved to. Not "." only when several models have adapters that train.
     folder: str
+
+
+def targets_among(roots: list[PeftRoot]) -> list[Target]:
+    """Of several models with adapters, those that train."""
+    if len(roots) > 1:
+        roots = [root for root in roots if any(p.requires_grad for p in root.model.parameters())] or roots
+    return [Target(root, root.path if len(roots) > 1 else ".") for root in roots]
 
 
 class TrainingState(Protocol):
@@ -233,8 +247,34 @@ class RunContext(abc.ABC):
         return self.directory / f"checkpoint-{self.state.global_step}"
 
     @property
+    def final_name(self) -> str:
+        return self.options.subdir or names.FINAL_ADAPTER
+
+    @property
     def final_folder(self) -> Path:
-        return self.directory / (self.options.subdir or names.FINAL_ADAPTER)
+        return self.directory / self.final_name
+
+    @property
+    def is_past_step(self) -> bool:
+        """Whether the weights have changed since the last step that the loop has told of."""
+        return False
+
+    @property
+    def saves_final_model(self) -> bool:
+        """Whether a model without adapters gets a final folder, from `save_extras`."""
+        return False
+
+    def describe_model(self) -> dict[str, str]:
+        """The entries of `experiment` that are about the model."""
+        trained = (history_of(target.root).trained_steps for target in self.targets)
+        kind = getattr(getattr(unwrap(self.model), "config", None), "model_type", None) or "a model"
+        found = {
+            MODEL: ", ".join(_kind_of(target.root.model) for target in self.targets) or f"all of {kind}",
+            "training before this run": " and ".join(f"{steps} steps" for steps in trained if steps),
+            # With adapters, closer checks of the base follow.
+            "base model": None if self.targets else describe_origin(self.model, self.directory),
+        }
+        return {key: text for key, text in found.items() if text}
 
     @property
     def failed_folder(self) -> Path:
@@ -254,7 +294,7 @@ class RunContext(abc.ABC):
             background=options.background,
             trains_on=options.on_checkpoint_failure == "continue",
             mirror=options.mirror,
-            final=options.subdir or names.FINAL_ADAPTER,
+            final=self.final_name,
             results=(".", *(name for target in self.targets for name in target.root.model.peft_config)),
             experiment=self.experiment,
             resumes_other_experiments=options.on_changed_model == "warn",
@@ -287,3 +327,11 @@ class RunContext(abc.ABC):
         if self.options.background:
             message = f"{what} written while training waits, because {reason}."
             self.warn_once(warning(Code.SAVED_IN_FOREGROUND, message))
+
+
+def _kind_of(model: Any) -> str:
+    """Such as "LORA of rank 8 on llama", by the first adapter: a run may add others."""
+    config = next(iter(model.peft_config.values()))
+    rank = f" of rank {config.r}" if getattr(config, "r", None) else ""
+    base = getattr(getattr(model, "config", None), "model_type", "a model")
+    return f"{config.peft_type.value}{rank} on {base}"

@@ -60,6 +60,7 @@ class FinalSave:
         # Of the live model, for callbacks that save it on one rank.
         self.snapshots: Snapshots = {}
         self.views: dict[Target, ModelView] = {}
+        self.is_written = False
         # The rest is known to writers only. Paths are relative to the final folder.
         self._live_digests: list[str] = []
         self._homes: dict[Target, Path] = {}
@@ -81,8 +82,9 @@ class FinalSave:
                     raise
                 message = "The adapter was unloaded after the last checkpoint, which has its final weights."
                 run.warn_once(warning(Code.NO_ADAPTER, message, file=run.checkpoint_folder))
-        if self.snapshots:
-            self._write(self.snapshots, is_modified=False)
+        self.is_written = bool(self.snapshots) or run.saves_final_model
+        if self.is_written:
+            self._write(self.snapshots, is_modified=run.is_past_step)
         return {
             (target.folder, name): state.record
             for target, snapshot in self.snapshots.items()

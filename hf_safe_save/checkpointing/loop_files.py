@@ -24,7 +24,10 @@ from hf_safe_save.checkpointing.store.part import Checkpoint
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.gather import Gather
 from hf_safe_save.distributed.host_memory import as_tensor
-from hf_safe_save.distributed.staging import Staging
+from hf_safe_save.distributed.staging import Staging, size_of
+from hf_safe_save.optimizer.live import Parameters
+
+_NO_ROOM = "the host has too little free memory for a copy"
 
 
 @contextlib.contextmanager
@@ -36,16 +39,18 @@ def writing_loop_files(run: RunContext, checkpoint: Checkpoint, staging: Staging
     # DeepSpeed and FSDP sync some files, one after another. The thread syncs them all, side by side.
     stand_ins: list[tuple[object, str, Callable[..., Any]]] = [(os, "fsync", lambda *_: None)]
     if staging is not None:
-        stand_ins.append((torch, "save", functools.partial(_stage_pickle, run, checkpoint.folder, staging)))
+        stand_ins.append((torch, "save", functools.partial(stage_file, run, checkpoint.folder, staging)))
     if run.backend.file_format == "fsdp":
         from torch.distributed import checkpoint as dcp
         from torch.distributed.checkpoint import state_dict
 
-        gather = functools.partial(_gather_for_rank_0, checkpoint.coordinator, staging)
-        stand_ins.append((state_dict, "_gather_state_dict", gather))
-        gather = functools.partial(_gather_for_all, checkpoint.coordinator)
-        stand_ins.append((peft.utils.save_and_load, "_gather_state_dict_for_save", gather))
-        if staging is not None:
+        # A full model is left to torch, which takes less memory for it.
+        if run.targets:
+            gather = functools.partial(_gather_for_rank_0, checkpoint.coordinator, staging)
+            stand_ins.append((state_dict, "_gather_state_dict", gather))
+            gather = functools.partial(_gather_for_all, checkpoint.coordinator)
+            stand_ins.append((peft.utils.save_and_load, "_gather_state_dict_for_save", gather))
+        if staging is not None and (run.targets or _fits_shards(run, staging)):
             stand_ins.append((dcp, "FileSystemWriter", functools.partial(_staged_writer, staging)))
     with contextlib.ExitStack() as stack:
         for stand_in in stand_ins:
@@ -53,26 +58,42 @@ def writing_loop_files(run: RunContext, checkpoint: Checkpoint, staging: Staging
         yield
 
 
-def _stage_pickle(
+def stage_file(
     run: RunContext,
     folder: Path,
-    staging: Staging,
+    staging: Staging | None,
     save: Callable[..., None],
     obj: object,
     f: Any,
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """Stands in for `torch.save`, whose arguments have these names."""
-    if not (isinstance(f, (str, os.PathLike)) and Path(f).absolute().is_relative_to(folder)):
+    """Stands in for `torch.save`, whose arguments have these names.
+
+    With `staging`, it writes later if it can.
+    """
+    if staging is None:
+        pass
+    elif not (isinstance(f, (str, os.PathLike)) and Path(f).absolute().is_relative_to(folder)):
         if run.backend.file_format != "fsdp":
             run.warn_of_foreground("the backend writes its files in a way of its own", "Some files are")
     elif not staging.can_copy(obj):
         run.warn_of_foreground("its tensors are of a class of their own", "The optimizer's state is")
+    elif not staging.has_room(size_of(obj)):
+        run.warn_of_foreground(_NO_ROOM, "Some files are")
     else:
         staging.later(functools.partial(save, staging.copy_of(obj), f, *args, **kwargs))
         return
     save(obj, f, *args, **kwargs)
+
+
+def _fits_shards(run: RunContext, staging: Staging) -> bool:
+    """Whether this rank's share of a full model does, in fp32 and with Adam's two moments."""
+    parameters = Parameters(run.model)
+    shards = map(parameters.local_shard, parameters.names)
+    if not (fits := staging.has_room(sum(s.local.numel() * (12 if s.trainable else 4) for s in shards))):
+        run.warn_of_foreground(_NO_ROOM, "Some files are")
+    return fits
 
 
 def _staged_writer(staging: Staging, make_writer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a run with adapters does around its checkpoints, which it leaves to the store.
+"""What a run does around its checkpoints, which it leaves to the store.
 
 A training loop's integration calls `beginning` when training starts, `check_health` after each step that is
 logged, `ending` when training ends, and `close` however it ends.
@@ -86,6 +86,7 @@ class CheckpointManager:
         with run.coordinate("begin") as coordinator, undoing_downloads(start.downloaded if start else []):
             which = start.run if start else identify(run.settings, coordinator, resumed_from or "new")
             # Before other callbacks, which may change the weights on purpose.
+            coordinator.agree(lambda: divergence.note_extremes(run))
             if resumed_from:
                 restore(coordinator, resumed_from, parts)
             if start and start.plan:
@@ -93,13 +94,14 @@ class CheckpointManager:
                     {k: v for k, v in start.plan.best_changes.items() if hasattr(run.state, k)}
                 )
             self.finished = _finished(run, coordinator, start.final) if start and start.final else None
-            if which.saved and self.finished:
+            has_ended = run.options.auto_resume and run.state.global_step >= run.state.max_steps > 0
+            if which.saved and (self.finished or has_ended):
                 coordinator.from_leader(lambda: require_same_result(run.settings, which.saved))
             if resumed_from or self.finished:
                 _warn_of_another_experiment(run, coordinator, resumed_from, which.saved)
             if (
                 start
-                and not start.plan
+                and not resumed_from
                 and not self.finished
                 and coordinator.leads
                 and run.options.auto_resume
@@ -189,13 +191,15 @@ class CheckpointManager:
                 self.progress.after_save(run, final.save(is_checkpointed=self._has_sealed(step)))
             elif coordinator.leads:
                 logger.info("SIGTERM stopped the run at step %d, so there is no final adapter.", step)
-            is_here = final.snapshots or (finished and finished.folder == run.final_folder)
+            is_here = final.is_written or (finished and finished.folder == run.final_folder)
             saved = run.final_folder.absolute() if is_here else None
             if store.mirror:
                 store.mirror.finish(coordinator, name_of(best), saved)
             # Only now, so that a failure in the thread does not cost the steps since.
             store.wait()
-            if keeps_only_best and not is_cut_short and (is_here or not finished):
+            # Without a final adapter, the last checkpoint is what shows a restart that the run has finished.
+            may_delete = keeps_only_best and (run.targets or not run.options.auto_resume)
+            if may_delete and not is_cut_short and (is_here or not finished):
                 coordinator.in_turn(run.writes, lambda: self._delete_all_but(best))
             if finished or (ended != "interrupted" and not is_cut_short):
                 note_finished(store.settings, store.output_dir.identity)
@@ -229,6 +233,7 @@ class CheckpointManager:
             try:
                 for target in run.targets:
                     snapshot_of(run, coordinator, target)
+                divergence.require_finite(run, coordinator)
             except SafeSaveError as error:
                 self._has_diverged = any(finding.code is Code.NOT_FINITE for finding in error.findings)
                 stops = self._has_diverged and run.options.on_checkpoint_failure == "raise"

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from hf_safe_save.checkpointing import portable, resume
-from hf_safe_save.checkpointing.adapters import Proof, Proofs, adapter_home, confirm, confirm_or_mend
+from hf_safe_save.checkpointing.adapters import (
+    Proof,
+    Proofs,
+    adapter_home,
+    confirm,
+    confirm_or_mend,
+    snapshot_of,
+    write,
+)
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.progress import Progress
 from hf_safe_save.checkpointing.restore import confirm_restored, drop_stray_adapters
@@ -29,7 +38,9 @@ class Adapters(Part):
 
     name = "adapters"
 
-    def __init__(self, run: RunContext, progress: Progress) -> None:
+    def __init__(self, run: RunContext, progress: Progress, *, writes_itself: bool = False) -> None:
+        """Unless it `writes_itself`, the loop's own code is expected to have written them."""
+        self._writes_itself = writes_itself
         self._run, self._progress, self._folder = run, progress, run.checkpoint_folder.absolute()
         # By a target's folder, what its files are known to hold.
         self._proofs: dict[str, Proofs] = {}
@@ -39,6 +50,11 @@ class Adapters(Part):
         self._proofs["."] = proofs
 
     def write(self, checkpoint: Checkpoint) -> None:
+        run, coordinator, staging = self._run, checkpoint.coordinator, checkpoint.staging
+        for target in run.targets if self._writes_itself else ():
+            snapshot = snapshot_of(run, coordinator, target, staging=staging)
+            save = functools.partial(write, run, target, snapshot, self._folder / target.folder, staging)
+            self._proofs[target.folder] = coordinator.agree(save if run.writes else dict)
         if self._proofs and not checkpoint.other_code.helps_write:
             self._copy_into_subdir(checkpoint)
         else:

@@ -117,6 +117,11 @@ def undoing_downloads(downloaded: list[Path]) -> Iterator[None]:
 def _plan_for(
     run: RunContext, coordinator: Coordinator, search: Search, found: CheckpointStatus
 ) -> ResumePlan:
+    if coordinator.from_leader(lambda: not found.is_a_trainers):
+        message = (
+            "A Checkpointer wrote this checkpoint, and a Trainer cannot resume it. Use a new output_dir."
+        )
+        raise fail(Code.NOT_RESUMABLE, message, file=found.path)
     _warn_of_changes(run, coordinator, found)
     chosen, portable = found.path, choose_files(run, coordinator, found.files)
     require_same_configs(run, coordinator, chosen)

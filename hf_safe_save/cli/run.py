@@ -24,7 +24,7 @@ _CANNOT_EXECUTE, _NOT_FOUND = 126, 127
 _STARTUP = Path(__file__).absolute().with_name("startup")
 _FLAGS = {"true": True, "false": False}
 _NONE_PROTECTED = (
-    "No Trainer was protected: on this machine, none was seen to train a PEFT adapter. If one did, its "
+    "No Trainer was protected: on this machine, none was seen to train. If one did, its "
     "Python lacks this package, was started with -E, -I or -S, or lost the PYTHONPATH that this command sets."
 )
 

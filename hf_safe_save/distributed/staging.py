@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from hf_safe_save.distributed.free_memory import free_memory
 from hf_safe_save.distributed.host_memory import Bytes
 
 _ALIGNMENT = 64
@@ -49,6 +50,15 @@ class Staging:
             self._blocks.append(_allocate(sizes, pinned=any(source.is_cuda for source in sources)))
         self._taken += 1
         return self._blocks[place]
+
+    def has_room(self, size: int) -> bool:
+        """Whether the next `take` of so many bytes fits into the host's memory, with a margin."""
+        reusable = sum(len(block.addresses) for block in self._blocks[self._taken :])
+        # Pinned memory is rounded up to a power of two.
+        return (
+            size <= reusable
+            or (size - reusable) * (2 if torch.cuda.is_available() else 1.25) <= free_memory()
+        )
 
     def can_copy(self, value: Any) -> bool:
         """False if `value` has a tensor that would have to copy itself on its device, or cannot at all."""
@@ -134,3 +144,9 @@ def _view_like(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Ten
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(view, tensor.requires_grad)
     return view.requires_grad_() if tensor.requires_grad else view
+
+
+def size_of(value: Any) -> int:
+    """The bytes that `Staging.copy_of` takes for it."""
+    storages = (leaf.untyped_storage() for leaf in _leaves(value) if _is_plain_tensor(leaf))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

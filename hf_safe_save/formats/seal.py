@@ -33,8 +33,8 @@ COMPLETE = "complete"
 
 # The sequence number of a seal on output_dir itself. Those of checkpoints start at 1.
 OF_A_RUN = 0
-# The name of the part that stands for the Trainer's own files.
-TRAINER = "trainer"
+# The names of the parts that stand for the Trainer's own files, and for the weights of a full model.
+TRAINER, MODEL = "trainer", "model"
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,10 @@ class Seal:
     # The files for resuming that were deleted later, as only its weights are kept. `files` no longer has
     # them.
     dropped: tuple[str, ...] = ()
+    # Whether the weights of a full model are finite, and far too large.
+    has_exploded: bool = False
+    # Whether a callback had ended the run at this step's evaluation, as early stopping does.
+    stopped_early: bool = False
 
     @property
     def age(self) -> tuple[int, int]:
@@ -95,8 +99,13 @@ class Seal:
         return self.metrics.best if self.metrics else None
 
     @property
+    def is_without_adapters(self) -> bool:
+        """Whether it was meant to have none, as for a full model."""
+        return not self.adapters and bool(self.parts) and (MODEL in self.parts or TRAINER not in self.parts)
+
+    @property
     def exploded(self) -> bool:
-        return any(adapter.exploded for adapter in self.adapters)
+        return self.has_exploded or any(adapter.exploded for adapter in self.adapters)
 
 
 def write_seal(checkpoint: Path, seal: Seal) -> None:
@@ -134,6 +143,8 @@ def seal_bytes(seal: Seal) -> bytes:
         "began": seal.began,
         **({"keep": seal.keep.to_fields()} if seal.keep != Keep() else {}),
         **({"timed": True} if seal.timed else {}),
+        **({"exploded": True} if seal.has_exploded else {}),
+        **({"stopped_early": True} if seal.stopped_early else {}),
         **({"dropped": seal.dropped} if seal.dropped else {}),
     }
     return as_json_file(fields)
@@ -243,6 +254,8 @@ def _from_fields(fields: dict[str, Any]) -> Seal:
         identity=Identity.from_fields(fields.get("identity")),
         began=int(fields.get("began", 0)),
         keep=Keep.from_fields(fields["keep"]) if "keep" in fields else Keep(),
+        has_exploded=bool(fields.get("exploded")),
+        stopped_early=bool(fields.get("stopped_early")),
         timed=bool(fields.get("timed")),
         dropped=tuple(map(checked_inside, fields.get("dropped", ()))),
     )

@@ -46,9 +46,8 @@ def _callback_for(cfg: Mapping[str, Any]) -> SafeAdapterSave | None:
     options = options_under(KEY, cfg.get(KEY))
     if options is None:
         return None
-    if cfg.get("adapter"):
-        options = Request.of_this_process().adding(options).options
-        if cfg.get("auto_resume_from_checkpoints") and options.get("guard_trainer", True):
-            # axolotl names the checkpoint with the highest number, also if it is half written.
-            options.setdefault("auto_resume", True)
+    options = Request.of_this_process().adding(options).options
+    if cfg.get("auto_resume_from_checkpoints") and options.get("guard_trainer", True):
+        # axolotl names the checkpoint with the highest number, also if it is half written.
+        options.setdefault("auto_resume", True)
     return SafeAdapterSave(**options)

@@ -53,40 +53,34 @@ class _Injector:
         trainers = _calling_trainers()
         # Loggers such as W&B build a Trainer inside another's event, to save the model on rank 0 alone.
         if len(trainers) == 1:
-            self._give_callback(handler, trainers[0])
+            self._give_callback(handler)
         return call()
 
     def on_train_begin(self, handler: Any, call: Callable[[], Any]) -> Any:
-        """For Trainers that fire no on_init_end, or whose model or list of callbacks has changed since."""
+        """For Trainers that fire no on_init_end, or whose list of callbacks has changed since."""
         trainer = next((t for t in _calling_trainers() if t.callback_handler is handler), None)
         if trainer is None:
             return call()
-        is_protected = self._give_callback(handler, trainer)
+        self._give_callback(handler)
         if trainer.args.process_index == 0:
             self._warn(handler)
         control = call()
-        for receipt in self._request.receipts if is_protected else ():
+        for receipt in self._request.receipts:
             # On another node there is no such folder.
             with contextlib.suppress(OSError):
                 Path(receipt).touch()
         return control
 
-    def _give_callback(self, handler: Any, trainer: Any) -> bool:
-        """Leaves the handler with one callback of ours and gives True, unless the model has no adapters."""
-        from torch import nn
-
-        from hf_safe_save.adapter.peft_root import find_roots
+    def _give_callback(self, handler: Any) -> None:
+        """Leaves the handler with one callback of ours."""
         from hf_safe_save.integrations.callback import SafeAdapterSave
 
         # logging.config disables all loggers that exist, and the script's author did not know of ours.
         logger.disabled = False
-        if not (isinstance(trainer.model, nn.Module) and find_roots(trainer.model)):
-            return False
         self._make_way(handler, handler.callbacks)
         if not _protecting(handler.callbacks):
             self._injected.add(callback := SafeAdapterSave(**self._request.options))
             handler.callbacks.append(callback)
-        return True
 
     def _make_way(self, handler: Any, callbacks: list[Any]) -> None:
         """If `callbacks` has a SafeAdapterSave of the script's own, that takes the place of ours."""
@@ -96,17 +90,15 @@ class _Injector:
                     handler.callbacks.remove(callback)
 
     def _warn(self, handler: Any) -> None:
-        """Of a Trainer to which the request does not apply."""
-        present, asked = _protecting(handler.callbacks), self._request.options
-        own = present[0]._options.as_arguments() if present else {}
-        ignored = [name for name in asked if name not in own or own[name] != asked[name]]
-        sequel = f" These options have no effect: {', '.join(ignored)}." if ignored else ""
-        if not present:
-            message = "The model has no PEFT adapter, so SafeAdapterSave leaves its saves to the Trainer."
-            logger.warning("%s", warning(Code.NO_ADAPTER, message + sequel))
-        elif ignored and present[0] not in self._injected:
-            message = "The Trainer has a SafeAdapterSave of its own, which the command does not change."
-            logger.warning("%s", warning(Code.BAD_ARGUMENT, message + sequel))
+        """Of options that the script's own callback overrules."""
+        present, asked = _protecting(handler.callbacks)[0], self._request.options
+        own = present._options.as_arguments()
+        if ignored := [name for name in asked if own[name] != asked[name] and present not in self._injected]:
+            message = (
+                "The Trainer has a SafeAdapterSave of its own, which the command does not change. These "
+                f"options have no effect: {', '.join(ignored)}."
+            )
+            logger.warning("%s", warning(Code.BAD_ARGUMENT, message))
 
 
 def _protecting(callbacks: list[Any]) -> list[Any]:

@@ -12,7 +12,9 @@ from typing import NamedTuple
 from hf_safe_save.storage import atomic, names
 
 # DeepSpeed's shards, the Trainer's random states and the shards of torch.distributed.checkpoint.
-_RANK_IN_NAME = re.compile(r"(?:zero_pp_rank_|rng_state_|data_state_|/__(?=\d+_\d+\.distcp))([0-9]{1,9})")
+_RANK_IN_NAME = re.compile(
+    r"(?:zero_pp_rank_|rng_state_|data_state_|loop_state_|/__(?=\d+_\d+\.distcp))([0-9]{1,9})"
+)
 
 
 class Hashed(NamedTuple):

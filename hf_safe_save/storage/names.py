@@ -17,6 +17,8 @@ SIGTERM_MARKER = "checkpoint-is-incomplete.txt"
 
 SEAL = "safe_save.json"
 FINAL_ADAPTER = "final_adapter"
+# What a Checkpointer leaves of a model without adapters, if that has changed since its last checkpoint.
+FINAL_MODEL = "final_model"
 FINAL_RECORD = "safe_save_final.json"
 MERGE_RECORD = "safe_save_merged.json"
 PORTABLE = "portable"

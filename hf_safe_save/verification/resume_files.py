@@ -30,7 +30,7 @@ from hf_safe_save.storage.hashing import files_in
 from hf_safe_save.storage.names import PORTABLE_INDEX
 
 _FOR_RESUMING = re.compile(
-    r"(optimizer(_\d+)?(\.pt|\.bin)?|scheduler\.pt|scaler\.pt|(rng|data)_state(_\d+)?\.pth|latest|global_step\d+"
+    r"(optimizer(_\d+)?(\.pt|\.bin)?|scheduler\.pt|scaler\.pt|(rng|data|loop)_state(_\d+)?\.pth|latest|global_step\d+"
     rf"|pytorch_model_fsdp[^/]*|{names.PORTABLE})(/.*)?"
 )
 _ZERO_SHARD = re.compile(r"zero_pp_rank_(\d+)_mp_rank_\d+_(optim|model)_states\.pt")
@@ -163,9 +163,20 @@ def _is_the_backends(relative_path: str) -> bool:
     return is_for_resuming(relative_path) and not relative_path.startswith(f"{names.PORTABLE}/")
 
 
+def has_loadable_weights(seal: Seal) -> bool:
+    """False if a full model is only in DeepSpeed's or FSDP's own files."""
+    return bool(seal.adapters) or any(
+        name.removesuffix(".index.json") in layout.FULL_MODELS for name in seal.files
+    )
+
+
 def without_resume_files(seal: Seal) -> Seal:
     """The seal of a checkpoint that is to keep only its weights."""
     dropped = [name for name in seal.files if is_for_resuming(name)]
+    if not has_loadable_weights(seal):
+        dropped = [
+            name for name in dropped if not name.startswith(("global_step", "latest", "pytorch_model_fsdp"))
+        ]
     return replace(
         seal,
         files={name: size for name, size in seal.files.items() if name not in dropped},

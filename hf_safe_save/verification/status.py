@@ -19,6 +19,7 @@ from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.adapter_config import read_config
 from hf_safe_save.formats.seal import (
     COMPLETE,
+    MODEL,
     SAVED,
     TRAINER,
     WRITING,
@@ -210,12 +211,12 @@ class CheckpointStatus:
         return parse_seal(data, storage.url_of(name)) if data else None
 
     @property
-    def _is_a_trainers(self) -> bool:
+    def is_a_trainers(self) -> bool:
         return self.seal is None or not self.seal.parts or TRAINER in self.seal.parts
 
     @property
     def _lacks_trainer_state(self) -> bool:
-        return self._is_a_trainers and names.TRAINER_STATE not in self.sizes
+        return self.is_a_trainers and names.TRAINER_STATE not in self.sizes
 
     def _unless_finished(self) -> Verdict | None:
         """The verdict on a checkpoint whose contents do not matter."""
@@ -244,16 +245,20 @@ class CheckpointStatus:
 
     def _verdict_on_contents(self) -> Verdict:
         seal, files = self.seal, self.files
-        needed = [name for part in (seal.parts.values() if seal else ()) for name in part]
-        of_the_state = _trainer_state_obstacles(files) if self._is_a_trainers else []
+        parts = dict(seal.parts) if seal else {}
+        of_the_model = parts.pop(MODEL, ())
+        needed = [name for part in parts.values() for name in part]
+        of_the_state = _trainer_state_obstacles(files) if self.is_a_trainers else []
         of_resuming = files.obstacles() or files.damage_to(needed, needed)
-        if seal and (seal.adapters or not self._is_a_trainers):
+        if seal and (seal.adapters or seal.is_without_adapters):
             of_weights, problems = self._sealed_adapters(seal)
         else:
             of_weights, problems = self._found_adapters()
         # A task's head that is absent is only a doubt. The live model settles it when the run resumes.
         of_weights += [str(problem) for problem in problems if not may_be_a_wrong_task(problem)][:1]
-        of_weights = of_weights or _other_weights_obstacles(files)
+        of_weights = (
+            of_weights or files.damage_to(of_the_model, of_the_model) or _other_weights_obstacles(files)
+        )
         if obstacles := of_the_state + of_resuming or of_weights:
             return Verdict(
                 _clause(obstacles), state="damaged" if of_the_state or of_weights else "weights-only"

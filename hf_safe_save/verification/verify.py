@@ -27,6 +27,7 @@ from hf_safe_save.verification.adapter import Examined, examine, examine_plain_f
 from hf_safe_save.verification.advice import advise
 from hf_safe_save.verification.copies import is_elsewhere, local_copy, renamed
 from hf_safe_save.verification.discovery import Unit, find_units, not_an_adapter
+from hf_safe_save.verification.full_model import check_full_model, weight_files
 from hf_safe_save.verification.merged import check_merged
 from hf_safe_save.verification.resume_files import SavedFiles, is_for_resuming
 from hf_safe_save.verification.status import CheckpointStatus
@@ -55,15 +56,15 @@ class _Row:
     findings: list[Finding] = field(default_factory=list)
     # None unless it is a checkpoint.
     status: CheckpointStatus | None = None
-    # Whether it is a merged model whose weights match their digests.
-    is_proven_merge: bool = False
+    # Whether it is a merged or a full model whose weights match their digests.
+    is_proven_model: bool = False
 
     def report(self) -> Report:
         findings = (*self.findings, *(f for adapter in self.adapters for f in adapter.findings))
         return Report(
             str(self.folder),
             findings,
-            proven=self.is_proven_merge or (bool(self.adapters) and all(a.proven for a in self.adapters)),
+            proven=self.is_proven_model or (bool(self.adapters) and all(a.proven for a in self.adapters)),
             resumable=self.status.verdict.resumable if self.status else None,
         )
 
@@ -218,17 +219,21 @@ def _row_of(unit: Unit, advance: Advance | None) -> _Row:
     folder = unit.folder
     if unit.is_merged:
         findings = check_merged(folder, advance)
-        return _Row(folder, read_history(folder), [], findings, is_proven_merge=not errors_in(findings))
+        return _Row(folder, read_history(folder), [], findings, is_proven_model=not errors_in(findings))
     above = layout.folder_above(folder)
     in_checkpoint = not unit.is_checkpoint and layout.is_checkpoint(above)
     history = read_history(above if in_checkpoint else folder)
     status = CheckpointStatus(folder) if unit.is_checkpoint else None
     row = _Row(folder, history, [], status=status)
-    if status:
+    if status and status.seal and status.seal.is_without_adapters and not unit.adapters:
+        with reported(row.findings, folder):
+            row.findings += check_full_model(status)
+            row.is_proven_model = status.sealed and not errors_in(row.findings)
+    elif status:
         _examine_adapters(row, status, unit.adapters, advance)
     else:
         row.adapters += [examine(path, advance=advance) for path in unit.adapters or [folder]]
-    row.findings += _check_training(row)
+    row.findings += _check_training(row) if row.adapters else ()
     if status:
         with reported(row.findings, folder):
             row.findings += _check_checkpoint(row, status, advance)
@@ -304,6 +309,7 @@ def _check_other_files(files: SavedFiles) -> Iterator[Finding]:
     homes = [adapter.folder for adapter in files.seal.adapters] if files.seal else []
     apart = {str(PurePosixPath(home, name)) for home in homes for name in _OF_AN_ADAPTER}
     apart |= {names.TRAINER_STATE, names.VALUE_HEAD, "latest"}
+    apart.update(weight_files(files.seal) if files.seal and files.seal.is_without_adapters else ())
     others = [name for name in files.names if name not in apart and not name.startswith(f"{names.PORTABLE}/")]
     if files.seal is None:
         others = [name for name in others if is_for_resuming(name)]

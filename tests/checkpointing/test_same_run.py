@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -14,6 +15,8 @@ import transformers
 from torch.utils import data
 
 from hf_safe_save import SafeAdapterSave, verify
+from hf_safe_save.checkpointing.data.feed import Feed
+from hf_safe_save.checkpointing.data.part import read_position
 from support import backends, oracle, ranks
 from support.backends import world_of
 from support.models import VOCABULARY, token_rows
@@ -348,3 +351,23 @@ def test_a_projected_prefix_with_the_best_at_the_end_is_refused_before_training(
 
     assert "PeftModel.from_pretrained" in ranks.refused(1, run, "unsupported-setup")[0].error
     assert not checkpoints(tmp_path)
+
+
+def stored_stream(folder=None):
+    """What wrote fixtures/data_state_v1 after three batches, which it then goes on from."""
+    transformers.set_seed(0)
+    loader = data.DataLoader(Stateful(), 2)
+    feed = Feed(loader, pytest.fail)
+    feed.saved = folder and read_position(folder, 0)
+    feed.expect_pass()
+    return feed, feed.iterate(iter, loader)
+
+
+@pytest.mark.core
+def test_version_1_of_the_position_resumes():
+    resumed = list(stored_stream(Path(__file__).parents[1] / "fixtures/data_state_v1")[1])
+    transformers.set_seed(0)
+    unbroken = list(data.DataLoader(Stateful(), 2))
+    assert [batch["input_ids"].tolist() for batch in resumed] == [
+        b["input_ids"].tolist() for b in unbroken[3:]
+    ]

@@ -6,6 +6,7 @@ import pytest
 import transformers
 from accelerate.state import AcceleratorState
 
+from hf_safe_save import verify
 from support import launchers, ranks
 
 pytest.importorskip("axolotl")
@@ -101,9 +102,10 @@ def test_false_turns_it_off_and_says_so(base, tmp_path):
     assert not list(tmp_path.rglob("safe_save*"))
 
 
-def test_a_full_model_is_left_to_axolotl(base, tmp_path):
+def test_a_full_model_is_protected_too(base, tmp_path):
     (outcome,) = ranks.run(1, lambda: train(base, tmp_path / "run", adapter=None, max_steps=2))
-    assert (outcome.logged("[no-adapter]"), outcome.logged(launchers.STARTED)) == (1, 0)
+    assert (outcome.logged("[no-adapter]"), outcome.logged(launchers.STARTED)) == (0, 1)
+    assert verify(tmp_path / "run/checkpoint-2").proven
     assert (tmp_path / "run/model.safetensors").exists()
 
 

@@ -6,7 +6,6 @@ import logging.config
 
 import pytest
 import torch
-from transformers.trainer_callback import CallbackHandler
 
 from hf_safe_save import SafeAdapterSave, cli, verify
 from hf_safe_save.integrations.injection import inject
@@ -79,20 +78,15 @@ def test_the_scripts_own_callback_is_the_only_one(base, tmp_path, way):
     assert (tmp_path / "receipt").exists()
 
 
-def test_a_model_without_adapters_is_left_alone(base, tmp_path):
+def test_a_model_without_adapters_is_protected_too(base, tmp_path):
     def body():
-        trainer = train("single", base, tmp_path / "run", adapt=lambda model: model, max_steps=2)
-        assert (type(trainer), type(trainer.callback_handler), ours(trainer)) == (
-            Trainer,
-            CallbackHandler,
-            [],
-        )
+        return train(
+            "single", base, tmp_path / "run", adapt=lambda model: model, max_steps=2
+        ).state.global_step
 
-    (outcome,) = ranks.run(1, injected(tmp_path, body, auto_resume=True))
-    assert (outcome.logged("[no-adapter]"), outcome.logged(STARTED)) == (1, 0)
-    assert outcome.logged("no effect: auto_resume.")
-    assert not list(tmp_path.rglob("safe_save*"))
-    assert not (tmp_path / "receipt").exists()
+    first, again = (ranks.run(1, injected(tmp_path, body, auto_resume=True))[0] for _ in range(2))
+    assert (first.logged(STARTED), again.logged("Resuming from")) == (1, 1)
+    assert verify(tmp_path / "run").proven and (tmp_path / "receipt").exists()
 
 
 def test_every_trainer_is_protected_also_with_adapters_that_come_late(base, tmp_path):

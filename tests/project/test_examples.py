@@ -44,8 +44,10 @@ def test_finetune_and_its_restart(base, text, tmp_path):
 
 
 def test_own_loop(base, text, tmp_path):
-    live = run_example("own_loop.py", base, text, tmp_path / "out").value
-    oracle.assert_same_lora(tmp_path / "out", live)
+    run_example("own_loop.py", base, text, tmp_path / "out", 2)
+    again = run_example("own_loop.py", base, text, tmp_path / "out", 4)
+    assert again.logged("Resuming from") == 1
+    oracle.assert_same_lora(tmp_path / "out/final_adapter", again.value)
 
 
 @needs_newest

@@ -25,23 +25,16 @@ class _Kind(NamedTuple):
     put: Callable[[Any, Any], object]
 
 
-def _listed(state: Any) -> Any:
-    """numpy takes lists for its arrays, and a list can be stored without trust in a pickle."""
-    if isinstance(state, dict):
-        return {key: _listed(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
-
-
 _KINDS = {
     "python": _Kind(random.Random, lambda g: g.getstate(), lambda g, state: g.setstate(state)),
     "legacy numpy": _Kind(
         np.random.RandomState,
-        lambda g: _listed(g.get_state(legacy=False)),
+        lambda g: g.get_state(legacy=False),
         lambda g, state: g.set_state(state),
     ),
     "numpy": _Kind(
         np.random.default_rng,
-        lambda g: _listed(g.bit_generator.state),
+        lambda g: g.bit_generator.state,
         lambda g, state: setattr(g.bit_generator, "state", state),
     ),
     "torch": _Kind(

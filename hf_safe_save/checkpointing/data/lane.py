@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import io
 import itertools
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from accelerate.data_loader import IterableDatasetShard
 from torch.utils.data import IterableDataset, get_worker_info
 
 from hf_safe_save.checkpointing.data.generators import Generators
+from hf_safe_save.checkpointing.storable import storable
 
 # In place of a dataset's state, once a stream has run out. Many then reset their state for the next pass.
 _ENDED = "the stream has ended"
@@ -175,19 +174,11 @@ def unpack(packed: bytes | State) -> State:
     if not isinstance(packed, bytes):
         return packed
     state: State = pickle.loads(packed)
-    if "data" in state and not is_storable(state["data"]):
+    try:
+        storable(state.get("data"))
+    except TypeError:
         del state["data"]
     return state
-
-
-def is_storable(value: object) -> bool:
-    """Whether torch loads it again with `weights_only`."""
-    try:
-        torch.save(value, file := io.BytesIO())
-        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    except Exception:  # Pickling can raise anything.
-        return False
-    return True
 
 
 def _source_of(dataset: Any) -> Any:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import pickle
 from pathlib import Path
 
 import torch
 
 from hf_safe_save.checkpointing.data.feed import Feed, Position
+from hf_safe_save.checkpointing.storable import read_state, storable
 from hf_safe_save.checkpointing.store.part import Checkpoint, Part
-from hf_safe_save.errors import fail
-from hf_safe_save.findings import Code
 
 VERSION = 1
 
@@ -30,7 +28,7 @@ class DataPosition(Part):
         if self._feed and (position := self._feed.position()):
             checkpoint.folder.mkdir(parents=True, exist_ok=True)
             with open(_file(checkpoint.folder, checkpoint.coordinator.rank), "wb") as file:
-                torch.save({"format_version": VERSION, **position}, file)
+                torch.save(storable({"format_version": VERSION, **position}), file)
 
     def mend(self, checkpoint: Checkpoint) -> None:
         # A callback may have drawn random numbers, as it does to generate a sample.
@@ -39,17 +37,7 @@ class DataPosition(Part):
 
 def read_position(checkpoint: Path, rank: int) -> Position | None:
     """None if the checkpoint has none."""
-    if not (path := _file(checkpoint, rank)).is_file():
-        return None
-    try:
-        position: Position = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        message = "The file holds objects that cannot be loaded safely. Delete it to resume without it."
-        raise fail(Code.NOT_RESUMABLE, message, file=path) from None
-    if (version := position.pop("format_version")) > VERSION:
-        message = f"The position in the data has format version {version}. Upgrade hf_safe_save to read it."
-        raise fail(Code.FORMAT_TOO_NEW, message, file=path)
-    return position
+    return read_state(path, VERSION) if (path := _file(checkpoint, rank)).is_file() else None
 
 
 def _file(checkpoint: Path, rank: int) -> Path:

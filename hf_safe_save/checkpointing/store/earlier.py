@@ -71,7 +71,7 @@ class EarlierRuns:
         if (
             run != self._own
             and final.is_dir()
-            and any(map(layout.holds_adapter, [final, *final.rglob("*/")]))
+            and (record or any(map(layout.holds_adapter, [final, *final.rglob("*/")])))
         ):
             runs.setdefault(run, []).append(final)
         for run, folders in runs.items():

@@ -52,14 +52,14 @@ class LlamaFactory(Framework):
 
     def guard(self, run: TrainerRun) -> None:
         refuse_unprotected_modes(running_config() or {}, "start LLaMA-Factory by itself")
-        has_head = has_value_head(run.targets[0].root)
+        has_head = bool(run.targets) and has_value_head(run.targets[0].root)
         patching.wrap(run.trainer, front=_ValueHeadFront if has_head else _PlainFront, back=Back)
         if has_head:
             prepare_to_resume(run)
         if run.writes and run.args.push_to_hub and run.args.do_train:
             # Each push of a checkpoint copies its adapter over the one that was sealed.
             unseal_output(run)
-        for callback in run.trainer.callback_handler.callbacks:
+        for callback in run.trainer.callback_handler.callbacks if run.targets else ():
             for name, layer in _CALLBACKS.items():
                 if patching.derives_from(callback, "llamafactory", name):
                     patching.wrap(callback, front=layer)
@@ -82,7 +82,7 @@ class _Sealing(Trainer):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         save = functools.partial(super().save_model, output_dir, _internal_call=_internal_call)
         run, folder = protected_run(self), Path(self.args.output_dir)
-        if run is None or (output_dir is not None and Path(output_dir) != folder):
+        if run is None or not run.targets or (output_dir is not None and Path(output_dir) != folder):
             save()
             return
         with coordinate_save(run) as coordinator, resealing_output(run, coordinator, folder):

@@ -146,7 +146,7 @@ def _write_adapter(run: RunContext, snapshot: Snapshot, folder: Path) -> Proofs:
 
 def _save_adapter_of_checkpoint(run: TrainerRun) -> None:
     coordinator, folder, saving = run.checkpoint.coordinator, run.checkpoint.folder, run.memory.saving
-    assert saving is not None
+    assert saving is not None and saving.adapters is not None
     snapshot = adapters.snapshot_of(run, coordinator, run.targets[0])
     saving.adapters.adopt(
         coordinator.agree(lambda: _write_adapter(run, snapshot, folder) if run.writes else {})

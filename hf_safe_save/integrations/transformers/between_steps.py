@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from hf_safe_save.integrations.transformers.checkpoint import save_now
 from hf_safe_save.integrations.transformers.hooks import guarded_memory, protected_run
-from hf_safe_save.integrations.transformers.run import TrainerRun
 
 
 def goes_on(trainer: Any) -> bool:
@@ -27,20 +27,9 @@ def goes_on(trainer: Any) -> bool:
         return True
     # The end of an epoch may have been evaluated since this step's checkpoint.
     if memory.saved_as_of != (step, memory.evaluations):
-        _save(run, is_timed=reason == "clock" and not memory.manager.has_saved(step))
+        save_now(run, is_timed=reason == "clock" and not memory.manager.has_saved(step))
     if reason == "end":
         memory.manager.end_by_signal(run)
     if reason == "stop":
         memory.manager.sigterm_step, memory.takes_no_step = step, True
     return reason != "stop"
-
-
-def _save(run: TrainerRun, *, is_timed: bool) -> None:
-    """As the Trainer's loop does it."""
-    trainer = run.trainer
-    trainer.control.should_save, run.memory.is_timed = True, is_timed
-    try:
-        trainer._save_checkpoint(trainer.model_wrapped, getattr(trainer, "_trial", None))
-        trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
-    finally:
-        trainer.control.should_save = run.memory.is_timed = False

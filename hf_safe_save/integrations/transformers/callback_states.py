@@ -6,12 +6,12 @@ import collections
 from pathlib import Path
 from typing import Any
 
-from transformers import EarlyStoppingCallback
 from transformers.trainer_callback import ExportableState
 
 from hf_safe_save.checkpointing.store.part import Part
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.integrations.transformers.run import TrainerRun
+from hf_safe_save.verification.status import CheckpointStatus
 
 
 class CallbackStates(Part):
@@ -44,7 +44,9 @@ class CallbackStates(Part):
                 for attribute, value in state.get("attributes", {}).items():
                     if attribute not in state.get("args", {}):
                         setattr(callback, attribute, value)
-                # The job was killed between its last checkpoint and its final adapter.
-                if isinstance(callback, EarlyStoppingCallback) and run.options.auto_resume:
-                    used, allowed = callback.early_stopping_patience_counter, callback.early_stopping_patience
-                    run.memory.has_stopped_early |= used >= max(allowed, 1)
+        # It has no final adapter to say so, or was killed before it had one.
+        run.memory.has_stopped_early = coordinator.from_leader(
+            lambda: bool(
+                run.options.auto_resume and (seal := CheckpointStatus(folder).seal) and seal.stopped_early
+            )
+        )

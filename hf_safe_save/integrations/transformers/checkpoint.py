@@ -24,6 +24,7 @@ from hf_safe_save.formats.seal import TRAINER, Seal
 from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.integrations.transformers import limit
 from hf_safe_save.integrations.transformers.callback_states import CallbackStates
+from hf_safe_save.integrations.transformers.full_model import FullModel
 from hf_safe_save.integrations.transformers.hub_token import hiding_tokens, tokens_of
 from hf_safe_save.integrations.transformers.patching import overrides
 from hf_safe_save.integrations.transformers.run import TrainerRun, TrainerSave
@@ -38,10 +39,32 @@ def begin_checkpoint(run: TrainerRun, save: Callable[[], object] | None, other_c
     run.memory.until_on_save.enter_context(_checkpointing(run, save, other_code))
 
 
+def save_now(run: TrainerRun, *, is_timed: bool = False) -> None:
+    """All ranks call this. Saves a checkpoint as the Trainer's loop does."""
+    trainer = run.trainer
+    trainer.control.should_save, run.memory.is_timed = True, is_timed
+    try:
+        trainer._save_checkpoint(trainer.model_wrapped, getattr(trainer, "_trial", None))
+        trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+    finally:
+        trainer.control.should_save = run.memory.is_timed = False
+
+
+def save_result(run: TrainerRun) -> None:
+    """When the loop has ended.
+
+    A full model's result is its last checkpoint, so an unattended run needs one.
+    """
+    memory, options = run.memory, run.options
+    is_wanted = not run.targets and (options.auto_resume or options.mirror is not None)
+    if is_wanted and memory.loader is not None and memory.saved_as_of[0] != run.state.global_step:
+        save_now(run)
+
+
 def parts_of(run: TrainerRun) -> list[Part]:
-    """What a checkpoint holds beside the Trainer's own files. The adapters come first."""
+    """What a checkpoint holds beside the Trainer's own files. The weights come first."""
     return [
-        Adapters(run, run.manager.progress),
+        Adapters(run, run.manager.progress) if run.targets else FullModel(run),
         PortableState(run, run.memory.resume_plan),
         CallbackStates(run),
         *([] if getattr(run.args, "save_only_model", False) else [DataPosition(run.memory.feed)]),
@@ -76,9 +99,10 @@ def _checkpointing(
     run: TrainerRun, save: Callable[[], object] | None, other_code: OtherCode
 ) -> Iterator[None]:
     store, ours = run.manager.store, parts_of(run)
-    assert isinstance(ours[0], Adapters)
-    call = TrainerSave(ours[0])
-    parts = [TrainerFiles(run, save, call), *ours]
+    call = TrainerSave(ours[0] if isinstance(ours[0], Adapters) else None)
+    # The adapters are written from inside the Trainer's save. A full model is looked at before that.
+    before = [] if run.targets else [ours.pop(0)]
+    parts = [*before, TrainerFiles(run, save, call), *ours]
     store.settings, run.memory.is_saving, step = run.settings, True, run.state.global_step
     run.memory.saved_as_of = step, run.memory.evaluations
     try:
@@ -107,6 +131,7 @@ class TrainerFiles(Part):
         # As of this checkpoint's step. The Trainer's state moves on while the thread seals.
         self._metrics = Metrics()
         self._best: dict[str, Any] = {}
+        self._has_stopped_early = run.memory.has_stopped_early
 
     def write(self, checkpoint: Checkpoint) -> None:
         run, call = self._run, self._call
@@ -151,7 +176,7 @@ class TrainerFiles(Part):
         self._metrics, self._best = metrics_of(vars(self._run.state)), best_of(self._run.state)
 
     def describe(self, seal: Seal) -> Seal:
-        return replace(seal, metrics=self._metrics)
+        return replace(seal, metrics=self._metrics, stopped_early=self._has_stopped_early)
 
     def after_seal(self, checkpoint: Checkpoint) -> None:
         if self._call.rotate:

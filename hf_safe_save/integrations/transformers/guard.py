@@ -27,7 +27,8 @@ from hf_safe_save.checkpointing.store.part import Checkpoint, OtherCode
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, warning
 from hf_safe_save.integrations.transformers import between_steps, limit, patching, sigterm
-from hf_safe_save.integrations.transformers.checkpoint import begin_checkpoint
+from hf_safe_save.integrations.transformers.checkpoint import TrainerFiles, begin_checkpoint, save_result
+from hf_safe_save.integrations.transformers.full_model import save_full_model
 from hf_safe_save.integrations.transformers.hooks import GuardedHandler, guarded_memory, protected_run
 from hf_safe_save.integrations.transformers.hub import pushing_safely
 from hf_safe_save.integrations.transformers.hub_token import hiding_tokens
@@ -59,7 +60,7 @@ def install(run: TrainerRun) -> list[str]:
     elif missing := _missing_method(trainer):
         lost[_ALL_OF_IT] = f"This Trainer has no method {missing}"
     else:
-        if run.targets:
+        if not run.why_left_alone:
             run.framework.guard(run)
         patching.wrap(trainer, front=Front, back=Back)
         wrap_replaced(trainer, _WRAPPERS)
@@ -218,6 +219,8 @@ def _rotate_after_seal(trainer: Any, rotate: Callable[..., object], /, *args: An
 def _around_load_best(trainer: Any, load: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     had_best = trainer.state.best_model_checkpoint
     if memory := guarded_memory(trainer):
+        if memory.manager.has_begun and (run := protected_run(trainer)):
+            save_result(run)
         memory.manager.store.wait(raises=False)
     # The only one may just have failed in the thread.
     return None if had_best and not trainer.state.best_model_checkpoint else load(*args, **kwargs)
@@ -316,8 +319,9 @@ class Back(Resuming):
         if runs_code_after(self, "_save_checkpoint"):
             # The subclass may go on to copy or rename the folder, so that is completed now.
             steps.require_present(checkpoint)
-            for part in checkpoint.parts[1:]:
-                part.write(checkpoint)
+            for part in checkpoint.parts:
+                if not isinstance(part, TrainerFiles):
+                    part.write(checkpoint)
             steps.declare_saved(checkpoint)
 
     def _save_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
@@ -337,7 +341,7 @@ class Back(Resuming):
         stock_save = functools.partial(super().save_model, str(folder), _internal_call=True)
         # `_save` stores the arguments.
         with limit.shown(self.args):
-            save_model(run, folder, stock_save)
+            (save_model if run.targets else save_full_model)(run, folder, stock_save)
         if self.args.push_to_hub and not _internal_call:
             revision = {"revision": self.args.hub_revision} if hasattr(self.args, "hub_revision") else {}
             self.push_to_hub(commit_message="Model save", **revision)

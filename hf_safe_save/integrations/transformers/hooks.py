@@ -29,6 +29,7 @@ from hf_safe_save.integrations.transformers.checkpoint import (
     best_of,
     load_final_extras,
     parts_of,
+    save_result,
 )
 from hf_safe_save.integrations.transformers.listeners import listeners
 from hf_safe_save.integrations.transformers.model import serving
@@ -120,9 +121,9 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
         if event == "on_train_begin":
             run.memory.restart()
             run.require_unattended_support()
-        if not run.targets:
+        if reason := run.why_left_alone:
             if event == "on_train_begin":
-                message = "The model has no PEFT adapter, so SafeAdapterSave leaves its saves to the Trainer."
+                message = f"{reason} So SafeAdapterSave leaves the saves to the Trainer."
                 run.warn_once(warning(Code.NO_ADAPTER, message))
             yield
         elif event == "on_train_begin":
@@ -162,6 +163,7 @@ class Hooks(TrainerCallback):  # type: ignore[misc]
                 yield
         else:
             run.memory.until_on_save.close()
+            save_result(run)
             # With a limit of one, the Trainer would have deleted all but the best by now.
             keeps_only_best = limit.is_hidden(run.args)
             run.memory.between_epochs.close()
@@ -293,10 +295,10 @@ def guarded_memory(trainer: Any) -> RunMemory | None:
 
 
 def protected_run(trainer: Any) -> TrainerRun | None:
-    """None once the callback has been removed, or if the model has no adapters."""
+    """None once the callback has been removed, or if it leaves this run's saves to the Trainer."""
     hooks = _guarding(trainer.callback_handler.callbacks)
     run = hooks._run_of(trainer) if hooks else None
-    return run if run and run.targets else None
+    return run if run and not run.why_left_alone else None
 
 
 def _is_logged_step(args: Any, state: Any) -> bool:

@@ -28,6 +28,7 @@ from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, sample, warning
 from hf_safe_save.formats.trainer_state import read_trainer_state
+from hf_safe_save.integrations.transformers.full_model import complete_loading
 from hf_safe_save.integrations.transformers.hooks import guarded_memory, protected_run
 from hf_safe_save.integrations.transformers.run import TrainerRun
 from hf_safe_save.storage import names
@@ -56,7 +57,7 @@ def resuming_with(trainer: Any, train: Callable[..., Any], /, *args: Any, **kwar
         args = (chosen, *args[1:])
     elif chosen != asked:
         kwargs = {**kwargs, "resume_from_checkpoint": chosen}
-    if plan and not any(parameter.requires_grad for parameter in run.model.parameters()):
+    if plan and run.targets and not any(parameter.requires_grad for parameter in run.model.parameters()):
         raise _not_trainable(plan.checkpoint)
     if plan:
         run.framework.before_resume(run, plan.checkpoint)
@@ -126,6 +127,8 @@ class Resuming(Trainer):  # type: ignore[misc]
                     return
         if not _load_adapters(self, best):
             super()._load_best_model()
+            if not run.targets:
+                complete_loading(run, best)
         # What the subclass does to the weights after this is meant, so they are compared now.
         if run.has_own_best_loading:
             with run.coordinate("best") as coordinator:
@@ -155,7 +158,7 @@ def _blaming_frozen_adapters(run: TrainerRun, checkpoint: Path) -> Iterator[None
         yield
     except ValueError as error:
         configs = [config for target in run.targets for config in target.root.model.peft_config.values()]
-        if "parameter group" in str(error) and all(config.inference_mode for config in configs):
+        if "parameter group" in str(error) and configs and all(config.inference_mode for config in configs):
             raise _not_trainable(checkpoint) from error
         raise
 
@@ -191,7 +194,11 @@ def _skipping_deepspeed_files(trainer: Any, loop: Any) -> contextlib.AbstractCon
 def _run_that_loads_adapters(trainer: Any) -> TrainerRun | None:
     """None where the Trainer must load: a backend's own files, or the state of a module around the model."""
     run = protected_run(trainer)
-    return None if run is None or run.targets[0].root.path or run.backend.loads_own_files else run
+    return (
+        None
+        if run is None or not run.targets or run.targets[0].root.path or run.backend.loads_own_files
+        else run
+    )
 
 
 def _load_adapters(trainer: Any, checkpoint: Path) -> bool:

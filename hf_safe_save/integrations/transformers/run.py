@@ -15,11 +15,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.trainer_utils import has_length
 
-from hf_safe_save.adapter.history import history_of
 from hf_safe_save.adapter.peft_root import PeftRoot, find_roots, unwrap
 from hf_safe_save.backends import Backend, Setup, find_backend
 from hf_safe_save.backends.replicated import ReplicatedBackend
-from hf_safe_save.checkpointing.context import Options, RunContext, Target
+from hf_safe_save.checkpointing.context import Options, RunContext, Target, targets_among
 from hf_safe_save.checkpointing.data.feed import Feed
 from hf_safe_save.checkpointing.manager import CheckpointManager
 from hf_safe_save.checkpointing.parts import Adapters
@@ -28,7 +27,7 @@ from hf_safe_save.checkpointing.store.part import Checkpoint, Part
 from hf_safe_save.distributed.coordinator import Coordinator, global_rank
 from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code, warning
-from hf_safe_save.formats.identity import LEARNING_RATE, MODEL
+from hf_safe_save.formats.identity import LEARNING_RATE
 from hf_safe_save.formats.keep import Keep
 from hf_safe_save.integrations.options import callback_options
 from hf_safe_save.integrations.request import Request
@@ -85,7 +84,8 @@ class Framework:
 class TrainerSave:
     """One call of the Trainer's `_save_checkpoint`, or of what replaces it."""
 
-    adapters: Adapters
+    # None for a model without any.
+    adapters: Adapters | None
     is_model_saved: bool = False
     # Whether the call has come as far as the Trainer's own method.
     has_reached_stock: bool = False
@@ -186,13 +186,11 @@ class TrainerRun(RunContext):
     ) -> TrainerRun:
         framework = next((framework for framework in frameworks if framework.matches(trainer)), Framework())
         roots = framework.saved_roots(trainer, find_roots(model) if isinstance(model, nn.Module) else [])
-        if len(roots) > 1:
-            roots = [root for root in roots if any(p.requires_grad for p in root.model.parameters())] or roots
         is_guarded = options.guard_trainer and trainer is not None
         return cls(
             options=options,
             model=model,
-            targets=[Target(root, root.path if len(roots) > 1 else ".") for root in roots],
+            targets=targets_among(roots),
             processing_class=processing_class,
             state=state,
             warned=memory.warned,
@@ -211,6 +209,21 @@ class TrainerRun(RunContext):
             memory=memory,
             framework=framework,
         )
+
+    @property
+    def why_left_alone(self) -> str | None:
+        """Why the saves of a model without adapters cannot be protected. None if they can."""
+        if self.targets:
+            return None
+        if not isinstance(self.model, nn.Module):
+            return "The callback is given no model."
+        if self.framework.is_ppo(self.trainer):
+            return "The model has no PEFT adapter, and PPO saves a full model in a way of its own."
+        try:
+            self.backend.require_supported()
+        except SafeSaveError as refusal:
+            return f"The model has no PEFT adapter. {refusal.findings[0].message.partition('. ')[0]}."
+        return None
 
     @property
     def manager(self) -> CheckpointManager:
@@ -286,7 +299,7 @@ class TrainerRun(RunContext):
         if self.memory.experiment is None:
             args, data_seed = self.args, getattr(self.args, "data_seed", None)
             found = {
-                MODEL: ", ".join(_kind_of(target.root.model) for target in self.targets),
+                **self.describe_model(),
                 "seed": f"{args.seed}"
                 if data_seed in (None, args.seed)
                 else f"{args.seed} (data_seed {data_seed})",
@@ -297,9 +310,6 @@ class TrainerRun(RunContext):
                 if global_rank() == 0
                 else None,
                 LEARNING_RATE: f"{args.learning_rate:g}",
-                "training before this run": " and ".join(
-                    f"{steps} steps" for t in self.targets if (steps := history_of(t.root).trained_steps)
-                ),
             }
             self.memory.experiment = {key: text for key, text in found.items() if text}
         return self.memory.experiment
@@ -367,7 +377,8 @@ class TrainerRun(RunContext):
             logger.info(
                 "This run is %sprotected: %s, %s.%s",
                 "only partly " if unprotected else "",
-                "one process" if backend == "single" else f"backend {backend}, {ranks}",
+                ("one process" if backend == "single" else f"backend {backend}, {ranks}")
+                + ", a full model" * (not self.targets),
                 ", ".join(chosen) or "the default options",
                 f" Not protected: {'; '.join(unprotected)}." if unprotected else "",
             )
@@ -383,8 +394,8 @@ class TrainerRun(RunContext):
             raise fail(Code.UNSUPPORTED_SETUP, message)
         if not options.auto_resume and options.mirror is None:
             return
-        if not self.targets:
-            message = "auto_resume and mirror need a model with a PEFT adapter, and this one has none."
+        if self.why_left_alone:
+            message = f"auto_resume and mirror do not work here. {self.why_left_alone}"
         elif self.directory != Path(self.args.output_dir):
             message = "auto_resume and mirror are for one run, and not for a hyperparameter search."
         elif options.auto_resume and self.memory.start is None:
@@ -417,7 +428,7 @@ class TrainerRun(RunContext):
 
     def warn_of_unsaved_parameters(self, optimizer: Any) -> None:
         """When training begins. A head beside the PEFT model may train and be in no file."""
-        if self.framework.accounts_for_wrapper(self):
+        if not self.targets or self.framework.accounts_for_wrapper(self):
             return
         inside = {id(p) for target in self.targets for p in target.root.model.parameters()}
         outer = unwrap(self.model)
@@ -444,14 +455,6 @@ class TrainerRun(RunContext):
                 "modules_to_save."
             )
             self.warn_once(warning(Code.TRAINED_NOT_SAVED, message, tensors=unsaved))
-
-
-def _kind_of(model: Any) -> str:
-    """Such as "LORA of rank 8 on llama", by the first adapter: a run may add others."""
-    config = next(iter(model.peft_config.values()))
-    rank = f" of rank {config.r}" if getattr(config, "r", None) else ""
-    base = getattr(getattr(model, "config", None), "model_type", "a model")
-    return f"{config.peft_type.value}{rank} on {base}"
 
 
 def _metric_of(args: Any) -> tuple[str, bool]:

@@ -40,6 +40,7 @@ def save_model(run: TrainerRun, folder: Path, stock_save: Callable[[], object]) 
     saving = run.awaiting_model
     if (
         saving
+        and saving.adapters
         and saving.has_reached_stock
         and run.checkpoint.folder == folder.absolute()
         and not run.checkpoint.other_code.helps_write

@@ -38,9 +38,14 @@ class TrlWithReference(Framework):
         return [_ReferenceScores(run.trainer)] if any(_scored(run.trainer)) else []
 
     def before_resume(self, run: TrainerRun, checkpoint: Path) -> None:
-        trainer, model = run.trainer, run.targets[0].root.model
-        has_adapter = _ADAPTER in model.peft_config
-        if has_adapter and layout.weights_in(checkpoint) and not (checkpoint / _ADAPTER).exists():
+        trainer, model = run.trainer, run.targets[0].root.model if run.targets else None
+        has_adapter = _ADAPTER in getattr(model, "peft_config", ())
+        if (
+            model is not None
+            and has_adapter
+            and layout.weights_in(checkpoint)
+            and not (checkpoint / _ADAPTER).exists()
+        ):
             # The interrupted run compared with the base model.
             model.delete_adapter(_ADAPTER)
         lost = []
@@ -57,6 +62,8 @@ class TrlWithReference(Framework):
             lost.append("The rollouts that this step was using are not saved, so new ones are generated")
         if getattr(run.args, "use_vllm", False):
             lost.append("vLLM's random state is not saved, so it generates other rollouts")
+        if getattr(run.args, "sync_ref_model", False):
+            lost.append("The reference model that follows the trained one is not saved, so it begins again")
         if lost:
             run.warn_once(warning(Code.RESUME_INEXACT, f"{'. '.join(lost)}.", file=checkpoint))
 

@@ -1,5 +1,7 @@
 """What each stage leaves in its checkpoints and in output_dir."""
 
+import os
+
 import pytest
 import torch
 import transformers
@@ -167,10 +169,16 @@ def test_without_safetensors_the_head_is_where_llamafactory_looks(base, tmp_path
         assert not (folder / "pytorch_model.bin").exists()
 
 
-@pytest.mark.parametrize("stage", ["sft", "rm"])
-def test_full_fine_tuning_is_left_to_llamafactory_with_a_warning(base, tmp_path, stage):
-    (outcome,) = train(settings(stage, base, tmp_path / "run", finetuning_type="full"))
-    assert outcome.logged("[no-adapter]") == 1
+@pytest.mark.parametrize(("stage", "kind"), [("sft", "full"), ("sft", "freeze"), ("rm", "full")])
+def test_full_fine_tuning_is_sealed_and_resumes_past_a_damaged_checkpoint(base, tmp_path, stage, kind):
+    options = settings(stage, base, tmp_path / "run", finetuning_type=kind, freeze_trainable_layers=1)
+    (outcome,) = train(options)
+    assert not outcome.logged("hf_safe_save WARNING") and verify(tmp_path / "run").proven
+    os.truncate(tmp_path / "run/checkpoint-4/model.safetensors", 100)
+    (again,) = train({**options, "overwrite_output_dir": False})
+    assert again.logged("Resuming from") == again.logged("Skipped") == 1
+    for name, value in outcome.value["end"]["parameters"].items():
+        assert torch.equal(again.value["end"]["parameters"][name], value), name
     assert (tmp_path / "run/model.safetensors").exists()
     assert (tmp_path / "run/checkpoint-2/value_head.safetensors").exists() == (stage == "rm")
 

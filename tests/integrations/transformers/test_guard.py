@@ -326,15 +326,6 @@ def test_hyperparameter_search(base, tmp_path):
     oracle.assert_same_lora(tmp_path / "run-1/final_adapter", live)
 
 
-def test_a_model_without_adapters_is_left_to_the_trainer(base, tmp_path):
-    def job():
-        train("single", base, tmp_path, [SafeAdapterSave()], adapt=lambda model: model).save_model()
-
-    assert ranks.run(1, job)[0].logged("[no-adapter]") == 1
-    assert (tmp_path / "checkpoint-4/model.safetensors").exists()
-    assert not list(tmp_path.rglob("safe_save.json"))
-
-
 def test_a_trainer_that_lacks_a_method_gets_the_hooks(base, tmp_path):
     def job():
         del Trainer._push_from_checkpoint

@@ -1,0 +1,1 @@
+"""`Checkpointer`, the store's client for a training loop without a Trainer."""
