@@ -185,7 +185,7 @@ def test_a_later_run_on_another_base_leaves_it(base, tmp_path):
     for _ in range(2):
         second = fine_tune("single", base, tmp_path, adapt=lambda model: rescaled(model, 3), max_steps=2)
     assert len(own_bases(tmp_path)) == 2
-    assert off(tmp_path / "checkpoint-4", first) < 1e-5
+    assert off(tmp_path / "_earlier/run-1/checkpoint-4", first) < 1e-5
     assert off(tmp_path / "final_adapter", second) < 1e-5
 
 

@@ -180,7 +180,7 @@ def case(backend, kind, *marks, **options):
         case("single", "pissa", exhaustive),
         case("ddp", "lora", background=True),
         case("ddp", "full", exhaustive, portable=True),
-        case("zero3", "lora", pytest.mark.core),
+        case("zero3", "lora"),
         case("zero3", "full", exhaustive, background=True),
         case("zero2", "lora", exhaustive),
         case("zero3", "head", exhaustive),
@@ -347,7 +347,7 @@ def test_a_plain_module_needs_neither_transformers_files_nor_state(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "fault", "background", "stride"),
-    [("lora", "kill", False, 13)]
+    [("lora", "kill", False, 23)]
     + [
         pytest.param(*case, 1, marks=exhaustive)
         for case in [
@@ -397,6 +397,7 @@ def stored_loop(folder):
         for step in range((start := checkpointer.resume()) + 1, 5):
             model(torch.tensor([random.random(), 1.0])).sum().backward()
             state["optimizer"].step()
+            model.zero_grad()
             state["sampler"].seen += step
             checkpointer.save(step)
     return start, model.weight.tolist(), state["sampler"].seen.tolist()
@@ -407,5 +408,5 @@ def test_version_1_of_the_loops_state_resumes(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "fixtures/loop_v1", tmp_path / "run/checkpoint-2")
     resumed, unbroken = (
         ranks.run(1, lambda: stored_loop(tmp_path / name))[0].value for name in ("run", "new")
-    )  # noqa: B023
+    )
     assert resumed == (2, *unbroken[1:])

@@ -347,7 +347,7 @@ def terminated(base, folder, step, backend="single", guard=True, **options):
             while not manager.is_checkpoint_requested:
                 os.sched_yield()
 
-    trainer.add_callback(on("on_step_begin", signal_self, step - 1))
+    trainer.add_callback(on("on_step_begin" if guard else "on_optimizer_step", signal_self, step - 1))
     trainer.train()
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     return trainer.args.save_total_limit

@@ -263,6 +263,7 @@ training.train("single", sys.argv[1], f"{sys.argv[2]}/run", [SafeAdapterSave(mir
 """
 
 
+@pytest.mark.exhaustive
 def test_the_end_of_training_says_that_it_waits_and_one_ctrl_c_ends_the_process(base, tmp_path):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     command = [sys.executable, "-c", HANGING, base, tmp_path]

@@ -165,14 +165,14 @@ def case(kind, backend="single", *marks, **options):
         case("augmenting", "single", exhaustive, gradient_accumulation_steps=2),
         case("augmenting", "single", exhaustive, trainer_class=OwnLoader),
         case("augmenting", "zero3", exhaustive),
-        case("masking", "ddp"),
+        case("masking", "ddp", exhaustive),
         case("seeded masking", **EVALUATED),
         case("seeded masking", "single", exhaustive, **PERSISTENT),
-        case("stream", "single", pytest.mark.core),
+        case("stream"),
         case("stream", "ddp", exhaustive, **WORKERS),
         case("stateful", "single", exhaustive, gradient_accumulation_steps=2),
         case("stateful", "ddp", pytest.mark.core),
-        case("stateful", **PERSISTENT),
+        case("stateful", "single", exhaustive, **PERSISTENT),
         case("stateful", "ddp", exhaustive, **WORKERS),
         case("stateful", "ddp", exhaustive, **EACH_READS),
         case("unsafe state", "single", exhaustive),
@@ -183,20 +183,27 @@ def case(kind, backend="single", *marks, **options):
         case("shuffled", "single", exhaustive, **WORKERS),
     ],
 )
-def test_a_resume_goes_on_as_stock_does_unbroken(base, tmp_path, kind, backend, options):
+def test_a_resume_goes_on_as_stock_does_unbroken(base, tmp_path, kind, backend, options, pytestconfig):
     world = world_of(backend)
     # A pass has this many steps, give or take a worker's half-filled batch.
     length = 12 // world // options.get("gradient_accumulation_steps", 1)
     options = {**options, "backend": backend, "max_steps": 2 * length + 2}
 
-    def run(folder, **more):
-        return ranks.run(world, lambda: job(base, tmp_path / folder, kind, **options, **more))
+    steps = (1, length - 1, length, 2 * length - 1)[0 if pytestconfig.getoption("--exhaustive") else 2 :]
 
-    stock, ours = run("stock", protected=False, save_strategy="no"), run("ours")
+    def ask(args, state, control, model):
+        control.should_save = state.global_step in steps
+
+    def run(folder, **more):
+        return ranks.run(
+            world, lambda: job(base, tmp_path / folder, kind, on("on_step_end", ask), **options, **more)
+        )
+
+    stock, ours = run("stock", protected=False), run("ours")
     assert same(ours[0].value[1], stock[0].value[1])
     start = tmp_path / "ours"
     # Each resumes from a checkpoint of the run that was resumed before it.
-    for step in (1, length - 1, length, 2 * length - 1):
+    for step in steps:
         resumed = run(str(step), resume=str(start / f"checkpoint-{step}"))
         for again, unbroken in zip(resumed, stock, strict=True):
             assert again.value[0] == unbroken.value[0][-len(again.value[0]) :], step

@@ -54,7 +54,7 @@ def evaluations(log):
 
 @pytest.mark.parametrize(
     "backend",
-    backends.cases("single", "ddp", "zero3", core=["single", "ddp"], exhaustive=["zero2", "fsdp1", "fsdp2"]),
+    backends.cases("single", "ddp", core=["ddp"], exhaustive=["zero2", "zero3", "fsdp1", "fsdp2"]),
 )
 def test_all_ranks_finish_the_step_and_its_evaluation_and_the_run_goes_on_as_unbroken(
     base, tmp_path, backend

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from hf_safe_save import SafeSaveError, latest_checkpoint, verify
 from hf_safe_save.formats.identity import Identity
+from hf_safe_save.formats.keep import Keep
 from hf_safe_save.formats.metrics import Metrics
 from hf_safe_save.formats.seal import Seal, SealedAdapter, read_seal, write_seal
 from hf_safe_save.formats.torch_archive import fails_checksums
@@ -39,6 +40,10 @@ SEALS = st.builds(
     | st.builds(Metrics, NUMBERS, st.dictionaries(TEXT, NUMBERS), COUNTS, st.none() | TEXT, NUMBERS),
     st.builds(Identity, TEXT, st.none() | TEXT, st.dictionaries(TEXT, TEXT)),
     COUNTS,
+    st.builds(Keep, *[st.none() | COUNTS] * 3, TEXT, st.booleans()),
+    st.booleans(),
+    st.lists(PATHS).map(tuple),
+    *[st.booleans()] * 2,
 )
 JSON = st.recursive(
     st.none()

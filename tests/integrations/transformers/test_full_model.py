@@ -76,11 +76,11 @@ def case(backend, *marks, background=False):
 @pytest.mark.parametrize(
     ("backend", "background"),
     [
-        case("single", pytest.mark.core),
+        case("single"),
         case("single", pytest.mark.core, background=True),
         case("ddp", exhaustive),
         case("zero2", exhaustive),
-        case("zero3", pytest.mark.core),
+        case("zero3"),
         case("zero3", exhaustive, background=True),
         case("fsdp1", exhaustive),
         case("fsdp2", background=True),
@@ -105,7 +105,7 @@ def test_a_killed_run_goes_on_from_the_mirror_to_stocks_weights(base, tmp_path, 
         assert [row.verdict.state for row in list_run(run).rows] == ["sealed"]
 
 
-@pytest.mark.parametrize("backend", ["zero3", pytest.param("fsdp2", marks=needs_newest)])
+@pytest.mark.parametrize("backend", ["zero3", pytest.param("fsdp2", marks=[needs_newest, exhaustive])])
 def test_backend_files_without_a_model_are_said_to_be_so_and_keep_their_weights(base, tmp_path, backend):
     options = {
         "backend": backend,

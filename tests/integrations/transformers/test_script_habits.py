@@ -199,12 +199,14 @@ def test_buffers_that_are_sparse_or_always_nan(base, tmp_path):
     assert not outcome.logged("hf_safe_save WARNING")
 
 
-def test_an_earlier_runs_final_adapter_of_another_name_is_pointed_out(base, tmp_path):
-    assert not run(base, tmp_path).logged("[stale-adapter]")
+def test_an_earlier_runs_final_adapter_of_another_name_is_moved_and_not_left_beside_it(base, tmp_path):
+    first = run(base, tmp_path)
     second = run(
         base, tmp_path, adapt=lambda model: peft.get_peft_model(model, lora_config(), adapter_name="task")
     )
-    assert second.logged("[stale-adapter]") == 1
+    oracle.assert_holds(base, tmp_path / "_earlier/run-1/final_adapter", first.value)
+    assert not (tmp_path / "final_adapter/adapter_config.json").exists()
+    assert not second.logged("[stale-adapter]")
 
 
 def test_a_model_that_was_wrapped_twice_is_pointed_out(base, tmp_path):
