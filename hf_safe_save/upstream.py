@@ -89,7 +89,7 @@ RELIED_ON = (
     Names("transformers.PretrainedConfig", "_commit_hash", "<=5.6"),
     Names("transformers.PreTrainedModel", "_keys_to_ignore_on_load_missing _keys_to_ignore_on_save"),
     Names("transformers.PreTrainedModel", "_hf_peft_config_loaded _init_weights"),
-    Names("transformers.PreTrainedModel", "_keep_in_fp32_modules"),
+    Names("transformers.PreTrainedModel", "_keep_in_fp32_modules _tied_weights_keys"),
     Names("transformers.GenerationConfig", "_from_model_config"),
     Names("transformers.PreTrainedModel.from_pretrained", "_pre_quantization_dtype", "==4.46.*"),
     Names("transformers.quantizers.HfQuantizer", "preprocess_model"),

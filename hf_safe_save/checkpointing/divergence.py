@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from hf_safe_save.adapter.parameters import Parameters
 from hf_safe_save.adapter.peft_root import modules_of
 from hf_safe_save.backends import Holdings
 from hf_safe_save.checkpointing.context import RunContext
@@ -25,7 +26,6 @@ from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.gather import on_any_rank
 from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code
-from hf_safe_save.optimizer.live import Parameters
 from hf_safe_save.storage import names
 from hf_safe_save.verification.latest import choose_among, list_checkpoints
 from hf_safe_save.verification.status import CheckpointStatus

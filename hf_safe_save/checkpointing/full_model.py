@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_safe_save.adapter.parameters import Parameters
 from hf_safe_save.adapter.peft_root import names_of, unwrap
 from hf_safe_save.base.finding import BaseName
 from hf_safe_save.base.keys import KeyMap, conversions_of, read_stored
@@ -24,7 +25,6 @@ from hf_safe_save.distributed.coordinator import global_rank
 from hf_safe_save.findings import Code, Finding, error, warning
 from hf_safe_save.formats.tensors import TO_TORCH, StoredTensor, mapped
 from hf_safe_save.formats.weights import model_weights_in, open_tensors, tensors_of_state
-from hf_safe_save.optimizer.live import Parameters
 from hf_safe_save.storage import atomic, layout, names
 
 Shape = tuple[int, ...]

@@ -17,6 +17,7 @@ from typing import Any
 import peft.utils.save_and_load
 import torch
 
+from hf_safe_save.adapter.parameters import Parameters
 from hf_safe_save.backends import dtensor
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.stand_ins import standing_in
@@ -25,7 +26,6 @@ from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.gather import Gather
 from hf_safe_save.distributed.host_memory import as_tensor
 from hf_safe_save.distributed.staging import Staging, size_of
-from hf_safe_save.optimizer.live import Parameters
 
 _NO_ROOM = "the host has too little free memory for a copy"
 

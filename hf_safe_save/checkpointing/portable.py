@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from hf_safe_save.adapter.parameters import Parameters
 from hf_safe_save.checkpointing.adapters import adapter_home
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.store.part import Checkpoint
@@ -57,7 +58,6 @@ def read_fitting_index(
 
     An index that is not needed may be unreadable, which gives None.
     """
-    from hf_safe_save.optimizer.live import Parameters
     from hf_safe_save.optimizer.load import require_model_fits
 
     index: Index | None = None
@@ -142,7 +142,6 @@ class PortableResume:
 
 def load_beyond_adapters(run: RunContext, coordinator: Coordinator, best: Path, *, is_portable: bool) -> None:
     """Loads the weights of `best` that its adapters' files may lack, and warns of those that no file has."""
-    from hf_safe_save.optimizer.live import Parameters
     from hf_safe_save.optimizer.load import load_weights
 
     def load() -> list[str]:

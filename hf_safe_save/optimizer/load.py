@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from hf_safe_save.adapter.parameters import Parameters
 from hf_safe_save.adapter.peft_root import find_roots
 from hf_safe_save.backends.base import OptimizerShard
 from hf_safe_save.distributed.coordinator import global_rank
@@ -21,7 +22,7 @@ from hf_safe_save.findings import Code, error, sample
 from hf_safe_save.formats.optimizer_index import MASTER, WEIGHT, Index, key_of
 from hf_safe_save.formats.tensors import TO_TORCH, StoredTensor
 from hf_safe_save.formats.weights import open_tensors, tensors_of_state
-from hf_safe_save.optimizer.live import LiveOptimizer, Parameters, counter
+from hf_safe_save.optimizer.live import LiveOptimizer, counter
 from hf_safe_save.optimizer.settings import restore_settings
 from hf_safe_save.storage import layout, names
 from hf_safe_save.storage.layout import weights_in

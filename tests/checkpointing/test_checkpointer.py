@@ -406,7 +406,6 @@ def stored_loop(folder):
 @pytest.mark.core
 def test_version_1_of_the_loops_state_resumes(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "fixtures/loop_v1", tmp_path / "run/checkpoint-2")
-    resumed, unbroken = (
-        ranks.run(1, lambda: stored_loop(tmp_path / name))[0].value for name in ("run", "new")
-    )
+    resumed = ranks.run(1, lambda: stored_loop(tmp_path / "run"))[0].value
+    unbroken = ranks.run(1, lambda: stored_loop(tmp_path / "new"))[0].value
     assert resumed == (2, *unbroken[1:])

@@ -20,6 +20,7 @@ FIXTURE = ROOT / "tests/fixtures/checkpoint_v1/checkpoint-2"
 @pytest.mark.quick
 def test_the_public_names():
     names = [
+        "Checkpointer",
         "Finding",
         "Report",
         "SafeAdapterSave",

@@ -24,7 +24,7 @@ NOT_UPSTREAM = {
     "_asdict", "_codecs", "_fields", "_getframe", "_reconstructor", "_replace",
     "_failed", "_replaced", "_mp_rank_00_model_states",
     "_config", "_digest", "_token_id", "_only", "_pattern", "_rslora", "_v3", "_weights", "ds_config",
-    "_per_second", "_preparation_time", "_runtime",
+    "_per_second", "_preparation_time", "_runtime", "_exit", "_ids",
 }  # fmt: skip
 
 

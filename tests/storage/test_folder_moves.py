@@ -97,5 +97,5 @@ def test_a_run_replaces_its_checkpoints_and_ends_with_a_final_adapter(base, tmp_
             train("single", base, tmp_path, [SafeAdapterSave()])
 
     ranks.run(1, twice)
-    assert sorted(os.listdir(tmp_path)) == [*checkpoints(tmp_path), "final_adapter"]
+    assert sorted(os.listdir(tmp_path)) == ["_earlier", *checkpoints(tmp_path), "final_adapter"]
     assert verify(tmp_path).ok

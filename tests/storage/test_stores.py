@@ -12,6 +12,7 @@ import fsspec
 import pytest
 
 from hf_safe_save import SafeAdapterSave, SafeSaveError, latest_checkpoint
+from hf_safe_save.checkpointing.store import runs
 from hf_safe_save.cli import main
 from hf_safe_save.storage.remote import Storage, without_secrets
 from hf_safe_save.verification.listing import list_run
@@ -150,6 +151,8 @@ def job(base, folder, url, *callbacks, **options):
 def test_a_run_goes_on_in_a_new_folder_and_the_commands_read_its_mirror(url, base, tmp_path):
     steps = []
     job(base, tmp_path / "old", url)
+    # As in a new process, which a store in memory would not outlast.
+    runs._TAKEN.clear()
     counts = on("on_step_end", lambda _, state, *__: steps.append(state.global_step))
     trainer = job(base, tmp_path / "new", url, counts, max_steps=6)
     assert steps == [5, 6]

@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from hf_safe_save.adapter.parameters import Parameters
 from hf_safe_save.adapter.peft_root import find_roots, plain_class, unwrap
 from hf_safe_save.adapter.save import can_generate
 from hf_safe_save.checkpointing import divergence
@@ -28,7 +29,6 @@ from hf_safe_save.formats.safetensors import write_tensors
 from hf_safe_save.formats.seal import MODEL, Seal
 from hf_safe_save.formats.tensors import TensorInfo
 from hf_safe_save.formats.weights import model_weights_in
-from hf_safe_save.optimizer.live import Parameters
 from hf_safe_save.optimizer.save import MAX_FILE_BYTES
 from hf_safe_save.storage import names
 

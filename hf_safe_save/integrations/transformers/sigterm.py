@@ -20,14 +20,14 @@ def quieten(callbacks: Iterable[Any], is_guarded: Callable[[], bool]) -> Callabl
     for callback in callbacks:
         if hasattr(manager := getattr(callback, "jit_manager", None), "is_checkpoint_requested"):
             patching.wrap(callback, front=_Quiet)
-            callback._is_guarded = is_guarded
+            callback.is_guarded = is_guarded
             return lambda: bool(manager and manager.is_checkpoint_requested)
     return None
 
 
 def _unless_guarded(event: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return None if self._is_guarded() else getattr(super(_Quiet, self), event)(*args, **kwargs)
+        return None if self.is_guarded() else getattr(super(_Quiet, self), event)(*args, **kwargs)
 
     return method
 
