@@ -52,15 +52,13 @@ def require_finite(run: RunContext, coordinator: Coordinator) -> bool:
     def conclude(found: list[Any]) -> list[str]:
         bad, large = (sorted({name for each in found for name in each[kind]}) for kind in (0, 1))
         if bad:
-            message = f"{len(bad)} trained tensors hold NaN or infinity. Likely cause: training diverged."
+            message = f"{len(bad)} tensors hold NaN or infinity. Likely cause: training diverged."
             raise_with_advice(run, fail(Code.NOT_FINITE, message, tensors=bad))
         return large
 
     def look() -> list[list[str]]:
         known = _EXTREME_AT_START.get(run.model, set())
-        largest = {
-            name: value for name, value in _extreme(run).items() if name not in known or math.isnan(value)
-        }
+        largest = {name: value for name, value in _extreme(run).items() if name not in known}
         return [[name for name, value in largest.items() if not math.isfinite(value)], list(largest)]
 
     if large := coordinator.decide(look, conclude):
@@ -74,10 +72,15 @@ def note_extremes(run: RunContext) -> None:
 
 
 def norms_of(run: RunContext) -> dict[str, float]:
-    """By name, of this rank's part of each trained tensor."""
+    """By name, of this rank's part of each trained tensor and each buffer of floats."""
     parameters = Parameters(run.model)
+    shards = {name: parameters.local_shard(name) for name in parameters.slots}
     parts = {
-        n: s.local for n in parameters.names if (s := parameters.local_shard(n)).trainable and s.local.numel()
+        name: shard.local
+        for name, shard in shards.items()
+        if shard.local.numel()
+        and (shard.trainable or not parameters.slots[name].is_parameter)
+        and shard.dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
     }
     with torch.no_grad():
         norms = torch._foreach_norm(list(parts.values())) if parts else ()
@@ -92,9 +95,13 @@ def _extreme(run: RunContext) -> dict[str, float]:
     suspects = [
         name for name, norm in norms_of(run).items() if not norm < _EXPLODED and not name.startswith(inside)
     ]
-    parameters = Parameters(run.model) if suspects else None
-    largest = {n: float(parameters.local_shard(n).local.detach().abs().max()) for n in suspects if parameters}
-    return {name: value for name, value in largest.items() if not value < _EXPLODED}
+    found, parameters = {}, Parameters(run.model) if suspects else None
+    for name, held in ((name, parameters.local_shard(name)) for name in suspects if parameters):
+        largest = float(held.local.detach().abs().max())
+        # A buffer may well be large.
+        if math.isnan(largest) or (held.trainable and largest >= _EXPLODED):
+            found[name] = largest
+    return found
 
 
 def _trained_parts(model: torch.nn.Module) -> Iterator[torch.Tensor]:

@@ -28,6 +28,8 @@ from hf_safe_save.formats.weights import model_weights_in, open_tensors, tensors
 from hf_safe_save.storage import atomic, layout, names
 
 Shape = tuple[int, ...]
+# What torch.compile puts into the names of a state dict.
+_COMPILED = "_orig_mod."
 
 
 class _Home(NamedTuple):
@@ -57,13 +59,17 @@ class Outline:
         self._homes = [_home(name, modules[name]) for name in dict.fromkeys([*outermost, ""])]
         # A quantized weight is stored packed, and under several keys.
         self._is_quantized = any(getattr(inner, "hf_quantizer", None) for inner in models.values())
+        self._is_compiled = any(_COMPILED[:-1] in module._modules for module in parameters.modules)
         self._renames = any(map(_changes_own_state, parameters.modules))
 
     def problems_in(self, folder: Path, *, is_stock: bool) -> list[Finding]:
         """Empty also if `folder` has no weights. `is_stock` is whether no code of the script's saved them."""
         if not (files := layout.full_model_files(folder)):
             return []
-        stored = tensors_of_state(files[0])
+        as_written = tensors_of_state(files[0])
+        stored = {
+            key.replace(_COMPILED, "") if self._is_compiled else key: t for key, t in as_written.items()
+        }
         home, keys = self._best_home(stored)
         written = dict(self._written_shapes(stored, home, keys))
         empty = [
@@ -113,6 +119,10 @@ class Outline:
                 tensors=missing,
             ),
         ]
+        advice = (
+            "The names have torch.compile's prefix, so from_pretrained loads none. Use torch_compile=True."
+        )
+        found += [warning(Code.NOT_LOADABLE, advice, tensors=sorted(as_written.keys() - stored.keys()))]
         return [finding for finding in found if finding.tensors]
 
     def tensors_in(self, folder: Path, *, only_renamed: bool) -> Iterator[tuple[str, torch.Tensor]]:

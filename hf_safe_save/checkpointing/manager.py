@@ -153,7 +153,7 @@ class CheckpointManager:
 
     def end_if_signalled(self) -> None:
         """When `train()` returns. A SIGTERM that came in the last step has waited for the final adapter."""
-        if self._must_end or (self.alarm and self.alarm.sigterm.has_come and self.alarm.sigterm.ends_process):
+        if self._must_end or (self.alarm and self.alarm.sigterm.must_end):
             end_process()
 
     def check_health(self, run: RunContext) -> None:
@@ -207,7 +207,7 @@ class CheckpointManager:
                     history_of(target.root).trained_steps += run.state.global_step
             if self.alarm and self.alarm.is_set:
                 sigterm = self.alarm.sigterm
-                self._must_end = coordinator.decide(lambda: sigterm.has_come and sigterm.ends_process, any)
+                self._must_end = coordinator.decide(lambda: sigterm.must_end, any)
             yield final
             # A callback may have ended the process group.
             if not confirms or not (coordinator.size == 1 or is_distributed()):

@@ -125,6 +125,9 @@ def _plan_for(
     _warn_of_changes(run, coordinator, found)
     chosen, portable = found.path, choose_files(run, coordinator, found.files)
     require_same_configs(run, coordinator, chosen)
+    if portable is None and not coordinator.from_leader(lambda: found.files.has_optimizer_state):
+        message = "It has no optimizer state, as with save_only_model, so the optimizer begins again."
+        run.warn_once(warning(Code.RESUME_INEXACT, message, file=chosen))
     is_moved = is_in_earlier(chosen)
     best = coordinator.from_leader(lambda: _best_of(chosen)) if run.loads_best or is_moved else None
     is_sought = best and (is_moved or run.options.mirror is not None)

@@ -143,7 +143,8 @@ def _listing(path: str, top: Path, checkpoints: list[CheckpointStatus], final: F
             row.kept_by = [why for why in reasons.get(found.path.name, ()) if keep.limit or why != LIMIT]
     # The Trainer stores the metric's name only in a pickle, so it is told by its value.
     at_best = [name for name, v in best.metrics.evaluation.items() if v == last.best_metric] if best else []
-    logged = [name for row in rows.values() for name in row.metrics.evaluation]
+    # A Checkpointer's metrics may have the loss, which has a column of its own.
+    logged = [name for row in rows.values() for name in row.metrics.evaluation if name != "loss"]
     at_best += [name for name in logged if newest and newest.seal and name == newest.seal.keep.metric]
     metric = next(iter(at_best + [name for name in logged if name.endswith("loss")] + logged), None)
     return Listing(path, list(rows.values())[::-1], metric, final, any(found.examined for found in rows))

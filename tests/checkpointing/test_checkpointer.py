@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import deepspeed
@@ -25,7 +26,7 @@ from support.backends import world_of
 from support.faults import FileOperations
 from support.models import token_rows
 from support.stores import join_uploads
-from support.training import lora, train
+from support.training import checkpoints, lora, train
 from support.writer import join_writer
 
 exhaustive = pytest.mark.exhaustive
@@ -257,6 +258,42 @@ def test_sigterm_is_answered_by_the_next_save(base, tmp_path, backend):
     assert sorted(os.listdir(tmp_path)) == ["checkpoint-2", "checkpoint-3"]
 
 
+def test_sigterm_to_the_whole_group_spares_the_workers_and_waits_for_a_save(tmp_path):
+    def run():
+        os.setpgid(0, 0)
+        with Checkpointer(tmp_path, torch.nn.Linear(1, 1)) as checkpointer:
+            for step, _ in enumerate(
+                torch.utils.data.DataLoader(range(20), num_workers=1), checkpointer.resume() + 1
+            ):
+                if step == 1:
+                    subprocess.run(
+                        ["bash", "-c", f"trap '' TERM; kill -TERM -- -{os.getpid()}; sleep 0.3"], check=True
+                    )
+                if step == 9:
+                    checkpointer.save(step)
+
+    assert (ranks.launch(1, run)[0].status, checkpoints(tmp_path)) == (-signal.SIGTERM, ["checkpoint-9"])
+
+
+@pytest.mark.parametrize("options", [{}, {"metric_for_best_model": "loss", "greater_is_better": False}])
+def test_the_best_stay_in_the_mirror_through_a_resume_and_saves_without_metrics(tmp_path, options):
+    scores = {1: {"loss": 0.0}, 2: {"loss": 9, "eval_loss": 1}, 3: {"loss": 8, "eval_loss": 3}, 4: {}, 5: {}}
+    options = {**options, "keep_best": 1, "save_total_limit": 1, "mirror": tmp_path / "mirror"}
+
+    def run(folder, steps):
+        with Checkpointer(tmp_path / folder, torch.nn.Linear(1, 1), **options) as checkpointer:
+            for step in range(checkpointer.resume() + 1, steps + 1):
+                checkpointer.save(step, scores[step])
+                checkpointer.save(step)
+
+    ranks.run(1, lambda: run("old", 3))
+    ranks.run(1, lambda: run("new", 5))
+    assert checkpoints(tmp_path / "mirror") == [
+        f"checkpoint-{1 if 'greater_is_better' in options else 2}",
+        "checkpoint-5",
+    ]
+
+
 def test_the_clock_and_the_metrics_decide_what_stays(base, tmp_path):
     def run():
         model, state = build("single", base, "lora")
@@ -331,18 +368,48 @@ def test_a_sharded_loop_goes_on_in_one_process(base, tmp_path):
     assert alone.logged("resume-inexact") == 1
 
 
-def test_a_plain_module_needs_neither_transformers_files_nor_state(tmp_path):
-    def run(steps):
-        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
-        with Checkpointer(tmp_path, model) as checkpointer:
-            for step in range(checkpointer.resume() + 1, steps + 1):
+class Odd(torch.nn.BatchNorm1d):
+    """It has extra state, and a buffer that gets its shape from the first batch."""
+
+    def __init__(self):
+        super().__init__(2)
+        self.calls = 0
+        self.register_buffer("first", torch.empty(0))
+
+    def forward(self, batch):
+        self.calls, self.first = self.calls + 1, self.first if self.calls else batch[0]
+        return super().forward(batch)
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, calls):
+        self.calls = calls
+
+
+def test_a_plain_module_keeps_its_buffers_and_its_extra_state(tmp_path):
+    def run(last):
+        model = torch.nn.Sequential(Odd(), torch.nn.Linear(2, 2))
+        with Checkpointer(tmp_path, model, save_total_limit=1) as checkpointer:
+            for step in range(checkpointer.resume() + 1, 3):
                 model(torch.randn(4, 2))
                 checkpointer.save(step)
+            last(model, checkpointer)
         return model.state_dict()
 
-    first, again = (ranks.run(1, lambda: run(2))[0].value for _ in range(2))
-    for other in (again, load_file(tmp_path / "checkpoint-2/model.safetensors")):
-        assert other.keys() == first.keys() and all(torch.equal(other[name], first[name]) for name in first)
+    def assert_holds(state, folder):
+        assert state.pop("0._extra_state") > 1
+        torch.testing.assert_close(
+            load_file(tmp_path / folder / "model.safetensors"), dict(state), rtol=0, atol=0
+        )
+
+    for _ in range(2):
+        assert_holds(ranks.run(1, lambda: run(lambda *_: None))[0].value, "checkpoint-2")
+    assert_holds(ranks.run(1, lambda: run(lambda model, _: model(torch.randn(4, 2))))[0].value, "final_model")
+    ranks.refused(
+        1, lambda: run(lambda model, it: (model(torch.full((4, 2), torch.nan)), it.save(3))), "not-finite"
+    )
+    assert checkpoints(tmp_path) == ["checkpoint-2"]
 
 
 @pytest.mark.parametrize(

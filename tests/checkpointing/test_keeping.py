@@ -198,3 +198,22 @@ def test_the_real_clock_saves_without_any_schedule_and_the_run_resumes_from_it(b
     assert (checkpoints(tmp_path / "run"), latest_checkpoint(tmp_path / "run")[-1]) == (["checkpoint-7"], "7")
     assert list(ranks.run(1, lambda: job(base, tmp_path / "run", **options))[0].value) == [8, 9, 10]
     oracle.assert_same_lora(tmp_path / "run/final_adapter", unbroken[10])
+
+
+@backends.needs_newest
+def test_a_timed_checkpoint_does_not_change_which_is_the_best(base, tmp_path):
+    options = {
+        "save_steps": 4,
+        "eval_steps": 1,
+        "greater_is_better": False,
+        "max_steps": 8,
+        "save_total_limit": None,
+    }
+    scores = dict.fromkeys(SCORES, 5.0) | {4: 2.0, 7: 1.0}
+
+    def run():
+        SCORES.update(scores)
+        return job(base, tmp_path, ours={"save_minutes": 1e-9}, load_best_model_at_end=True, **options)
+
+    live = ranks.run(1, run)[0].value
+    oracle.assert_same_lora(tmp_path / "final_adapter", live[4])

@@ -18,19 +18,21 @@ from support.faults import FileOperations
 from support.hub import record_uploads
 from support.models import token_rows
 from support.stores import join_uploads
-from support.training import build_trainer, checkpoints, lora, lora_config, on, overwriting, own_slice, train
+from support.training import (
+    FIRST_IS_BEST,
+    build_trainer,
+    checkpoints,
+    lora,
+    lora_config,
+    on,
+    overwriting,
+    own_slice,
+    train,
+)
 from support.writer import join_writer
 
 WEIGHTS = "adapter_model.safetensors"
 OTHER_ROWS = token_rows(128)[64:]
-# The loss falls, so with this the first checkpoint stays the best.
-FIRST_IS_BEST = {
-    "eval_strategy": "steps",
-    "eval_steps": 2,
-    "metric_for_best_model": "loss",
-    "greater_is_better": True,
-}
-FIRST_IS_BEST["load_best_model_at_end"] = True
 
 
 def job(base, folder, *callbacks, backend="single", ours=None, **options):

@@ -269,6 +269,23 @@ def test_a_changed_global_batch_is_one_warning(base, tmp_path):
     assert resumed.logged(INEXACT) == resumed.logged("the global batch was 2 and is now 4") == 1
 
 
+def test_a_checkpoint_without_optimizer_state_is_one_warning(base, tmp_path):
+    ranks.run(1, lambda: job(base, tmp_path, {}, max_steps=2, save_only_model=True))
+    (resumed,) = ranks.run(1, lambda: job(base, tmp_path, {}, max_steps=3, resume=True))
+    assert resumed.logged(INEXACT) == resumed.logged("no optimizer state") == 1
+
+
+@pytest.mark.core
+def test_accumulation_that_does_not_divide_the_epoch_is_exact_or_on_4_46_a_warning(base, tmp_path):
+    options = {"rows": token_rows(14), "gradient_accumulation_steps": 2, "max_steps": 6, "save_steps": 4}
+    (unbroken,) = ranks.run(1, lambda: job(base, tmp_path, {}, **options))
+    (resumed,) = ranks.run(
+        1, lambda: job(base, tmp_path, {}, resume=str(tmp_path / "checkpoint-4"), **options)
+    )
+    is_old = transformers.__version__.startswith("4.46.")
+    assert (same(unbroken.value[1], resumed.value[1]), resumed.logged(INEXACT)) == (not is_old, is_old)
+
+
 def test_callbacks_may_read_the_loader_and_draw_numbers(base, tmp_path):
     class Peeks(transformers.TrainerCallback):
         def on_save(self, args, state, control, train_dataloader=None, **kwargs):

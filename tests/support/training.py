@@ -19,6 +19,14 @@ ARGUMENTS = {
     "disable_tqdm": True,
     "logging_strategy": "no",
 }
+# The loss falls, so with this the first checkpoint stays the best.
+FIRST_IS_BEST = {
+    "eval_strategy": "steps",
+    "eval_steps": 2,
+    "metric_for_best_model": "loss",
+    "greater_is_better": True,
+    "load_best_model_at_end": True,
+}
 
 
 def lora_config(**config):

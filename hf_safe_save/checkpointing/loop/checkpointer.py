@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 from hf_safe_save.adapter.peft_root import find_roots, unwrap
 from hf_safe_save.adapter.plan import Contents
@@ -32,13 +33,15 @@ from hf_safe_save.checkpointing.loop.weights import Weights
 from hf_safe_save.checkpointing.manager import CheckpointManager, Finished
 from hf_safe_save.checkpointing.parts import Adapters, PortableState
 from hf_safe_save.checkpointing.resume import Start, require_same_configs, undoing_downloads
-from hf_safe_save.checkpointing.store.alarm import Alarm, Reason
+from hf_safe_save.checkpointing.stand_ins import standing_in
+from hf_safe_save.checkpointing.store.alarm import Reason
 from hf_safe_save.checkpointing.store.disks import find_disk
 from hf_safe_save.checkpointing.store.part import Part
 from hf_safe_save.checkpointing.store.resuming import Search
+from hf_safe_save.checkpointing.store.sigterm import iterate_sheltered
 from hf_safe_save.distributed.coordinator import Coordinator, global_rank, is_distributed
 from hf_safe_save.errors import SafeSaveError, fail
-from hf_safe_save.findings import Code
+from hf_safe_save.findings import Code, warning
 from hf_safe_save.formats.keep import Keep
 from hf_safe_save.log import SeenWarnings
 from hf_safe_save.optimizer.live import live_optimizer
@@ -99,6 +102,8 @@ class Checkpointer:
             raise fail(
                 Code.BAD_ARGUMENT, "Checkpointer takes a folder, a model, and a dict of objects by name."
             )
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise fail(Code.BAD_ARGUMENT, "The model has lazy layers. Run one batch through it first.")
         require_count("save_total_limit", save_total_limit)
         options = Options(
             checked_subdir(subdir),
@@ -121,9 +126,11 @@ class Checkpointer:
             for name, o in (state or {}).items()
             if not (isinstance(o, nn.Module) and unwrap(o) is unwrap(model))
         }
+        if extra := loop_state.ExtraStates(model):
+            self._objects["the model's extra state"] = extra
         self._optimizers = [name for name, thing in self._objects.items() if loop_state.is_optimizer(thing)]
         is_first = global_rank() == 0
-        self._state, self._greater_is_better = LoopState(), greater_is_better
+        self._state, self._ranking = LoopState(), (metric_for_best_model, greater_is_better)
         self._run = LoopRun(
             options=options,
             model=model,
@@ -135,7 +142,7 @@ class Checkpointer:
             writes=is_first,
             leads_node=is_first,
             collective_timeout=dist.constants.default_pg_timeout.total_seconds(),
-            keep=Keep(save_total_limit, keep_every, keep_best, metric_for_best_model or ""),
+            keep=Keep(save_total_limit, keep_every, keep_best),
             pickles=False,
             pushes_checkpoints=False,
             overwrites=False,
@@ -150,17 +157,19 @@ class Checkpointer:
         for name, thing in self._own_objects(self._run.options.portable).items():
             loop_state.state_of(name, thing)
         self._manager = CheckpointManager()
-        self._is_listening = False
+        self._scores, self._known_metrics = Scores(0, None), set[str]()
+        self._in_block = contextlib.ExitStack()
         # What `should_save` has answered, and for which step.
         self._due: tuple[int, Reason | None] = (0, None)
         # The norms of this rank's trained weights at the last checkpoint, by which a later change shows.
         self._norms: dict[str, float] | None = None
 
     def __enter__(self) -> Checkpointer:
+        self._in_block.enter_context(standing_in(DataLoader, "__iter__", iterate_sheltered))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with contextlib.closing(self._manager):
+        with self._in_block, contextlib.closing(self._manager):
             if kind is None:
                 self._finish()
                 self._manager.end_if_signalled()
@@ -185,40 +194,40 @@ class Checkpointer:
     def should_save(self, step: int) -> bool:
         """Whether `save_minutes` or SIGTERM asks for a checkpoint now. Call it after every step.
 
-        It waits for no other rank and no device. From the first call on, SIGTERM ends the process only after
-        the next `save`.
+        It waits for no other rank and no device.
         """
         self._begin()
         self._state.global_step = _whole(step)
-        manager, run = self._manager, self._run
-        if not self._is_listening:
-            assert manager.alarm is not None
-            manager.store.join()
-            manager.alarm.close()
-            with run.coordinate("alarm") as coordinator:
-                manager.alarm = Alarm(replace(run.settings, saves_on_sigterm=True), coordinator)
-            self._is_listening = True
-        self._due = step, manager.alarm.due() if manager.alarm else None
+        self._due = step, self._manager.alarm.due() if self._manager.alarm else None
         return self._due[1] is not None
 
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
-        """Saves checkpoint-`step`, which a thread then seals.
+        """Saves checkpoint-`step`, which a thread then seals. After SIGTERM, it then ends the process.
 
         `metrics` are for `keep_best` and for `list`.
         """
         self._begin()
-        scores = Scores(step := _whole(step), metrics)
-        self._state.global_step = self._state.saved_step = step
-        manager = self._manager
-        if (keep := with_metric(self._run.keep, scores.values, self._greater_is_better)) != self._run.keep:
+        manager, step = self._manager, _whole(step)
+        # A second save of one step keeps the metrics of the first.
+        earlier = self._scores.values if manager.has_saved(step) else {}
+        self._scores = Scores(step, {**earlier, **(metrics or {})})
+        self._known_metrics.update(self._scores.values)
+        keep = with_metric(self._run.keep, self._known_metrics, *self._ranking)
+        if keep != self._run.keep:
             self._run = replace(self._run, keep=keep)
-        reason = self._due[1] if self._due[0] == step else None
+        if keep.best and metrics and keep.metric not in self._known_metrics:
+            message = f"keep_best goes by {keep.metric!r}, which the metrics have not had so far."
+            self._run.warn_once(warning(Code.BAD_ARGUMENT, message))
+        is_timed = self._due == (step, "clock") and not manager.has_saved(step)
+        self._state.global_step = self._state.saved_step = step
         manager.store.settings = self._run.settings
-        manager.store.save(step, [*self._parts(), scores], is_timed=reason == "clock")
+        manager.store.save(step, [*self._parts(), self._scores], is_timed=is_timed)
         self._norms = divergence.norms_of(self._run)
-        if manager.alarm:
-            manager.alarm.restart_clock()
-        if reason == "end":
+        assert manager.alarm is not None
+        manager.alarm.restart_clock()
+        with self._run.coordinate("signal") as coordinator:
+            must_end = coordinator.decide(lambda: manager.alarm and manager.alarm.sigterm.must_end, any)
+        if must_end:
             manager.end_by_signal(self._run)
 
     def _use_portable_files(self) -> None:
@@ -265,6 +274,7 @@ class Checkpointer:
             raise fail(Code.BACKEND_CHANGED, message, file=folder)
         require_same_configs(run, coordinator, folder)
         self._state.global_step = self._state.saved_step = found.step
+        self._known_metrics.update(filter(None, [found.seal.keep.metric]))
         for target in run.targets:
             accept_converted_files(target.root)
         if not run.is_sharded and [target.root.path for target in run.targets] == [""]:
@@ -302,7 +312,7 @@ class Checkpointer:
         has_failed = manager.store.last is not None and manager.store.last.outcome != "sealed"
         with run.coordinate("final") as coordinator:
             state.is_unsaved = coordinator.decide(
-                lambda: has_failed or self._norms != divergence.norms_of(run), any
+                lambda: has_failed or repr(self._norms) != repr(divergence.norms_of(run)), any
             )
             record = coordinator.from_leader(self._own_final_record)
         if record and not state.is_unsaved and record == [state.global_step, "last"]:

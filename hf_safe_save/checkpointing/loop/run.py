@@ -87,8 +87,7 @@ class LoopRun(RunContext):
 
     @property
     def settings(self) -> Settings:
-        # A handler that the loop never asks about would only keep the process from ending.
-        return replace(super().settings, saves_on_sigterm=False, has_collectives=self.world_size > 1)
+        return replace(super().settings, has_collectives=self.world_size > 1)
 
     def optimization(self) -> Optimization:
         engine = engine_of(self.model)

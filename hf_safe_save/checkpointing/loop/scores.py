@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -28,18 +28,23 @@ class Scores(Part):
         return replace(seal, metrics=Metrics(self.values.get("loss"), self.values, self._step))
 
 
-def with_metric(keep: Keep, values: Mapping[str, float], greater_is_better: bool | None) -> Keep:
-    """Settles what `keep_best` goes by, once the loop has given metrics."""
-    if not (keep.best and values):
+def with_metric(
+    keep: Keep, known: Collection[str], named: str | None, greater_is_better: bool | None
+) -> Keep:
+    """Settles what `keep_best` goes by.
+
+    `known` are the names of all metrics that the loop has given so far.
+    """
+    wanted = (named, f"eval_{named}") if named else ("eval_loss", "val_loss")
+    choices = [name for name in wanted if name in known][:1] or ([named] if named else sorted(known))
+    if not (keep.best and choices):
         return keep
-    obvious = [name for name in ("eval_loss", "val_loss") if name in values] or list(values)
-    if not keep.metric and len(obvious) > 1:
-        message = f"keep_best could go by any of {', '.join(values)}. Name one with metric_for_best_model."
+    if choices[1:]:
+        message = f"keep_best could go by any of {', '.join(choices)}. Name one with metric_for_best_model."
         raise fail(Code.BAD_ARGUMENT, message)
-    metric = keep.metric or obvious[0]
     # As the Trainer decides it.
-    is_greater = not metric.endswith("loss") if greater_is_better is None else greater_is_better
-    return keep._replace(metric=metric, greater_is_better=is_greater)
+    is_greater = not choices[0].endswith("loss") if greater_is_better is None else greater_is_better
+    return keep._replace(metric=choices[0], greater_is_better=is_greater)
 
 
 def _number(name: object, value: Any) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_safe_save.adapter.peft_root import find_roots, modules_of, names_of
 from hf_safe_save.backends import Setup, find_backend
 from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.checkpointing.data.generators import Generators
@@ -40,6 +41,23 @@ def state_of(name: str, thing: Any) -> Any:
         return storable(thing.state_dict())
     except Exception as error:  # Its own code may raise anything.
         raise fail(Code.BAD_ARGUMENT, f"state[{name!r}] cannot be saved: {error}.") from error
+
+
+class ExtraStates(dict[str, nn.Module]):
+    """By name, the modules outside a model's PEFT parts that have state beside their tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = modules_of(model)
+        inside = tuple(root.path for root in find_roots(model))
+        named = ((n, m) for n, m in zip(names_of(modules), modules, strict=True) if not n.startswith(inside))
+        super().__init__({n: m for n, m in named if type(m).get_extra_state is not nn.Module.get_extra_state})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: module.get_extra_state() for name, module in self.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, module in self.items():
+            module.set_extra_state(state[name])
 
 
 class LoopObjects(Part):

@@ -51,6 +51,12 @@ class Weights(Part):
     def restore(self, folder: Path, coordinator: Coordinator) -> None:
         folder /= _home(self._run)
         stored = {name: tensor.shape for name, tensor in model_weights_in(folder).items()}
+        parameters = Parameters(self._run.model)
+        for name, slot in parameters.slots.items():
+            # Such as a quantizer's observer, which gives its buffers their shape at the first batch.
+            buffer = parameters.modules[slot.module]._buffers.get(slot.attribute)
+            if buffer is not None and name in stored and buffer.numel() <= 1:
+                buffer.resize_(stored[name])
         live = {name: held.shape for name, held in own_tensors(self._run).items()}
         if misfits := sorted({name for name, _ in stored.items() ^ live.items()}):
             message = "The checkpoint is of another model, whose tensors have other names or shapes."

@@ -65,7 +65,7 @@ class Alarm:
 
     def _wish(self) -> Reason | None:
         sigterm, minutes = self.sigterm, self._settings.save_minutes
-        if sigterm.has_come and sigterm.ends_process:
+        if sigterm.must_end:
             return "end"
         if self._stops and (sigterm.has_come or self._stops()):
             return "stop"

@@ -210,7 +210,7 @@ class Mirror:
         uploads = self._uploads
         if self._failure is None:
             try:
-                uploads.delete_expired(self._settings.keep, order.best)
+                uploads.delete_expired(order.best)
             except SafeSaveError as refusal:
                 logger.warning("An old checkpoint stays in the mirror.\n%s", refusal)
         if final := order.final:

@@ -33,6 +33,10 @@ class Sigterm:
         self.ends_process = self.saves and (overrules or not self._has_theirs)
         self.has_come = self._is_news = False
 
+    @property
+    def must_end(self) -> bool:
+        return self.has_come and self.ends_process
+
     def take_news(self) -> bool:
         """Whether the signal has come since the last call."""
         is_news, self._is_news = self._is_news, False

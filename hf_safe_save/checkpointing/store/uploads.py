@@ -22,7 +22,6 @@ from hf_safe_save.errors import SafeSaveError, fail
 from hf_safe_save.findings import Code
 from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.identity import Identity
-from hf_safe_save.formats.keep import Keep
 from hf_safe_save.formats.seal import WRITING, Seal, seal_bytes
 from hf_safe_save.storage import atomic, names
 from hf_safe_save.storage.hashing import files_in
@@ -180,14 +179,14 @@ class Uploads:
         if size_damage(sizes, self.storage.files(folder.name)):
             self._send_folder(folder, folder.name, names.MERGE_RECORD)
 
-    def delete_expired(self, keep: Keep, best: str | None) -> None:
+    def delete_expired(self, best: str | None) -> None:
         """On rank 0, once an upload is sealed. Also removes spares, and what failed uploads have left."""
         is_contested, self._is_contested = self._is_contested, False
         # Of a spare and the checkpoint of its name, the newer.
         kept = in_order(list({checkpoint.path.name: checkpoint for checkpoint in self._sealed()}.values()))
-        if not kept or is_contested:
+        if not kept or kept[-1].seal is None or is_contested:
             return
-        retention = retain(kept, keep, kept[-1].path.name, best)
+        retention = retain(kept, kept[-1].seal.keep, kept[-1].path.name, best)
         for folder, checkpoint in sorted(self._known.items()):
             if checkpoint.seal and (checkpoint in retention.expired or checkpoint not in kept):
                 self._delete(folder)

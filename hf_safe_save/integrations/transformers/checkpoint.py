@@ -41,7 +41,12 @@ def begin_checkpoint(run: TrainerRun, save: Callable[[], object] | None, other_c
 
 def save_now(run: TrainerRun, *, is_timed: bool = False) -> None:
     """All ranks call this. Saves a checkpoint as the Trainer's loop does."""
-    trainer = run.trainer
+    trainer, state = run.trainer, run.trainer.state
+    if getattr(state, "best_global_step", None) == state.global_step and not run.manager.has_saved(
+        state.global_step
+    ):
+        # The unbroken run has no checkpoint of this step, so it must not become the best.
+        state.best_global_step = names.step_of(Path(state.best_model_checkpoint or ""))
     trainer.control.should_save, run.memory.is_timed = True, is_timed
     try:
         trainer._save_checkpoint(trainer.model_wrapped, getattr(trainer, "_trial", None))

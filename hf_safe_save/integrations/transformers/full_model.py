@@ -75,7 +75,8 @@ def save_full_model(run: TrainerRun, folder: Path, stock_save: Callable[[], obje
     try:
         # The other ranks see that this one is at work.
         with coordinate("save_model", run.timeout, "", together=False), heartbeat.working():
-            stock_save()
+            with _uncompiled(run.trainer):
+                stock_save()
             Coordinator().agree(lambda: _checker(run)(folder))
     except Exception as error:
         if run.args.process_index == 0:
@@ -89,6 +90,20 @@ def save_full_model(run: TrainerRun, folder: Path, stock_save: Callable[[], obje
     except SafeSaveError as error:
         if error.findings[0].code is not Code.RANKS_MISSING:
             raise
+
+
+@contextlib.contextmanager
+def _uncompiled(trainer: Any) -> Iterator[None]:
+    """Otherwise every name would get torch.compile's prefix.
+
+    Checkpoints keep that, as the Trainer resumes by it.
+    """
+    outer = trainer.model
+    trainer.model = outer._modules.get("_orig_mod", outer)
+    try:
+        yield
+    finally:
+        trainer.model = outer
 
 
 @contextlib.contextmanager

@@ -56,6 +56,14 @@ def follow_data(run: TrainerRun, resumed_from: Path | None) -> None:
         saved = coordinator.agree(lambda: read_position(resumed_from, coordinator.rank) if is_same else None)
         if coordinator.decide(lambda: saved is not None and saved["setup"] == feed.setup, all):
             feed.saved = saved
+    batches, accumulated = run.batches_per_epoch, run.args.gradient_accumulation_steps
+    is_later = run.state.global_step >= batches // accumulated if batches else saved and saved["pass"]
+    if run.straddles_epochs and is_later:
+        feed.saved = None if batches else feed.saved
+        warn(
+            "transformers 4.46 loses its place after an epoch whose batches gradient_accumulation_steps does "
+            "not divide, so a few batches may be repeated or skipped. Upgrade transformers."
+        )
 
     def skip(stock: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
         if dataloader is not loader:

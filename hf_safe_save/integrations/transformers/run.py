@@ -280,13 +280,18 @@ class TrainerRun(RunContext):
         return len(loader) if loader is not None and has_length(loader) else None
 
     @property
+    def straddles_epochs(self) -> bool:
+        """Whether a step may take batches of two epochs, as it does in transformers 4.46 alone."""
+        batches, accumulated = self.batches_per_epoch, self.args.gradient_accumulation_steps
+        divides = accumulated == 1 or (batches is not None and batches % accumulated == 0)
+        return transformers.__version__.startswith("4.46.") and not divides
+
+    @property
     def drift_cause(self) -> str | None:
         """4.46 steps by its count of batches in the run, and averages gradients by its count in the epoch."""
-        is_ddp = isinstance(self.backend, ReplicatedBackend) and self.world_size > 1
-        if not (is_ddp and transformers.__version__.startswith("4.46.")):
-            return None
-        batches, accumulated = self.batches_per_epoch, self.args.gradient_accumulation_steps
-        if accumulated == 1 or (batches is not None and batches % accumulated == 0):
+        if not (
+            isinstance(self.backend, ReplicatedBackend) and self.world_size > 1 and self.straddles_epochs
+        ):
             return None
         return (
             "Each rank is training its own copy: after an epoch whose batches gradient_accumulation_steps "

@@ -19,7 +19,7 @@ from support import damage, oracle, ranks
 from support.backends import needs_newest, world_of
 from support.models import VOCABULARY, save_tiny_llama
 from support.stores import join_uploads
-from support.training import Trainer, build_trainer, checkpoints, on, own_slice, train
+from support.training import FIRST_IS_BEST, Trainer, build_trainer, checkpoints, on, own_slice, train
 
 exhaustive = pytest.mark.exhaustive
 GATHERED = {
@@ -27,13 +27,6 @@ GATHERED = {
     "fsdp": {"state_dict_type": "FULL_STATE_DICT"},
 }
 SHARDED = {"zero": {}, "fsdp": {"state_dict_type": "SHARDED_STATE_DICT"}}
-FIRST_IS_BEST = {
-    "eval_strategy": "steps",
-    "eval_steps": 2,
-    "metric_for_best_model": "loss",
-    "greater_is_better": True,
-}
-FIRST_IS_BEST["load_best_model_at_end"] = True
 
 
 def partly_frozen(model):
@@ -345,3 +338,15 @@ def test_under_a_backend_that_is_not_supported_it_trains_as_before(base, tmp_pat
 
     assert ranks.run(1, run)[0].logged("[no-adapter]") == 1
     assert not list(tmp_path.rglob("safe_save.json"))
+
+
+def test_a_compiled_model_resumes_and_its_result_loads(base, tmp_path):
+    options = {"adapt": lambda model: torch.compile(model, backend="eager"), "remove_unused_columns": False}
+
+    def run(**more):
+        torch._dynamo.config.disable = True
+        return job(base, tmp_path, saves=True, **options, **more)
+
+    first, again = ranks.run(1, run)[0], ranks.run(1, lambda: run(resume=str(tmp_path / "checkpoint-4")))[0]
+    assert is_same(first.value, again.value) and first.logged("[not-loadable]") == 1
+    assert_loads(tmp_path, first.value)
