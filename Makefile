@@ -3,7 +3,7 @@ STACK ?= new
 PYTEST_ARGS ?=
 PYTHON ?= python3
 
-.PHONY: check test test-stack test-stacks test-latest test-exhaustive test-stores test-gpu lint demo bench
+.PHONY: check test test-stack test-stacks test-latest test-exhaustive test-stores test-serving test-gpu lint demo bench
 
 check: lint
 	@$(MAKE) --no-print-directory test PYTEST_ARGS="-m quick"
@@ -46,6 +46,12 @@ test-stores:
 		npm install --no-audit --no-fund --ignore-scripts --prefix .venvs/stores azurite@3.37.0
 	$(MAKE) test-stack STACK=stores \
 		PYTEST_ARGS="-rs --exhaustive tests/storage/test_stores.py tests/checkpointing/test_mirror_on_s3.py"
+
+# One test at a time: each starts a server.
+test-serving:
+	@scripts/make-env new
+	@scripts/make-servers
+	SERVERS=.venvs/servers .venvs/new/bin/python -m pytest -q -rs --exhaustive tests/serving/test_real_servers.py $(PYTEST_ARGS)
 
 # With the torch that is installed. Only where there is none is an environment built.
 test-gpu:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hf_safe_save.loading.load import load
     from hf_safe_save.merging.merge import merge
     from hf_safe_save.recovery.repair import repair
+    from hf_safe_save.serving.export import export
     from hf_safe_save.verification.latest import latest_checkpoint
     from hf_safe_save.verification.verify import verify
 
@@ -23,6 +24,7 @@ __all__ = [
     "Report",
     "SafeAdapterSave",
     "SafeSaveError",
+    "export",
     "latest_checkpoint",
     "load",
     "merge",
@@ -34,6 +36,7 @@ __all__ = [
 # Loaded on first use: checking a file must not wait for torch and transformers to import.
 _HOMES = {
     "SafeAdapterSave": "integrations.callback",
+    "export": "serving.export",
     "latest_checkpoint": "verification.latest",
     "load": "loading.load",
     "merge": "merging.merge",

@@ -120,6 +120,12 @@ class Code(_Text):
     SERVER_REFUSES = "server-refuses"
     SERVER_IGNORES = "server-ignores"
 
+    # Against the recorded outputs
+    OUTPUTS_MATCH = "outputs-match"
+    OUTPUTS_OF_BASE = "outputs-of-base"
+    OUTPUTS_DIFFER = "outputs-differ"
+    EFFECT_TOO_SMALL = "effect-too-small"
+
     # Repair
     RECOVERED = "recovered"
     SOURCE_REJECTED = "source-rejected"
@@ -131,6 +137,10 @@ class Code(_Text):
     UNTIED = "untied"
     ROUNDING = "rounding"
     TRAINED_QUANTIZED = "trained-quantized"
+
+    # Exporting
+    NOT_EXPORTABLE = "not-exportable"
+    SERVE_WITH = "serve-with"
 
 
 @dataclass(frozen=True)

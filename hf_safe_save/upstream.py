@@ -54,6 +54,8 @@ RELIED_ON = (
     # FSDP1.
     Names(f"{_FSDP}.FullyShardedDataParallel", "_fsdp_wrapped_module _handle"),
     Names(f"{_FSDP}.fully_sharded_data_parallel", "_flat_param"),
+    Names(f"{_FSDP}._runtime_utils", "_reshard"),
+    Names(f"{_FSDP}._flat_param.FlatParamHandle", "is_sharded"),
     Names(f"{_FSDP}._common_utils", "_fsdp_flattened"),
     Names(f"{_FSDP}._flat_param.FlatParamHandle", "flat_param process_group uses_sharded_strategy"),
     Names(f"{_FSDP}._flat_param.FlatParamHandle", "_training_state"),
@@ -112,7 +114,7 @@ RELIED_ON = (
     Names("peft.tuners.lora.layer.ParamWrapper", "_did_swap_in_out_features", ">=0.19"),
     Names("peft.AdaptionPromptModel", "_cached_adapters"),
     Names("peft.AdaptionPromptModel", "_temporarily_active", ">=0.22"),
-    Names("peft.tuners.tuners_utils.BaseTunerLayer", "adapter_layer_names"),
+    Names("peft.tuners.tuners_utils.BaseTunerLayer", "adapter_layer_names _disable_adapters"),
     Names("peft.tuners.lora.model", "_tp_info", ">=0.22"),
 
     Names("accelerate.hooks.add_hook_to_module", "_hf_hook _old_forward"),
@@ -129,6 +131,8 @@ RELIED_ON = (
     # What ZeRO-3 sets on parameters.
     Names(f"{_ZERO}.partition_parameters", "ds_tensor ds_numel ds_shape ds_status ds_process_group"),
     Names(f"{_ZERO}.partition_parameters", "ds_secondary_tensor final_location partition_numel"),
+    Names(f"{_ZERO}.partition_parameters", "ds_active_sub_modules ds_persist"),
+    Names(f"{_ZERO}.parameter_offload", "ds_inflight_param_registry"),
     Names(f"{_ZERO}.utils", "ds_quant_scale", ">=0.20"),
     Names(f"{_ZERO}.partition_parameters", "ds_quant_scale", "<0.20"),
     Names(f"{_ZERO}.mics", "comm", "<0.20"),

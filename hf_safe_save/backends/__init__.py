@@ -17,7 +17,7 @@ from hf_safe_save.distributed import gather
 from hf_safe_save.distributed.coordinator import global_rank
 from hf_safe_save.distributed.shards import LocalShard
 
-__all__ = ["BACKENDS", "Backend", "Holdings", "Setup", "find_backend", "is_unit"]
+__all__ = ["BACKENDS", "Backend", "Holdings", "Setup", "find_backend", "is_unit", "reshard"]
 
 # The first that claims a model, or a tensor, has it. The last claims all.
 BACKENDS: list[type[Backend]] = [ZeroBackend, Fsdp1Backend, DTensorBackend, ReplicatedBackend]
@@ -31,6 +31,12 @@ def find_backend(model: nn.Module, setup: Setup) -> Backend:
 def is_unit(kind: type) -> bool:
     """Whether modules of this class are a backend's units, such as FSDP's."""
     return any(backend.is_unit(kind) for backend in BACKENDS)
+
+
+def reshard(model: nn.Module) -> None:
+    """Frees the weights that a forward pass has left gathered, also if it raised. All ranks call this."""
+    for backend in BACKENDS:
+        backend.reshard(model)
 
 
 class Holdings:

@@ -129,6 +129,10 @@ class Backend:
         return False
 
     @staticmethod
+    def reshard(model: Any) -> None:
+        """After a forward pass without gradients, which may have raised. Does nothing to another's model."""
+
+    @staticmethod
     def unit_parameters(unit: Any, ranks: Ranks) -> Iterable[UnitParameter]:
         """The parameters of a unit that cannot be read from their own modules at the moment."""
         return ()

@@ -50,6 +50,14 @@ class DTensorBackend(FsdpBackend):
         return any(parent.__name__ == "FSDPModule" for parent in kind.__mro__)
 
     @staticmethod
+    def reshard(model: Any) -> None:
+        units = [module for module in model.modules() if DTensorBackend.is_unit(type(module))]
+        if units[:1] == [model] and hasattr(model, "reset_iter_state"):
+            model.reset_iter_state()
+        for unit in units:
+            unit.reshard()
+
+    @staticmethod
     def unit_parameters(unit: Any, ranks: Ranks) -> Iterator[UnitParameter]:
         """After a forward pass, FSDP2 leaves unsharded copies in some modules, perhaps in lower precision."""
         state = unit._get_fsdp_state()

@@ -50,6 +50,17 @@ class Fsdp1Backend(FsdpBackend):
         return any(parent.__name__ == "FullyShardedDataParallel" for parent in kind.__mro__)
 
     @staticmethod
+    def reshard(model: Any) -> None:
+        for unit in (module for module in model.modules() if Fsdp1Backend.is_unit(type(module))):
+            from torch.distributed.fsdp._runtime_utils import _reshard
+
+            unit.training_state = type(unit.training_state).IDLE
+            if (handle := unit._handle) is not None:
+                handle._training_state = type(handle._training_state).IDLE
+                if handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
+                    _reshard(unit, handle, True)
+
+    @staticmethod
     def unit_parameters(unit: Any, ranks: Ranks) -> Iterator[UnitParameter]:
         """Without `use_orig_params`, no module lists them."""
         handle = unit._handle

@@ -81,6 +81,18 @@ class ZeroBackend(Backend):
         }
 
     @staticmethod
+    def reshard(model: Any) -> None:
+        for module in model.modules():
+            prefetches = vars(module).get("ds_inflight_param_registry", {})
+            while prefetches:
+                prefetches.popitem()[1].wait()
+        for parameter in model.parameters():
+            if hasattr(parameter, "ds_active_sub_modules"):
+                parameter.ds_active_sub_modules.clear()
+                if not parameter.ds_persist:
+                    parameter.partition()
+
+    @staticmethod
     def local_shard(tensor: Any, module: nn.Module, attribute: str, ranks: Ranks) -> LocalShard | None:
         return _local_shard(tensor, ranks) if _is_partitioned(tensor) else None
 

@@ -92,6 +92,9 @@ def own_base_near(folder: Path, record: DigestRecord) -> Path | None:
     """The base that the adapter's run wrote for it, which is found even if the run's folder has moved."""
     here = Path(os.path.abspath(folder))
     places = (here, *here.parents[: layout.MAX_DEPTH]) if record.base.own_folder else ()
+    if record.base.own_folder == names.EXPORTED_BASE:
+        # Any folder above may have another model under so common a name.
+        places = (here,)
     candidates = (place / str(record.base.own_folder) for place in places)
     return next((path for path in candidates if os.path.isfile(path / names.MODEL_CONFIG)), None)
 

@@ -14,17 +14,14 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
+from hf_safe_save.formats.model_record import may_change_outputs
+
 # These say where a model came from, or are recorded apart.
 _NOT_SETTINGS = re.compile(
     r"_.*|architectures|model_type|transformers_\w+|(torch_)?dtype|quantization_config"
 )
 # These make transformers fetch or run code, so no record may set them.
 _NAMES_CODE = re.compile(r"auto_map|custom_\w+|\w+_implementation\w*|\w*remote_code|\w*kernel(s|_config)")
-# These do not change the logits of a model in eval mode, or are for whoever loads it to choose.
-_NOT_COMPUTING = re.compile(
-    r"drop|loss|checkpoint|init|cache|label|problem_type|token_id|vocab_size|^output_|return_dict|version"
-    r"|path|max_position|task_specific"
-)
 # JSON has turned the keys of these into text.
 _NUMBERED = ("id2label", "pruned_heads")
 
@@ -85,7 +82,7 @@ def computing_settings(fields: Mapping[str, Any], prefix: str = "") -> dict[str,
     settings = {}
     for key, value in fields.items():
         name = key.rpartition(".")[2]
-        if not _is_setting(name) or _NOT_COMPUTING.search(name):
+        if not _is_setting(name) or not may_change_outputs(name):
             continue
         if isinstance(value, dict):
             settings.update(computing_settings(value, f"{prefix}{key}."))

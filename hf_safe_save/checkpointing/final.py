@@ -27,6 +27,7 @@ from hf_safe_save.checkpointing.adapters import (
 )
 from hf_safe_save.checkpointing.context import RunContext, Target
 from hf_safe_save.checkpointing.model_card import add_loading_section, edited_card
+from hf_safe_save.checkpointing.outputs import record_outputs
 from hf_safe_save.checkpointing.progress import Records
 from hf_safe_save.checkpointing.store.output_dir import OutputDir
 from hf_safe_save.distributed.coordinator import Coordinator
@@ -136,6 +137,8 @@ class FinalSave:
         for target, snapshot in snapshots.items() if run.writes else ():
             log_saved(self._folder / self._homes[target], snapshot)
             self._notice_others(self._folder / target.folder)
+        for target in snapshots:
+            record_outputs(run, coordinator, target, self._homes.get(target, Path()))
 
     def _save_extras(self, snapshots: Snapshots, staged: Path, is_modified: bool) -> bool:
         try:
@@ -204,7 +207,8 @@ class FinalSave:
                 path / name for path in self._proofs for name in (names.WEIGHTS, names.INITIAL_WEIGHTS)
             ]
             old = find_final_record(self._folder, ".")
-            written = [*weights, *map(Path, old.files if old else ())]
+            outputs = [home / names.OUTPUTS for home in self._homes.values()]
+            written = [*weights, *outputs, *map(Path, old.files if old else ())]
             obsolete = [path for path in written if not (staged / path).exists()]
             try:
                 commit_folder(staged, self._folder, last=names.FINAL_RECORD, obsolete=obsolete)

@@ -17,6 +17,7 @@ from hf_safe_save.findings import Code, Report, errors_in, printable
 
 SOUND, DAMAGED, COULD_NOT_CHECK = 0, 1, 2
 _INTERRUPTED = 130
+_SERVERS = ("vllm", "llama.cpp")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -71,8 +72,16 @@ def _parser() -> argparse.ArgumentParser:
         "--base", metavar="MODEL", help="also check against this model's config (folder or Hub id)"
     )
     verify.add_argument(
-        "--for", dest="server", choices=["vllm"], help="warn of what this server refuses or ignores"
+        "--for", dest="server", choices=_SERVERS, help="say what export would change for this server"
     )
+    verify.add_argument(
+        "--run",
+        dest="runs",
+        action="store_true",
+        help="load it, and compare its outputs with those recorded when training ended",
+    )
+    verify.add_argument("--url", help="compare the outputs of the vLLM or llama.cpp server at this address")
+    verify.add_argument("--model", metavar="NAME", help="with --url: which of the server's models to ask")
     verify.add_argument("--strict", action="store_true", help="exit 1 on warnings too")
     verify.add_argument(
         "--resumable", action="store_true", help="exit 1 too if training cannot resume from it"
@@ -104,9 +113,6 @@ def _parser() -> argparse.ArgumentParser:
         description="Verifies an adapter and its base, and merges them in a new folder. Changes neither.",
         epilog="Exit status: 0 merged and read back, 1 refused, 2 could not check or write.",
     )
-    merge.add_argument("adapter", metavar="ADAPTER", help="an adapter's or a run's folder, or a Hub id")
-    merge.add_argument("--output", "-o", required=True, metavar="DIR", help="a new or empty folder")
-    merge.add_argument("--base", metavar="MODEL", help="folder or Hub id; by default the adapter's own")
     merge.add_argument(
         "--dtype", choices=["bfloat16", "float16", "float32"], help="of the weights; by default the base's"
     )
@@ -116,7 +122,20 @@ def _parser() -> argparse.ArgumentParser:
         help="after QLoRA, merge into the unquantized base: another model, which may score better",
     )
     merge.set_defaults(run=_merge)
-    for command in (verify, repair, merge, listing):
+    export = commands.add_parser(
+        "export",
+        help="write an adapter as the plain LoRA that a server takes",
+        description="Verifies an adapter, and writes it in a new folder so that a server computes the model "
+        "that was trained. Prints the commands that serve it. Never changes ADAPTER.",
+        epilog="Exit status: 0 exported, 1 refused, 2 could not check or write.",
+    )
+    export.add_argument("--for", dest="server", choices=_SERVERS, required=True, help="the server")
+    export.set_defaults(run=_export)
+    for command in (merge, export):
+        command.add_argument("adapter", metavar="ADAPTER", help="an adapter's or a run's folder, or a Hub id")
+        command.add_argument("--output", "-o", required=True, metavar="DIR", help="a new or empty folder")
+        command.add_argument("--base", metavar="MODEL", help="folder or Hub id; by default the adapter's own")
+    for command in (verify, repair, merge, export, listing):
         command.add_argument("--json", action="store_true", help="print one JSON document")
 
     latest = commands.add_parser(
@@ -137,11 +156,18 @@ def _parser() -> argparse.ArgumentParser:
 def _verify(arguments: argparse.Namespace) -> int:
     from hf_safe_save.verification.verify import verify_with_progress
 
+    if arguments.model is not None and arguments.url is None:
+        raise fail(Code.BAD_ARGUMENT, "--model names one of a server's models, so it needs --url.")
     reports = []
     for path in arguments.paths:
         # Libraries that `--base` imports print to standard output, which is the report's.
         with render.progress_bar("Checking") as begin, contextlib.redirect_stdout(sys.stderr):
-            reports.append(verify_with_progress(path, arguments.base, arguments.server, begin))
+            report = verify_with_progress(path, arguments.base, arguments.server, begin)
+            if arguments.runs or arguments.url is not None:
+                from hf_safe_save.serving.proving import prove
+
+                report = prove(report, path, arguments.base, arguments.runs, arguments.url, arguments.model)
+            reports.append(report)
     code = max(_exit_code(report, strict=arguments.strict) for report in reports)
     unresumable = [report for report in reports if arguments.resumable and not _can_be_resumed(report)]
     code = max(code, DAMAGED if unresumable else SOUND)
@@ -197,6 +223,21 @@ def _merge(arguments: argparse.Namespace) -> int:
         render.print_json("merge", [report], code)
     else:
         render.print_merged(report)
+    return code
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    with render.progress_bar("Writing the base") as begin, contextlib.redirect_stdout(sys.stderr):
+        from hf_safe_save.serving.export import export_with_progress
+
+        report = export_with_progress(
+            arguments.adapter, arguments.output, arguments.server, arguments.base, begin
+        )
+    code = _exit_code(report, strict=False)
+    if arguments.json:
+        render.print_json("export", [report], code)
+    else:
+        render.print_exported(report)
     return code
 
 

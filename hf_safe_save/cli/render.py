@@ -23,6 +23,7 @@ SMALLEST_BYTES = 200_000_000
 # These say nothing about whether the adapter is sound.
 _NO_VERDICT = frozenset(
     {Code.CANNOT_CHECK, Code.FORMAT_TOO_NEW, Code.OVER_LIMIT, Code.NOT_AN_ADAPTER, Code.STORAGE_FAILED}
+    | {Code.EFFECT_TOO_SMALL}
 )
 _STYLES = {
     "sound": "green", "damaged": "bold red", "unchecked": "yellow",
@@ -77,6 +78,17 @@ def print_merged(report: Report) -> None:
         )
     done = "Merged" if report.proven else "Merged, but unproven"
     print(f"{done if report.ok else 'Not merged, and nothing was written'}: {printable(report.path)}")
+
+
+def print_exported(report: Report) -> None:
+    commands = [finding for finding in report.findings if finding.code is Code.SERVE_WITH]
+    _print_findings(finding for finding in report.findings if finding not in commands)
+    done = "Exported" if report.proven else "Exported, but unproven"
+    print(f"{done if report.ok else 'Not exported, and nothing was written'}: {printable(report.path)}")
+    if commands:
+        print("Serve it, and once the server is up, prove it with the last command:")
+    for command in commands:
+        print(f"  {printable(command.message)}")
 
 
 def _as_dict(report: Report) -> dict[str, Any]:

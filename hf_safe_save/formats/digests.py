@@ -175,7 +175,7 @@ def _with_version_2(record: DigestRecord, fields: dict[str, Any], file: object) 
 
 def _with_version_3(record: DigestRecord, fields: dict[str, Any]) -> DigestRecord:
     before, own = fields["base"]["converted_from"], fields["base"]["own_folder"]
-    if own is not None and not names.OWN_BASE.fullmatch(own):
+    if own not in (None, names.EXPORTED_BASE) and not names.OWN_BASE.fullmatch(own):
         raise ValueError("it would lead to another folder")
     base = replace(record.base, converted_from=None if before is None else dict(before), own_folder=own)
     model = None if fields["model"] is None else checked_model_record(fields["model"])

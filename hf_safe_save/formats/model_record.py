@@ -5,11 +5,18 @@ docs/reference/formats.md describes it. It holds data alone: nothing in it is ev
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from hf_safe_save.formats.tensors import FROM_TORCH
+
+# These do not change the logits of a model in eval mode, or are for whoever loads it to choose.
+_NOT_COMPUTING = re.compile(
+    r"drop|loss|checkpoint|init|cache|label|problem_type|token_id|vocab_size|^output_|return_dict|version"
+    r"|path|max_position|task_specific"
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,11 @@ class ModelRecord:
     adapter: str = "default"
     saved: list[str] = field(default_factory=list)
     active: list[str] = field(default_factory=list)
+
+
+def may_change_outputs(name: str) -> bool:
+    """Whether the field of this name, in a model's config, may change what the model computes."""
+    return not _NOT_COMPUTING.search(name)
 
 
 def checked_model_record(fields: Any) -> ModelRecord:

@@ -14,7 +14,7 @@ from hf_safe_save.formats import bounded_json
 from hf_safe_save.formats.bounded_json import read_object
 from hf_safe_save.formats.weights import shards_of
 from hf_safe_save.recovery.repair import COMPANIONS, TRAINED_BESIDE
-from hf_safe_save.storage import layout, names
+from hf_safe_save.storage import atomic, layout, names
 
 # The unmerged weights in any format, and an adapter's.
 _WEIGHTS = re.compile(
@@ -75,6 +75,14 @@ def find_companions(folders: list[Path], findings: list[Finding]) -> dict[str, P
                 message = "This is a link that leads out of its folder, so it was not copied."
                 findings.append(warning(Code.SOURCE_REJECTED, message, file=folder / name))
     return {**found, **_mended_processor(found, folders)}
+
+
+def copy_companions(companions: dict[str, Path | bytes], folder: Path) -> None:
+    for name, content in companions.items():
+        if isinstance(content, Path):
+            atomic.copy_file(content, folder / name)
+        else:
+            atomic.write_bytes(folder / name, content)
 
 
 def current_files(files: Collection[str], modules: Collection[str]) -> list[str]:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from hf_safe_save.base.stored import StoredBase
 from hf_safe_save.checks import methods
-from hf_safe_save.errors import fail, failure
+from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code, Finding, Severity, errors_in, note
+from hf_safe_save.formats.outputs import Outputs
 from hf_safe_save.formats.tensors import LazyTensor, StoredTensor
 from hf_safe_save.formats.weights import holds_only_a_head, open_tensors
 from hf_safe_save.loading.adapters import ANOTHER_MODEL, Adapter, compare_base, download, open_all
@@ -19,6 +20,7 @@ from hf_safe_save.merging.downloads import complete_download
 from hf_safe_save.recovery.repair import TRAINED_BESIDE
 from hf_safe_save.storage import layout, names
 from hf_safe_save.verification.adapter import examine_plain_file
+from hf_safe_save.verification.outputs import outputs_for
 from hf_safe_save.verification.verify import PathLike
 
 _NO_WEIGHTS = methods.PROMPT_METHODS | {"ADAPTION_PROMPT", "SHADOW", "XLORA"}
@@ -68,6 +70,15 @@ def open_inputs(location: PathLike, findings: list[Finding]) -> Inputs:
     }
     adapters[name] = first._replace(tensors=trained | first.tensors)
     return Inputs(adapters, folders, open_tensors(heads[0]).tensors if heads else {})
+
+
+def recorded_outputs(inputs: Inputs, findings: list[Finding]) -> Outputs | None:
+    """What the model with these adapters computed when training ended, if that was recorded."""
+    try:
+        return outputs_for(inputs.first.folder, [adapter.digest for adapter in inputs.adapters.values()])
+    except SafeSaveError as damage:
+        findings += [replace(finding, severity=Severity.WARNING) for finding in damage.findings]
+        return None
 
 
 def compare_for_merging(adapter: Adapter, base: StoredBase) -> Iterator[Finding]:

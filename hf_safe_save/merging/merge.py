@@ -5,14 +5,13 @@
    `quantization` if training saw it quantized.
 3. `attaching` has PEFT put the adapters on it, and `layers` merges one layer whenever that is asked for.
 4. `output` decides the files' keys, types and ties, and gives each tensor's bytes as the writer comes to it.
-5. `companions`, `configs` and `card` add all that is not weights.
+5. `writing` fills the folder. `companions`, `configs` and `card` add all that is not weights.
 """
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -22,25 +21,23 @@ import torch
 from hf_safe_save.base.building import undisturbed
 from hf_safe_save.base.stored import StoredBase
 from hf_safe_save.errors import fail, failure
-from hf_safe_save.findings import Code, Finding, Report, Severity, errors_in, note, printable, size_text
-from hf_safe_save.formats.merge_record import MergeRecord, files_with_digests, write_merge_record
-from hf_safe_save.formats.model_files import INDEX, ONE_FILE, write_model
+from hf_safe_save.findings import Code, Finding, Report, errors_in
+from hf_safe_save.formats.model_files import INDEX, ONE_FILE
+from hf_safe_save.formats.outputs import write_outputs
 from hf_safe_save.formats.tensors import FROM_TORCH
 from hf_safe_save.loading.adapters import find_base
-from hf_safe_save.log import logger
 from hf_safe_save.merging import twice
-from hf_safe_save.merging.base import BaseWeights, CannotStream
+from hf_safe_save.merging.base import BaseWeights
 from hf_safe_save.merging.card import card_text
-from hf_safe_save.merging.companions import find_companions
-from hf_safe_save.merging.configs import write_configs
 from hf_safe_save.merging.downloads import complete_download
-from hf_safe_save.merging.inputs import Inputs, compare_for_merging, open_inputs
+from hf_safe_save.merging.inputs import Inputs, compare_for_merging, open_inputs, recorded_outputs
 from hf_safe_save.merging.layers import MergedWeights
 from hf_safe_save.merging.output import Output
 from hf_safe_save.merging.quantization import quantization_to_repeat
+from hf_safe_save.merging.writing import streamed_or_whole, write_folder
 from hf_safe_save.recovery.search import Begin
 from hf_safe_save.storage import atomic, names
-from hf_safe_save.storage.new_folder import check_output, check_room, new_folder
+from hf_safe_save.storage.new_folder import check_output, new_folder
 from hf_safe_save.verification.adapter import reported
 from hf_safe_save.verification.verify import PathLike, as_path
 
@@ -117,7 +114,13 @@ def merge_with_progress(
         if not errors_in(findings):
             complete_download(folder, findings)
             job = _Job(inputs, target, FROM_TORCH.get(dtype_name or ""), held, begin)
-            findings = _merge(job, weights, open_base, [*findings, *notes])
+            write = functools.partial(_write, job)
+            findings = streamed_or_whole(write, weights, open_base, [*findings, *notes])
+    return report_of(adapter, output, findings)
+
+
+def report_of(adapter: PathLike, output: PathLike, findings: list[Finding]) -> Report:
+    """About the output if it was written, else the adapter. Raises for what is not the inputs' fault."""
     findings = list(dict.fromkeys(findings))
     if errors := errors_in(findings):
         if raised := [finding for finding in errors if finding.code in _NOT_OF_THE_INPUTS]:
@@ -127,61 +130,16 @@ def merge_with_progress(
     return Report(os.fspath(output), tuple(findings), proven=is_proven)
 
 
-def _merge(
-    job: _Job, base: BaseWeights, open_base: Callable[..., BaseWeights], said: list[Finding]
-) -> list[Finding]:
-    """Gives `said` with what the merge adds to it."""
-    try:
-        return _write(job, base, said)
-    except CannotStream as obstacle:
-        message = (
-            f"The base cannot be read a module at a time, because {obstacle}. It is loaded whole, which "
-            f"takes {size_text(base.size_in_fp32)} of memory."
-        )
-    # Said beforehand too, since the system may kill a process that takes too much.
-    logger.info(printable(message))
-    try:
-        return _write(job, open_base(whole=True), [*said, note(Code.LOADED_WHOLE, message)])
-    except CannotStream as obstacle:
-        raise fail(
-            Code.NOT_MERGEABLE, f"The base cannot be read, because {obstacle}.", file=base.folder
-        ) from None
-
-
 def _write(job: _Job, base: BaseWeights, said: list[Finding]) -> list[Finding]:
-    inputs, target, findings = job.inputs, job.target, list(said)
+    """Gives `said` with what the merge adds to it."""
+    inputs = job.inputs
     weights = MergedWeights(base, inputs.adapters)
     twice.refuse_by_values(weights)
     model = Output(weights, inputs, job.dtype)
-    companions = find_companions([*inputs.folders, base.folder], findings)
-    total = sum(tensor.size for tensor in model.tensors)
-    with new_folder(target, last=[ONE_FILE, INDEX]) as staging:
-        others = sum(path.stat().st_size for path in companions.values() if isinstance(path, Path))
-        check_room(staging, total + others, "The merged model", target)
-        advance = job.begin(total)
-
-        def bytes_of(key: str) -> memoryview:
-            data = model.bytes_of(key)
-            if advance:
-                advance(len(data))
-            return data
-
-        written = write_model(staging, model.tensors, bytes_of)
-        for name, content in companions.items():
-            if isinstance(content, Path):
-                atomic.copy_file(content, staging / name)
-            else:
-                atomic.write_bytes(staging / name, content)
-        # After the weights: without a config, what a killed merge leaves does not load.
-        write_configs(staging, model.config, inputs)
-        findings = [
-            replace(f, file=f.file or str(target)) for f in dict.fromkeys([*findings, *model.findings()])
-        ]
-        caveats = tuple(f for f in findings if f.severity is Severity.WARNING or f.code is Code.UNPROVEN)
-        first, *rest = (*(adapter.digest for adapter in inputs.adapters.values()), *job.held)
-        write_merge_record(
-            staging, MergeRecord(files_with_digests(staging, written), first, caveats, tuple(rest))
-        )
+    with new_folder(job.target, last=[ONE_FILE, INDEX]) as staging:
+        if outputs := recorded_outputs(inputs, said):
+            write_outputs(staging, replace(outputs, adapters=()))
+        findings = write_folder(staging, job.target, model, inputs, job.held, job.begin, said)
         # After the record, which leaves it out: the card is there to be edited.
         atomic.write_bytes(staging / names.MODEL_CARD, card_text(inputs, base, findings))
     return findings

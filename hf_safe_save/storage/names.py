@@ -19,6 +19,7 @@ SEAL = "safe_save.json"
 FINAL_ADAPTER = "final_adapter"
 FINAL_RECORD = "safe_save_final.json"
 MERGE_RECORD = "safe_save_merged.json"
+OUTPUTS = "safe_save_outputs.json"
 PORTABLE = "portable"
 PORTABLE_INDEX = f"{PORTABLE}/index.json"
 # Where the adapter goes when the folder holds a full model, to which transformers would apply it.
@@ -27,6 +28,8 @@ REFUSED_WEIGHTS = "refused_weights.safetensors"
 # A base that was changed before training, under a name that ends in its digest.
 OWN_BASE_PREFIX = "base_model-"
 OWN_BASE = re.compile(rf"{OWN_BASE_PREFIX}[0-9a-f]{{8}}")
+# Inside an export, the base that it needs, if that is not the one that training loaded.
+EXPORTED_BASE = "base"
 # Beside digests of version 2: the adapter as it was before training, if its initialization rewrote the base.
 INITIAL_WEIGHTS = "initial_adapter.safetensors"
 

@@ -97,6 +97,11 @@ def check_surroundings(folder: Path, subject: Subject, base: Path | None = None)
             yield warning(Code.TOKENIZER_TOO_LARGE, message, file=folder)
 
 
+def has_new_tokens(folder: Path, base: Path | None) -> bool:
+    """Whether the tokenizer in `folder` has more tokens than the base's, as far as that is known."""
+    return base is not None and tokenizer_size(folder) > tokenizer_size(base) > 0
+
+
 def tokenizer_size(folder: Path) -> int:
     """One more than the highest id of an added token, or 0."""
     added = read_object(folder / "tokenizer_config.json").get("added_tokens_decoder")

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from hf_safe_save.base.finding import BaseName, base_of
 from hf_safe_save.checks.against_base import check_against_base
 from hf_safe_save.checks.keys import with_right_keys
-from hf_safe_save.checks.vllm import check_for_vllm
+from hf_safe_save.checks.servers import changes_for, require_server
 from hf_safe_save.errors import fail, failure
 from hf_safe_save.findings import Code, Finding, Report, Severity, error, errors_in, note, sample, warning
 from hf_safe_save.formats.tensors import Advance
@@ -33,6 +33,7 @@ from hf_safe_save.verification.status import CheckpointStatus
 from hf_safe_save.verification.surroundings import (
     check_recorded_files,
     check_surroundings,
+    has_new_tokens,
     standing_caveats,
     tokenizer_size,
 )
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
     from hf_safe_save.base.stored import StoredBase
 
 PathLike = str | os.PathLike[str]
-SERVERS = {"vllm": check_for_vllm}
 _NEVER_WEIGHTS = (".json", ".md", ".txt", ".yaml", ".yml", ".jinja", ".py")
 _OF_AN_ADAPTER = (names.WEIGHTS, names.PICKLED_WEIGHTS, names.CONFIG)
 
@@ -73,7 +73,7 @@ def verify(path: PathLike, *, base: PathLike | None = None, server: str | None =
 
     `path` may also be an fsspec URL or, if no such path exists, a Hub id. Their files are downloaded.
     `base` is a model's folder or Hub id, against whose config names and shapes are checked too.
-    `server="vllm"` adds warnings for what that server refuses or ignores.
+    `server`, which is "vllm" or "llama.cpp", adds what `export` would change for that server.
     Whatever is wrong with the files is in the report; only a wrong argument raises.
     """
     return verify_with_progress(path, base, server, lambda total: None)
@@ -83,10 +83,8 @@ def verify_with_progress(
     path: PathLike, base: PathLike | None, server: str | None, begin: Callable[[int], Advance | None]
 ) -> Report:
     """`begin` is given the number of bytes to read, and may answer with a function to tell as they are."""
-    if server is not None and server not in SERVERS:
-        raise fail(
-            Code.BAD_ARGUMENT, f"server={server!r} is not known. The choices are: {', '.join(SERVERS)}."
-        )
+    if server is not None:
+        require_server(server)
     root = as_path(path, "path")
     base_name = None if base is None else str(as_path(base, "base"))
     if not is_elsewhere(path):
@@ -189,7 +187,10 @@ def _further_checks(adapter: Examined, base: StoredBase | None, server: str | No
         yield from check_recorded_files(adapter.record, adapter.folder)
     yield from check_surroundings(adapter.folder, subject, base.folder if base else None)
     if server and subject.config.method:
-        yield from SERVERS[server](replace(subject, hint=base.hint) if base else subject)
+        named = base_of(subject.config.fields, subject.record, adapter.folder)
+        adds_tokens = has_new_tokens(adapter.folder, base.folder if base else named and named.find())
+        changes = changes_for(server, replace(subject, hint=base.hint) if base else subject, adds_tokens)
+        yield from (change.finding(server, subject.file) for change in changes)
     if base and not subject.is_xlora_expert:
         subject = subject if adapter.record else with_right_keys(subject)[0]
         yield from (replace(finding, file=str(adapter.folder)) for finding in base.compare(subject))

@@ -24,6 +24,7 @@ def test_the_public_names():
         "Report",
         "SafeAdapterSave",
         "SafeSaveError",
+        "export",
         "latest_checkpoint",
         "load",
         "merge",

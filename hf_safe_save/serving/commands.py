@@ -1,0 +1,43 @@
+"""The shell commands that serve an export, and the one that proves the server."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+from hf_safe_save.checks.servers import VLLM, VLLM_RANKS, vllm_rank_limit
+
+_HOST = "127.0.0.1"
+
+
+def commands_for(
+    server: str, export: Path, base: Path, rank: int, template: Path | None, has_outputs: bool
+) -> list[str]:
+    """All paths are absolute. `template` is the chat template of training, unless `base` has it."""
+    if server == VLLM:
+        name, port = re.sub(r"[^\w.]+", "-", export.name, flags=re.ASCII).strip("-") or "adapter", 8000
+        # vLLM splits the short form at these two.
+        is_plain = not re.search("[=,]", str(export))
+        module = f"{name}={export}" if is_plain else json.dumps({"name": name, "path": str(export)})
+        serve = ["vllm", "serve", base, "--enable-lora", "--lora-modules", module]
+        serve += ["--max-lora-rank", vllm_rank_limit(rank)] if rank > VLLM_RANKS[0] else []
+        serve += ["--chat-template", template] if template else []
+        before, chosen = [], ["--model", name]
+    else:
+        model, lora, port = export / "base.gguf", export / "adapter.gguf", 8080
+        before = [
+            ["python", "convert_hf_to_gguf.py", base, "--outfile", model],
+            ["python", "convert_lora_to_gguf.py", export, "--base", base, "--outfile", lora],
+        ]
+        serve, chosen = ["llama-server", "--model", model, "--lora", lora], []
+        serve += ["--jinja", "--chat-template-file", template] if template else []
+    # Without a record, the server is compared with the export as it loads here.
+    verify = ["hf-safe-save", "verify", export, *([] if has_outputs else ["--run"])]
+    lines = [
+        *before,
+        [*serve, "--host", _HOST, "--port", port],
+        [*verify, "--url", f"http://{_HOST}:{port}", *chosen],
+    ]
+    return [shlex.join(map(str, words)) for words in lines]
