@@ -12,7 +12,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 # It sets the libraries up for CPU ranks, which must happen before they are imported.
 importlib.import_module("conftest")
 
-from benchmarks import base, divergence, listing, merging, mirror, pauses, rescue, resuming  # noqa: E402
+from benchmarks import base, divergence, exporting, listing, merging, mirror, pauses, rescue, resuming  # noqa: E402
 from benchmarks.saving import SCALED, STANDARD, measure  # noqa: E402
 
 SETUPS = {
@@ -228,6 +228,7 @@ PARTS = {
     "list": listing.main,
     "divergence": divergence.main,
     "merge": merging.main,
+    "export": exporting.main,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

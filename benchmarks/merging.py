@@ -101,7 +101,8 @@ def once(folder, way):
 
 def in_new_process(function, folder, argument):
     call = f"{function.__name__}(Path({str(folder)!r}), {argument!r})"
-    code = f"from benchmarks.merging import *; print(json.dumps({call})); os.sync()"
+    home = Path(function.__code__.co_filename).stem
+    code = f"import json; from benchmarks.{home} import *; print(json.dumps({call})); os.sync()"
     # The tests' set-up, which the other parts use, leaves torch one thread.
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     environment.update(HF_HUB_OFFLINE="1", AXOLOTL_DO_NOT_TRACK="1")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hf_safe_save.checks import methods
-from hf_safe_save.checks.subject import Subject
+from hf_safe_save.checks.subject import BaseHint, Subject
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, Severity, sample
 from hf_safe_save.formats.model_record import may_change_outputs
@@ -20,6 +20,7 @@ VLLM, LLAMA_CPP = "vllm", "llama.cpp"
 RELEASES = {VLLM: "vLLM 0.35.0", LLAMA_CPP: "llama.cpp b9222"}
 # The values that vLLM's --max-lora-rank takes, from its default upwards.
 VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
+MIXED_EXPERTS = "--enable-mixed-moe-lora-format"
 
 # The fields of a config that make a LoRA compute more than the product of two factors.
 _VARIANTS = {
@@ -45,7 +46,6 @@ _LEFT_OUT = {
     "routers and latent attention": (r"\.(gate|router|kv_b_proj)$", None),
 }
 _STACKED_EXPERTS = re.compile(r"\.experts(\.base_layer)?$")
-# In these, vLLM takes the LoRA of all experts as one stack.
 _VLLM_STACKS = re.compile(
     r"GptOss|Gemma4|Qwen3VLMoe|Qwen3OmniMoe|Qwen3_5MoeForCond|InternS1Pro|InternS2Preview"
 )
@@ -83,6 +83,11 @@ def takes_lora(module: str) -> bool:
 def vllm_rank_limit(rank: int) -> int | None:
     """The smallest --max-lora-rank that admits `rank`. None if there is none."""
     return next((limit for limit in VLLM_RANKS if limit >= rank), None)
+
+
+def vllm_wants_stacks(base: BaseHint) -> bool:
+    """Whether vLLM takes the LoRA of this model's experts as one stack, and single ones only with a flag."""
+    return _VLLM_STACKS.search(str(base.fields.get("architectures"))) is not None
 
 
 def changes_for(server: str, subject: Subject, has_new_tokens: bool) -> Iterator[Change]:
@@ -169,10 +174,13 @@ def _modules(server: str, subject: Subject) -> Iterator[Change]:
         else:
             fault = (
                 "refuses LoRA on stacked experts, but for gpt-oss and a few others, unless it is started "
-                "with --enable-mixed-moe-lora-format"
+                f"with {MIXED_EXPERTS}"
             )
-            is_served = _VLLM_STACKS.search(str(base.fields.get("architectures")))
-            yield _refuses(fault, cure, stacked)._replace(severity=_severity(bool(is_served)))
+            yield _refuses(fault, cure, stacked)._replace(severity=_severity(vllm_wants_stacks(base)))
+    single = [module for module in modules if re.search(r"\.experts\.\d+\.", module)]
+    if single and server == VLLM and vllm_wants_stacks(base):
+        fault = "by default refuses a LoRA for each expert in this architecture"
+        yield _refuses(fault, f"prints the flag {MIXED_EXPERTS}", single)
     # Qwen2-VL is stored without the prefix, and vLLM takes its keys either way.
     is_composite = "text_config" in base.fields and not str(base.fields.get("model_type")).startswith("qwen2")
     misfit = (

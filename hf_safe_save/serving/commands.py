@@ -6,16 +6,28 @@ import json
 import re
 import shlex
 from pathlib import Path
+from typing import NamedTuple
 
-from hf_safe_save.checks.servers import VLLM, VLLM_RANKS, vllm_rank_limit
+from hf_safe_save.checks.servers import MIXED_EXPERTS, VLLM, VLLM_RANKS, vllm_rank_limit
 
 _HOST = "127.0.0.1"
 
 
-def commands_for(
-    server: str, export: Path, base: Path, rank: int, template: Path | None, has_outputs: bool
-) -> list[str]:
-    """All paths are absolute. `template` is the chat template of training, unless `base` has it."""
+class Written(NamedTuple):
+    """What an export consists of. The paths are absolute."""
+
+    folder: Path
+    base: Path
+    rank: int
+    # The chat template of training, unless `base` has it.
+    template: Path | None
+    has_outputs: bool
+    # Whether it has a LoRA for each expert, of a model for which vLLM expects one stack.
+    mixes_experts: bool
+
+
+def commands_for(server: str, written: Written) -> list[str]:
+    export, base, rank, template, has_outputs, mixes_experts = written
     if server == VLLM:
         name, port = re.sub(r"[^\w.]+", "-", export.name, flags=re.ASCII).strip("-") or "adapter", 8000
         # vLLM splits the short form at these two.
@@ -23,6 +35,7 @@ def commands_for(
         module = f"{name}={export}" if is_plain else json.dumps({"name": name, "path": str(export)})
         serve = ["vllm", "serve", base, "--enable-lora", "--lora-modules", module]
         serve += ["--max-lora-rank", vllm_rank_limit(rank)] if rank > VLLM_RANKS[0] else []
+        serve += [MIXED_EXPERTS] if mixes_experts else []
         serve += ["--chat-template", template] if template else []
         before, chosen = [], ["--model", name]
     else:

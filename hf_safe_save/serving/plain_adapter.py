@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,7 +47,7 @@ def write_plain_adapter(
         "lora_dropout": 0.0,
         "bias": "none",
         "fan_in_fan_out": weights.has_conv1d,
-        "target_modules": _targets(weights.factors, outline),
+        "target_modules": _targets(weights),
     }
     tensors = {
         f"base_model.model.{module}.lora_{letter}.weight": HostTensor.of(factor.contiguous())
@@ -93,8 +92,15 @@ def _origin(source: Adapter, outline: Any, new_base: dict[str, str] | None) -> D
     )
 
 
-def _targets(modules: Collection[str], outline: Any) -> list[str]:
+def _targets(weights: SplitWeights) -> list[str]:
     """The modules' last names, unless those would select others too."""
-    short = {module.rpartition(".")[2] for module in modules}
-    selected = {path for path, _ in outline.named_modules() if path.rpartition(".")[2] in short}
-    return sorted(short if selected <= set(modules) else modules)
+    outline = weights.base.outline
+    # PEFT takes a single expert's last name, after the path of the stack, to mean that stack.
+    modules = {f"{weights.stacks[m]}.{_last(m)}" if m in weights.stacks else m for m in weights.factors}
+    short = set(map(_last, modules))
+    paths = (path for path, _ in (*outline.named_modules(), *outline.named_parameters()))
+    return sorted(short if {path for path in paths if _last(path) in short} == modules else modules)
+
+
+def _last(path: str) -> str:
+    return path.rpartition(".")[2]

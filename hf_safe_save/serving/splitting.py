@@ -42,6 +42,8 @@ class SplitWeights(MergedWeights):
     def __init__(self, base: BaseWeights, adapters: Mapping[str, Adapter]) -> None:
         super().__init__(base, adapters)
         self.factors: dict[str, Factors] = {}
+        # For those that are single experts, the module in which transformers stacks them.
+        self.stacks: dict[str, str] = {}
         # Whether any of those modules is a Conv1D, whose weight is transposed.
         self.has_conv1d = False
         # Tensors that are as in the base's files, and those that are as before merging.
@@ -127,7 +129,9 @@ class SplitWeights(MergedWeights):
         found = [for_each_expert(layers[n], self.base.keys.conversions[n], self.base.outline) for n in layers]
         if all(found):
             self._as_unmerged.update(self._names[path])
-            self.factors.update({k.removesuffix(".weight"): f for stack in found for k, f in stack.items()})
+            single = {key.removesuffix(".weight"): f for stack in found for key, f in stack.items()}
+            self.factors.update(single)
+            self.stacks.update(dict.fromkeys(single, path))
 
     def _equals_stored(self, name: str) -> bool:
         if self.base.source_of(name) is None:

@@ -13,11 +13,13 @@ from hf_safe_save.formats.outputs import PRECISIONS, Outputs, read_outputs
 from hf_safe_save.storage import layout, names
 
 # How far rounding may move a model's outputs, as a share of their spread. These are generous bounds.
-_ROUNDING = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.12, "quantized": 0.2}
+_ROUNDING = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.12, "quantized": 0.15}
 # An effect below this share of that bound is itself no more than rounding.
 _SMALLEST_EFFECT = 0.25
 # As shares of the adapter's effect: a distance that always passes, and one that never does.
-_CLOSE, _FAR = 0.02, 0.5
+_CLOSE, _FAR = 0.02, 0.8
+# What may be left unexplained, likewise, if the outputs are to show another share of the effect.
+_CLEAR = 0.6
 # How far the share of the effect that the outputs show may lie from all of it, or from none.
 _SHARE = 0.15
 
@@ -65,7 +67,8 @@ def judge(record: Outputs, found: Sequence[float], precision: str, subject: str,
         if from_base <= near and abs(share) <= _SHARE:
             message = f"{subject} computes the bare base, without the adapter. {distances}"
             return error(Code.OUTPUTS_OF_BASE, message, file=file)
-        if abs(share - 1) > _SHARE and _size(got - base - share * change) <= _FAR * effect:
+        # Plainly a part of the effect, or a multiple of it, even if rounding could move outputs as far.
+        if abs(share - 1) > 2 * _SHARE and _size(got - base - share * change) <= _CLEAR * effect:
             is_other, distances = True, f"{distances} It shows {share:.0%} of that effect."
     if is_other:
         message = f"{subject} computes another model, neither the trained one nor the bare base. {distances}"

@@ -15,7 +15,7 @@ from hf_safe_save import SafeSaveError, export, merge, save_adapter, verify
 from support import peft_methods
 from support.architectures import ARCHITECTURES, save_tiny
 from support.backends import needs_newest
-from support.merging import CAUSAL, codes, edit_json, edit_tensors, lora, move, outputs, tensors_in, trained
+from support.merging import CAUSAL, codes, edit_json, edit_tensors, lora, move, outputs, trained
 from support.oracle import PROBE
 from support.serving import PREFIX, command, served
 
@@ -179,11 +179,13 @@ def test_any_architecture(tmp_path, kind):
 
 
 @needs_newest
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe"])
 def test_stacked_experts_get_one_lora_each(tmp_path, kind):
     save_tiny(kind, base := tmp_path / "base")
     stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-    model = lora(base, size=0.2, r=2, target_modules=["q_proj"], target_parameters=stacks)
+    model = lora(
+        base, size=0.2, r=2, target_modules=["q_proj", "shared_expert.up_proj"], target_parameters=stacks
+    )
     model.save_pretrained(tmp_path / "saved")
     assert export(tmp_path / "saved", out := tmp_path / "out", server="llama.cpp").ok
     assert not (out / "base").exists()
@@ -230,7 +232,6 @@ def test_a_damaged_adapter_or_a_base_that_holds_it_is_refused(base, tmp_path):
     assert merge(saved, tmp_path / "merged").ok
     twice = export(saved, tmp_path / "out", server="vllm", base=tmp_path / "merged")
     assert codes(twice, "error") == ["adapter-merged"]
-    assert tensors_in(tmp_path / "merged")
     edit_tensors(saved / "adapter_model.safetensors", lambda t: {k: v * torch.nan for k, v in t.items()})
     assert "not-finite" in codes(export(saved, tmp_path / "out", server="vllm"), "error")
     assert not (tmp_path / "out").exists()

@@ -73,7 +73,9 @@ def trained(smol, tmp_path_factory):
     torch.manual_seed(0)
     llama = CAUSAL.from_config(transformers.LlamaConfig(**SIZES))
     tower = transformers.CLIPVisionConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
-    llava = transformers.LlavaForConditionalGeneration(transformers.LlavaConfig(tower, llama.config))
+    llava = transformers.LlavaForConditionalGeneration(
+        transformers.LlavaConfig(vision_config=tower, text_config=llama.config)
+    )
     llava.model.language_model.load_state_dict(llama.model.state_dict())
     llava.lm_head.load_state_dict(llama.lm_head.state_dict())
     mixtral = CAUSAL.from_config(transformers.MixtralConfig(**SIZES, num_local_experts=4))

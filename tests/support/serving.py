@@ -26,7 +26,9 @@ def served(base, adapter=None, *, share=1.0, auto=transformers.AutoModelForCausa
         if module := modules.get(key.removeprefix(PREFIX).removesuffix(".lora_A.weight")):
             update = tensors[key.replace("lora_A", "lora_B")] @ tensors[key]
             update = update.T if isinstance(module, Conv1D) else update
-            module.weight.data += share * config["lora_alpha"] / config["r"] * update
+            # A new parameter, as the old one may be tied to another.
+            scale = share * config["lora_alpha"] / config["r"]
+            module.weight = torch.nn.Parameter(module.weight + scale * update)
     return model
 
 

@@ -16,7 +16,11 @@ MIXED = "--enable-mixed-moe-lora-format"
 
 def about_the_server(folder, **options):
     report = verify(folder, server="vllm", **options)
-    return [(f.code, f.message) for f in report.findings if f.code.startswith("server")]
+    return [
+        (f.code, f.message)
+        for f in report.findings
+        if f.code.startswith("server") and f.severity == "warning"
+    ]
 
 
 def save_modules(folder, modules):
