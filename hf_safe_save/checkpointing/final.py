@@ -137,8 +137,8 @@ class FinalSave:
         for target, snapshot in snapshots.items() if run.writes else ():
             log_saved(self._folder / self._homes[target], snapshot)
             self._notice_others(self._folder / target.folder)
-        for target in snapshots:
-            record_outputs(run, coordinator, target, self._homes.get(target, Path()))
+        for target, snapshot in snapshots.items():
+            record_outputs(run, coordinator, target.root, snapshot, self._homes.get(target, Path()))
 
     def _save_extras(self, snapshots: Snapshots, staged: Path, is_modified: bool) -> bool:
         try:

@@ -14,10 +14,11 @@ from torch import nn
 
 from hf_safe_save.adapter.history import history_of
 from hf_safe_save.adapter.peft_root import PeftRoot, modules_of, names_of
+from hf_safe_save.adapter.snapshot import Snapshot
 from hf_safe_save.backends import is_unit, reshard
 from hf_safe_save.base.building import name_in_model, reason_of
 from hf_safe_save.base.keys import read_stored
-from hf_safe_save.checkpointing.context import RunContext, Target
+from hf_safe_save.checkpointing.context import RunContext
 from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.distributed.lockstep import PeerFailed, in_lockstep
 from hf_safe_save.errors import SafeSaveError, fail
@@ -31,11 +32,13 @@ from hf_safe_save.storage import names
 from hf_safe_save.verification.final import read_final_record
 
 
-def record_outputs(run: RunContext, coordinator: Coordinator, target: Target, home: Path) -> None:
+def record_outputs(
+    run: RunContext, coordinator: Coordinator, root: PeftRoot, snapshot: Snapshot, home: Path
+) -> None:
     """All ranks call this once the final folder is in place. Writers give the adapter's `home` in it."""
     try:
-        outputs = _run(run, coordinator, target.root)
-        coordinator.in_turn(run.writes, lambda: _write(run.final_folder, home, outputs))
+        outputs = _run(run, coordinator, root)
+        coordinator.in_turn(run.writes, lambda: _write(run.final_folder, home, snapshot, outputs))
     except SafeSaveError as error:
         if coordinator.broken:
             raise
@@ -111,10 +114,12 @@ def _with_weight(
     return nn.functional.linear(given[0].to(weight.dtype), weight, layer.bias).view_as(result)
 
 
-def _write(folder: Path, home: Path, outputs: Outputs) -> None:
+def _write(folder: Path, home: Path, snapshot: Snapshot, outputs: Outputs) -> None:
     """The final record then lists the file, so that the mirror uploads it."""
     record = read_final_record(folder, ".")
-    digests = (digest for path, digest in record.adapters.items() if Path(path).is_relative_to(home))
+    models = {name: state.record.model for name, state in snapshot.states.items()}
+    active = (name for name, model in models.items() if model is None or name in model.active)
+    digests = (record.adapters[(home / snapshot.folders[name]).as_posix()] for name in active)
     write_outputs(folder / home, replace(outputs, adapters=tuple(digests)))
     files = sorted({*record.files, (home / names.OUTPUTS).as_posix()})
     write_final_record(folder, replace(record, files=tuple(files)))

@@ -36,7 +36,7 @@ class Outputs:
     base: list[float]
     # One of PRECISIONS.
     precision: str
-    # The digests of the adapters that were saved from this model. Empty in a merged model.
+    # The digests of the adapters that were active. Empty in a merged model.
     adapters: tuple[str, ...] = ()
 
     @property

@@ -60,6 +60,7 @@ def write_plain_adapter(
         tensors=describe_all(tensors),
         config=arithmetic_fields(fields),
     )
+    record = record if is_same_base else replace(record, base_revision=None)
     with atomic.Transaction() as transaction:
         data = {key: tensor.lazy().read() for key, tensor in tensors.items()}
         stage_weights(transaction, folder / names.WEIGHTS, record, data)
@@ -78,7 +79,7 @@ def _fingerprint(new_base: Path, weights: SplitWeights) -> dict[str, str]:
 
 
 def _origin(source: Adapter, outline: Any, new_base: dict[str, str] | None) -> DigestRecord:
-    """What the export's digests say of its base, for `load` and `merge`. `new_base` is that one's fingerprint."""
+    """What the export's digests say of its base. `new_base` is the fingerprint of a new one."""
     old = source.subject.record or DigestRecord(())
     model = replace(old.model or ModelRecord(""), adapter="default", saved=["default"], active=["default"])
     model = replace(model, model_class=type(outline).__name__)

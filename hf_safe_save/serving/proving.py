@@ -40,7 +40,7 @@ def prove(
             message = (
                 "No outputs were recorded for these weights. SafeAdapterSave records them in "
                 f"{names.FINAL_ADAPTER}/ when training ends, and merge and export carry them along. For "
-                "another adapter, --run and --url together compare a server with the adapter as it loads here."
+                "another adapter, --run and --url together compare a server with it as it loads here."
             )
             raise fail(Code.CANNOT_CHECK, message, file=folder)
         if server:
@@ -56,18 +56,18 @@ def _folder_at(path: str) -> Path:
         path, [*SMALL_FILES, "*.safetensors", "*adapter_model.bin"], ignore_patterns=["checkpoint-*"]
     )
     folder = folder if folder.is_dir() else folder.parent
-    is_a_run = (folder / names.FINAL_ADAPTER).is_dir() and not layout.holds_adapter(folder)
-    return folder / names.FINAL_ADAPTER if is_a_run else folder
+    return folder / names.FINAL_ADAPTER if (folder / names.FINAL_ADAPTER).is_dir() else folder
 
 
 def _record_for(folder: Path) -> Outputs | None:
-    if layout.holds_adapter(folder):
-        adapter = examine(folder)
-        record = outputs_for(folder, [adapter.digest or ""])
-        # A later save of ours has replaced the weights on purpose. Any other change is there to be found.
-        if record or adapter.proven:
-            return record
-    return read_outputs(folder) if (folder / names.OUTPUTS).is_file() else None
+    saved = [examine(home) for home in (folder, *layout.subfolders(folder)) if layout.holds_adapter(home)]
+    digests = [adapter.digest or "" for adapter in saved]
+    if not (folder / names.OUTPUTS).is_file():
+        return outputs_for(folder, digests[:1]) if saved else None
+    record = read_outputs(folder)
+    # A later save of ours has replaced the weights on purpose. Any other change is there to be found.
+    is_replaced = saved and all(a.proven for a in saved) and not set(record.adapters) <= set(digests)
+    return None if is_replaced else record
 
 
 def _ask(server: Server, model: str | None, record: Outputs) -> Finding:

@@ -25,13 +25,13 @@ _SHARE = 0.15
 
 
 def outputs_for(folder: Path, digests: Collection[str]) -> Outputs | None:
-    """The record of the adapters with these digests, of which one lies in `folder`. Raises if it is damaged.
+    """The record of just these adapters, of which one lies in `folder`. Raises if it is damaged.
 
     A run's last checkpoint, and the script's own save, usually hold the final adapter again.
     """
     above = layout.folder_above(folder)
     for place in (folder, above, folder / names.FINAL_ADAPTER, above / names.FINAL_ADAPTER):
-        if (place / names.OUTPUTS).is_file() and set(digests) <= set(
+        if (place / names.OUTPUTS).is_file() and set(digests) == set(
             (outputs := read_outputs(place)).adapters
         ):
             return outputs

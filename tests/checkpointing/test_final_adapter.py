@@ -97,7 +97,7 @@ def test_it_has_what_a_subclass_writes_and_pushes_nothing(base, tmp_path, backen
     first, final = ranks.run(world_of(backend), job)[0], tmp_path / "final_adapter"
     oracle.assert_holds(base, final, first.value)
     assert {"args.json", "1_Empty", "2_Dense/rate", f"rank-{world_of(backend) - 1}"} <= listing(final)
-    assert listing(final) == listing(tmp_path / "saved") | {RECORD} or not guard
+    assert listing(final) == listing(tmp_path / "saved") | {RECORD, "safe_save_outputs.json"} or not guard
     assert verify(final).proven
     assert torch.load(final / "training_args.bin", weights_only=False).push_to_hub
     assert not first.logged("PUSHED")

@@ -187,7 +187,8 @@ def test_stacked_experts_get_one_lora_each(tmp_path, kind):
         base, size=0.2, r=2, target_modules=["q_proj", "shared_expert.up_proj"], target_parameters=stacks
     )
     model.save_pretrained(tmp_path / "saved")
-    assert export(tmp_path / "saved", out := tmp_path / "out", server="llama.cpp").ok
+    out = tmp_path / "out"
+    assert export(tmp_path / "saved", out, server="llama.cpp").ok
     assert not (out / "base").exists()
     factors = tensors_of(out)
     assert sum(".experts." in key for key in factors) == 2 * 4 * 3 * 2

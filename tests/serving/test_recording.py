@@ -166,6 +166,20 @@ def test_a_later_save_is_not_held_to_the_record(base, final, tmp_path, capsys):
     assert not (tmp_path / "merged" / FILE).exists()
 
 
+def test_the_record_is_of_the_active_adapter(base, tmp_path, capsys):
+    def adapt(model):
+        model = training.lora(model)
+        model.add_adapter("second", training.lora_config())
+        model.set_adapter("second")
+        model.add_adapter("idle", training.lora_config())
+        return model
+
+    fine_tune("single", base, tmp_path, adapt=adapt)
+    final = tmp_path / "final_adapter"
+    assert verdict(capsys, final, "--run") == verdict(capsys, final / "second", "--run") == MATCH
+    assert verdict(capsys, final / "idle", "--run") == (2, ["cannot-check"])
+
+
 def test_a_damaged_record_stops_no_merge(final, tmp_path, capsys):
     edit_json(final / FILE, precision="bfloat16")
     assert verdict(capsys, final, "--run") == (2, ["cannot-check"])

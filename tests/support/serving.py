@@ -1,4 +1,4 @@
-"""A server's arithmetic with none of our code, and a stand-in that speaks vLLM's and llama.cpp's protocols."""
+"""A server's arithmetic with none of our code, and a stand-in that answers as vLLM or llama.cpp."""
 
 import contextlib
 import http.server
