@@ -243,7 +243,7 @@ def test_other_models(tmp_path, capsys, kind, embeds):
         if "input_ids" in batch and "pixel_values" in batch
         else [{k: v[n] for k, v in batch.items()} for n in (0, 1)]
     )
-    targets = ["in_proj"] if kind == "mamba" else "all-linear"
+    targets = {"mamba": ["in_proj"], "llama4_text": ["q_proj"]}.get(kind, "all-linear")
 
     def body():
         options = {"auto": transformers.AutoModel, "trainer_class": Embedding} if embeds else {"auto": auto}
