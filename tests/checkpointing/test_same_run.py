@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -14,6 +15,8 @@ import transformers
 from torch.utils import data
 
 from hf_safe_save import SafeAdapterSave, verify
+from hf_safe_save.checkpointing.data.feed import Feed
+from hf_safe_save.checkpointing.data.part import read_position
 from support import backends, oracle, ranks
 from support.backends import world_of
 from support.models import VOCABULARY, token_rows
@@ -162,14 +165,14 @@ def case(kind, backend="single", *marks, **options):
         case("augmenting", "single", exhaustive, gradient_accumulation_steps=2),
         case("augmenting", "single", exhaustive, trainer_class=OwnLoader),
         case("augmenting", "zero3", exhaustive),
-        case("masking", "ddp"),
+        case("masking", "ddp", exhaustive),
         case("seeded masking", **EVALUATED),
         case("seeded masking", "single", exhaustive, **PERSISTENT),
-        case("stream", "single", pytest.mark.core),
+        case("stream"),
         case("stream", "ddp", exhaustive, **WORKERS),
         case("stateful", "single", exhaustive, gradient_accumulation_steps=2),
         case("stateful", "ddp", pytest.mark.core),
-        case("stateful", **PERSISTENT),
+        case("stateful", "single", exhaustive, **PERSISTENT),
         case("stateful", "ddp", exhaustive, **WORKERS),
         case("stateful", "ddp", exhaustive, **EACH_READS),
         case("unsafe state", "single", exhaustive),
@@ -180,20 +183,27 @@ def case(kind, backend="single", *marks, **options):
         case("shuffled", "single", exhaustive, **WORKERS),
     ],
 )
-def test_a_resume_goes_on_as_stock_does_unbroken(base, tmp_path, kind, backend, options):
+def test_a_resume_goes_on_as_stock_does_unbroken(base, tmp_path, kind, backend, options, pytestconfig):
     world = world_of(backend)
     # A pass has this many steps, give or take a worker's half-filled batch.
     length = 12 // world // options.get("gradient_accumulation_steps", 1)
     options = {**options, "backend": backend, "max_steps": 2 * length + 2}
 
-    def run(folder, **more):
-        return ranks.run(world, lambda: job(base, tmp_path / folder, kind, **options, **more))
+    steps = (1, length - 1, length, 2 * length - 1)[0 if pytestconfig.getoption("--exhaustive") else 2 :]
 
-    stock, ours = run("stock", protected=False, save_strategy="no"), run("ours")
+    def ask(args, state, control, model):
+        control.should_save = state.global_step in steps
+
+    def run(folder, **more):
+        return ranks.run(
+            world, lambda: job(base, tmp_path / folder, kind, on("on_step_end", ask), **options, **more)
+        )
+
+    stock, ours = run("stock", protected=False), run("ours")
     assert same(ours[0].value[1], stock[0].value[1])
     start = tmp_path / "ours"
     # Each resumes from a checkpoint of the run that was resumed before it.
-    for step in (1, length - 1, length, 2 * length - 1):
+    for step in steps:
         resumed = run(str(step), resume=str(start / f"checkpoint-{step}"))
         for again, unbroken in zip(resumed, stock, strict=True):
             assert again.value[0] == unbroken.value[0][-len(again.value[0]) :], step
@@ -348,3 +358,23 @@ def test_a_projected_prefix_with_the_best_at_the_end_is_refused_before_training(
 
     assert "PeftModel.from_pretrained" in ranks.refused(1, run, "unsupported-setup")[0].error
     assert not checkpoints(tmp_path)
+
+
+def stored_stream(folder=None):
+    """What wrote fixtures/data_state_v1 after three batches, which it then goes on from."""
+    transformers.set_seed(0)
+    loader = data.DataLoader(Stateful(), 2)
+    feed = Feed(loader, pytest.fail)
+    feed.saved = folder and read_position(folder, 0)
+    feed.expect_pass()
+    return feed, feed.iterate(iter, loader)
+
+
+@pytest.mark.core
+def test_version_1_of_the_position_resumes():
+    resumed = list(stored_stream(Path(__file__).parents[1] / "fixtures/data_state_v1")[1])
+    transformers.set_seed(0)
+    unbroken = list(data.DataLoader(Stateful(), 2))
+    assert [batch["input_ids"].tolist() for batch in resumed] == [
+        b["input_ids"].tolist() for b in unbroken[3:]
+    ]
