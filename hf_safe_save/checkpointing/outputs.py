@@ -52,15 +52,17 @@ def _run(run: RunContext, coordinator: Coordinator, root: PeftRoot) -> Outputs:
     unit = next((module for module in root.ancestors if is_unit(type(module))), None)
     outer = root.model if unit is None else unit
 
-    def prepare() -> tuple[Runner, list[list[int]]]:
+    @_explained()
+    def choose_input() -> list[list[int]]:
         if unit is not None and root.path:
             raise ValueError("it is sharded together with a module around it")
-        runner = Runner(root.model, outer)
-        return runner, runner.input_for(run.processing_class)
+        return Runner(root.model).input_for(run.processing_class)
 
+    @_explained()
     def both_passes() -> dict[str, Any] | None:
         try:
-            with in_lockstep(outer, coordinator.size):
+            with in_lockstep(outer, coordinator.size, by_module=_is_sharded(outer)):
+                runner = Runner(root.model, outer)
                 trained = runner.output(rows)
                 reshard(outer)
                 with without_adapters(root.model), _on_stored_base(root, coordinator.leads):
@@ -73,14 +75,22 @@ def _run(run: RunContext, coordinator: Coordinator, root: PeftRoot) -> Outputs:
             raise ValueError("its outputs hold NaN")
         return vars(runner.record(rows, trained, base)) if coordinator.leads else None
 
-    runner, own_rows = coordinator.agree(functools.partial(_explained, prepare))
-    rows = coordinator.from_leader(lambda: own_rows)
-    return Outputs(**coordinator.decide(functools.partial(_explained, both_passes), lambda found: found[0]))
+    rows = coordinator.from_leader(choose_input)
+    return Outputs(**coordinator.decide(both_passes, lambda found: found[0]))
 
 
-def _explained(step: Any) -> Any:
+def _is_sharded(model: nn.Module) -> bool:
+    """Whether its forward pass has collectives."""
+    return any(is_unit(type(module)) for module in model.modules()) or any(
+        hasattr(parameter, "ds_tensor") or hasattr(parameter, "device_mesh")
+        for parameter in model.parameters()
+    )
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
     try:
-        return step()
+        yield
     except Exception as error:  # A model's own code may raise anything.
         raise fail(Code.STEP_FAILED, f"the model cannot be run on a short text. {reason_of(error)}") from None
 

@@ -19,8 +19,8 @@ class PeerFailed(Exception):
 
 
 @contextlib.contextmanager
-def in_lockstep(model: nn.Module, world_size: int) -> Iterator[None]:
-    """Before each module of `model`, and at the end of the block, the ranks ask whether one has failed."""
+def in_lockstep(model: nn.Module, world_size: int, *, by_module: bool) -> Iterator[None]:
+    """At the end of the block the ranks ask whether one has failed, and `by_module` before each module."""
     if world_size == 1:
         yield
         return
@@ -30,7 +30,7 @@ def in_lockstep(model: nn.Module, world_size: int) -> Iterator[None]:
             raise PeerFailed
 
     with contextlib.ExitStack() as hooks:
-        for name, module in model.named_modules():
+        for name, module in model.named_modules() if by_module else ():
             # Ranks may run different experts.
             if ".experts." not in name:
                 # Ahead of the backend's own hooks, which gather.

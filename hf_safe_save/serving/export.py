@@ -165,5 +165,5 @@ def _put_template(folder: Path) -> bool:
 def _in_exports_words(finding: Finding) -> Finding:
     if finding.code is not Code.NOT_MERGEABLE:
         return finding
-    message = f"No LoRA computes this model, and `hf-safe-save merge` refuses it too. {finding.message}"
+    message = f"It cannot be exported, for the reason that also stops `hf-safe-save merge`. {finding.message}"
     return replace(finding, code=Code.NOT_EXPORTABLE, message=message)

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from hf_safe_save.adapter.rewriting import rewrites_when_loaded
 from hf_safe_save.base.building import dtype_field, model_class, reason_of
 from hf_safe_save.errors import SafeSaveError, fail
@@ -37,7 +35,7 @@ def record_now(folder: Path, base: str | None) -> Outputs:
             )
             raise fail(Code.CANNOT_CHECK, message, file=folder)
         runner = Runner(model)
-        rows = runner.input_for(_tokenizer_in(folder, Path(model.config.name_or_path)))
+        rows = runner.input_for(None)
         trained = runner.output(rows)
         with without_adapters(model):
             return runner.record(rows, trained, runner.output(rows))
@@ -56,13 +54,6 @@ def _load(folder: Path, base: str | None) -> Any:
     # Only transformers' own plain attention applies this cap.
     options = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
     return kind.from_pretrained(folder, **options, **{dtype_field(config): "auto"})
-
-
-def _tokenizer_in(*folders: Path) -> Any:
-    for folder in folders:
-        with contextlib.suppress(Exception):  # Each tokenizer raises other classes.
-            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return None
 
 
 @contextlib.contextmanager

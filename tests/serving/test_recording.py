@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from hf_safe_save import SafeAdapterSave, export, merge, save_adapter
+from hf_safe_save import Checkpointer, SafeAdapterSave, export, merge, save_adapter
 from support import oracle, ranks, training
 from support.architectures import ARCHITECTURES, save_tiny
 from support.backends import cases, needs_newest, world_of
@@ -124,6 +124,15 @@ def test_the_base_of_a_pissa_is_the_stored_one(base, tmp_path, capsys, start):
     fine_tune("single", base, tmp_path, adapt=lambda model: training.lora(model, init_lora_weights=start))
     assert_is_of(tmp_path / "final_adapter", base)
     assert verdict(capsys, tmp_path, "--run") == MATCH
+
+
+def test_a_loop_without_a_trainer(base, tmp_path):
+    def body():
+        with Checkpointer(tmp_path, model := lora(base)):
+            move(model)
+
+    ranks.run(1, body)
+    assert_is_of(tmp_path / "final_adapter", base)
 
 
 def test_it_is_carried_along(original, tmp_path, capsys):
