@@ -27,7 +27,7 @@ from hf_safe_save.formats.final_record import write_final_record
 from hf_safe_save.formats.outputs import Outputs, write_outputs
 from hf_safe_save.formats.tensors import StoredTensor
 from hf_safe_save.log import logger
-from hf_safe_save.outputs.running import Runner, without_adapters
+from hf_safe_save.probing.running import Runner, without_adapters
 from hf_safe_save.storage import names
 from hf_safe_save.verification.final import read_final_record
 

@@ -14,7 +14,7 @@ from hf_safe_save.findings import Code
 from hf_safe_save.formats.bounded_json import read_object
 from hf_safe_save.formats.outputs import Outputs
 from hf_safe_save.loading.load import load
-from hf_safe_save.outputs.running import Runner, values_of, without_adapters
+from hf_safe_save.probing.running import Runner, values_of, without_adapters
 from hf_safe_save.storage import layout, names
 
 
