@@ -8,7 +8,7 @@ import importlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hf_safe_save import __version__
 from hf_safe_save.cli import render
@@ -218,12 +218,7 @@ def _merge(arguments: argparse.Namespace) -> int:
 
         given = arguments.adapter, arguments.output, arguments.base, arguments.dtype
         report = merge_with_progress(*given, begin, original_base=arguments.original_base)
-    code = _exit_code(report, strict=False)
-    if arguments.json:
-        render.print_json("merge", [report], code)
-    else:
-        render.print_merged(report)
-    return code
+    return _shown(arguments, "merge", report, render.print_merged)
 
 
 def _export(arguments: argparse.Namespace) -> int:
@@ -233,11 +228,18 @@ def _export(arguments: argparse.Namespace) -> int:
         report = export_with_progress(
             arguments.adapter, arguments.output, arguments.server, arguments.base, begin
         )
+    return _shown(arguments, "export", report, render.print_exported)
+
+
+def _shown(
+    arguments: argparse.Namespace, command: str, report: Report, show: Callable[[Report], None]
+) -> int:
+    """Prints the report, with `show` or as JSON, and gives the exit status."""
     code = _exit_code(report, strict=False)
     if arguments.json:
-        render.print_json("export", [report], code)
+        render.print_json(command, [report], code)
     else:
-        render.print_exported(report)
+        show(report)
     return code
 
 

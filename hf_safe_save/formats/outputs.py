@@ -38,6 +38,8 @@ class Outputs:
     precision: str
     # The digests of the adapters that were active. Empty in a merged model.
     adapters: tuple[str, ...] = ()
+    # Whether attention ran in transformers' own plain code, which for some models computes otherwise.
+    eager_attention: bool = False
 
     @property
     def prompts(self) -> list[list[int]]:
@@ -77,6 +79,7 @@ def parse_outputs(data: bytes, file: object) -> Outputs:
             next(values),
             fields["precision"],
             adapters,
+            fields["eager_attention"] is True,
         )
         _require_consistent(outputs)
         return outputs

@@ -72,7 +72,9 @@ class Runner:
         if self._is_causal and trained.ndim == 3:
             likeliest = [_after_prompts(logits).topk(_LIKELIEST).indices for logits in (trained, base)]
             tokens = [sorted(set(both)) for both in torch.cat(likeliest, 1).tolist()]
-        return Outputs(rows, tokens, values_of(trained, tokens), values_of(base, tokens), self.precision)
+        values = values_of(trained, tokens), values_of(base, tokens)
+        is_eager = self._config._attn_implementation == "eager"
+        return Outputs(rows, tokens, *values, self.precision, eager_attention=is_eager)
 
     @contextlib.contextmanager
     def _noting_precision(self) -> Iterator[None]:

@@ -26,7 +26,7 @@ _LENGTH = 20
 
 
 def fixed_rows(config: Any, processor: Any) -> list[list[int]]:
-    """Token ids for a model with this config. `processor` is its tokenizer or processor, or None for the base's."""
+    """Token ids for a model with this config. Without a tokenizer or a `processor`, the base's is used."""
     vocabulary = vocabulary_of(config)
     if vocabulary is None:
         raise ValueError("it takes no text")

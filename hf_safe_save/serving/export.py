@@ -21,7 +21,8 @@ from hf_safe_save.base.stored import StoredBase
 from hf_safe_save.checks import servers
 from hf_safe_save.findings import Code, Finding, Report, Severity, errors_in, note
 from hf_safe_save.formats.bounded_json import read_object
-from hf_safe_save.formats.outputs import write_outputs
+from hf_safe_save.formats.outputs import PRECISIONS, write_outputs
+from hf_safe_save.formats.tensors import TO_TORCH
 from hf_safe_save.loading.adapters import find_base
 from hf_safe_save.merging import twice
 from hf_safe_save.merging.base import BaseWeights
@@ -133,7 +134,10 @@ def _write(job: _Job, base: BaseWeights, said: list[Finding]) -> list[Finding]:
         with on_one_thread():
             digest = write_plain_adapter(staging, weights, inputs.first, rank, name, has_new_base)
         if outputs := recorded_outputs(inputs, findings):
-            write_outputs(staging, replace(outputs, adapters=(digest,)))
+            # A new base is rounded to the stored one's type, whatever type it is run in.
+            rounded = TO_TORCH[base.main_dtype] if has_new_base else None
+            precision = next(p for p in reversed(PRECISIONS) if p in (outputs.precision, rounded))
+            write_outputs(staging, replace(outputs, adapters=(digest,), precision=precision))
         template = shown / _TEMPLATE if not has_new_base and _put_template(staging) else None
     mixes_experts = bool(weights.stacks) and servers.vllm_wants_stacks(base.stored.hint)
     commands = commands_for(

@@ -21,14 +21,15 @@ from hf_safe_save.storage import layout, names
 def values_for(folder: Path, base: str | None, record: Outputs) -> tuple[list[float], str]:
     """What the model in `folder` gives in place of the record's values, and in which precision."""
     with _running(folder):
-        runner = Runner(_load(folder, base))
+        is_full = layout.full_model_files(folder) and not layout.holds_adapter(folder)
+        runner = Runner(_load_full_model(folder, record) if is_full else load(folder, base=base))
         return values_of(runner.output(record.rows), record.tokens), runner.precision
 
 
 def record_now(folder: Path, base: str | None) -> Outputs:
     """The record that training would have left for the adapter in `folder`."""
     with _running(folder):
-        model = _load(folder, base)
+        model = load(folder, base=base)
         if any(rewrites_when_loaded(vars(config)) for config in model.peft_config.values()):
             message = (
                 "Loading this adapter rewrites its base, so its effect cannot be measured. Name its export."
@@ -41,19 +42,14 @@ def record_now(folder: Path, base: str | None) -> Outputs:
             return runner.record(rows, trained, runner.output(rows))
 
 
-def _load(folder: Path, base: str | None) -> Any:
-    if not (folder / names.MERGE_RECORD).is_file() and (
-        layout.holds_adapter(folder) or not layout.full_model_files(folder)
-    ):
-        return load(folder, base=base)
+def _load_full_model(folder: Path, record: Outputs) -> Any:
     fields = read_object(folder / names.MODEL_CONFIG)
     kind = model_class(next(iter(fields.get("architectures") or ()), None))
     if kind is None:
         raise fail(Code.CANNOT_CHECK, "The model's config names no class of transformers.", file=folder)
-    config = kind.config_class.from_pretrained(folder)
-    # Only transformers' own plain attention applies this cap.
-    options = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
-    return kind.from_pretrained(folder, **options, **{dtype_field(config): "auto"})
+    options = {dtype_field(kind.config_class.from_pretrained(folder)): "auto"}
+    options.update({"attn_implementation": "eager"} if record.eager_attention else {})
+    return kind.from_pretrained(folder, **options)
 
 
 @contextlib.contextmanager

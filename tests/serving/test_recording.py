@@ -61,7 +61,7 @@ def final(original, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "backend", cases("single", "zero3", "fsdp1", "fsdp2", exhaustive=("ddp", "zero2", "tp", "tp+fsdp2"))
+    "backend", cases("single", "zero3", "fsdp1", exhaustive=("ddp", "fsdp2", "zero2", "tp", "tp+fsdp2"))
 )
 def test_on_each_backend(base, tmp_path, backend):
     fine_tune(backend, base, tmp_path, save_strategy="no")
@@ -70,7 +70,7 @@ def test_on_each_backend(base, tmp_path, backend):
     assert FILE in json.loads((final / "safe_save_final.json").read_text())["files"]
 
 
-@pytest.mark.parametrize("backend", cases("zero3", "fsdp2", exhaustive=("single", "ddp", "fsdp1", "tp")))
+@pytest.mark.parametrize("backend", cases("fsdp2", exhaustive=("single", "zero3", "ddp", "fsdp1", "tp")))
 def test_a_pass_that_raises_on_one_rank_costs_only_the_record(base, tmp_path, backend):
     def body():
         def refuse(module, given):
@@ -133,6 +133,15 @@ def test_a_loop_without_a_trainer(base, tmp_path):
 
     ranks.run(1, body)
     assert_is_of(tmp_path / "final_adapter", base)
+
+
+def test_a_new_base_in_16_bits_is_no_other_model(base, tmp_path, capsys):
+    CAUSAL.from_pretrained(base).bfloat16().save_pretrained(narrow := tmp_path / "narrow")
+    options = {"adapt": lambda model: training.lora(model, use_dora=True), "tokenizer": False}
+    fine_tune("single", narrow, tmp_path / "run", load={"torch_dtype": torch.float32}, **options)
+    assert export(tmp_path / "run", tmp_path / "export", server="vllm").ok
+    assert record_in(tmp_path / "export")["precision"] == "bfloat16"
+    assert verdict(capsys, tmp_path / "export", "--run") == MATCH
 
 
 def test_it_is_carried_along(original, tmp_path, capsys):
@@ -215,6 +224,14 @@ def test_a_run_that_records_nothing_removes_the_old_record(base, original, tmp_p
     [
         pytest.param({"adapt": training.p_tuning}, id="p-tuning"),
         pytest.param({"adapt": training.projected_prefix}, id="prefix", marks=pytest.mark.exhaustive),
+        pytest.param(
+            {
+                "adapt": lambda m: torch.compile(training.lora(m), backend="eager"),
+                "remove_unused_columns": False,
+            },
+            id="compiled",
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param({"adapt": training.resized}, id="resized", marks=pytest.mark.exhaustive),
         pytest.param({"bf16": True, "learning_rate": 0.05}, id="autocast"),
         pytest.param(
@@ -237,7 +254,7 @@ class Embedding(training.Trainer):
         return model(input_ids=inputs["input_ids"])[0][:, :, 0].mean()
 
 
-IN_CI = ("t5", "bert", "llava", "vit")
+IN_CI = ("t5", "bert", "vit")
 KINDS = [
     pytest.param(kind, False, marks=[] if kind in IN_CI else pytest.mark.exhaustive) for kind in ARCHITECTURES
 ]
@@ -269,3 +286,18 @@ def test_other_models(tmp_path, capsys, kind, embeds):
             == verdict(capsys, tmp_path / "merged", "--run")
             == MATCH
         )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", cases("zero3", "fsdp1", "fsdp2"))
+@pytest.mark.parametrize("kind", ["bf16", "saved-head", "pissa"])
+def test_sharded_runs_of_other_kinds(base, tmp_path, capsys, backend, kind):
+    settings = {"saved-head": {"modules_to_save": ["lm_head"]}, "pissa": {"init_lora_weights": "pissa"}}.get(
+        kind, {}
+    )
+    # PiSSA needs whole weights, so the adapter is added before ZeRO-3 begins.
+    model = training.lora(CAUSAL.from_pretrained(base), **settings)
+    fine_tune(backend, base, tmp_path, model=model, bf16=kind == "bf16", save_strategy="no")
+    assert verdict(capsys, tmp_path, "--run") == MATCH
+    if kind != "bf16":
+        assert_is_of(tmp_path / "final_adapter", base)
