@@ -86,7 +86,7 @@ def print_exported(report: Report) -> None:
     done = "Exported" if report.proven else "Exported, but unproven"
     print(f"{done if report.ok else 'Not exported, and nothing was written'}: {printable(report.path)}")
     if commands:
-        print("Serve it, and once the server is up, prove it with the last command:")
+        print("To serve it, run these. `verify --url` needs the server to be up.")
     for command in commands:
         print(f"  {printable(command.message)}")
 

@@ -35,10 +35,6 @@ class Runner:
         # The coarsest arithmetic that the passes so far have used.
         self.precision = "quantized" if getattr(self._inner, "is_quantized", False) else "float32"
 
-    @property
-    def _is_causal(self) -> bool:
-        return bool(self._inner.can_generate()) and not getattr(self._config, "is_encoder_decoder", False)
-
     def input_for(self, processor: Any) -> list[list[int]]:
         """The rows to run it on. Raises ValueError if it takes no text."""
         if self._inner.main_input_name != "input_ids" and not hasattr(self._inner, "get_text_features"):
@@ -69,7 +65,7 @@ class Runner:
     def record(self, rows: list[list[int]], trained: torch.Tensor, base: torch.Tensor) -> Outputs:
         """`trained` and `base` are what `output` gave with the adapter and without it."""
         tokens: list[list[int]] = []
-        if self._is_causal and trained.ndim == 3:
+        if is_causal(self._inner) and trained.ndim == 3:
             likeliest = [_after_prompts(logits).topk(_LIKELIEST).indices for logits in (trained, base)]
             tokens = [sorted(set(both)) for both in torch.cat(likeliest, 1).tolist()]
         values = values_of(trained, tokens), values_of(base, tokens)
@@ -92,6 +88,11 @@ class Runner:
                 if not module._modules:
                     hooks.enter_context(module.register_forward_hook(note))
             yield
+
+
+def is_causal(model: Any) -> bool:
+    """Whether this model of transformers predicts the next token of its input."""
+    return bool(model.can_generate()) and not getattr(model.config, "is_encoder_decoder", False)
 
 
 def values_of(output: torch.Tensor, tokens: list[list[int]]) -> list[float]:

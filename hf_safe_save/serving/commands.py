@@ -1,4 +1,4 @@
-"""The shell commands that serve an export, and the one that proves the server."""
+"""The shell commands that serve an export, and the one that proves it."""
 
 from __future__ import annotations
 
@@ -22,12 +22,14 @@ class Written(NamedTuple):
     # The chat template of training, unless `base` has it.
     template: Path | None
     has_outputs: bool
+    # Only of a causal language model can a server be asked for next tokens.
+    is_causal: bool
     # Whether it has a LoRA for each expert, of a model for which vLLM expects one stack.
     mixes_experts: bool
 
 
 def commands_for(server: str, written: Written) -> list[str]:
-    export, base, rank, template, has_outputs, mixes_experts = written
+    export, base, rank, template, has_outputs, is_causal, mixes_experts = written
     if server == VLLM:
         name, port = re.sub(r"[^\w.]+", "-", export.name, flags=re.ASCII).strip("-") or "adapter", 8000
         # vLLM splits the short form at these two.
@@ -46,11 +48,13 @@ def commands_for(server: str, written: Written) -> list[str]:
         ]
         serve, chosen = ["llama-server", "--model", model, "--lora", lora], []
         serve += ["--jinja", "--chat-template-file", template] if template else []
-    # Without a record, the server is compared with the export as it loads here.
-    verify = ["hf-safe-save", "verify", export, *([] if has_outputs else ["--run"])]
-    lines = [
-        *before,
-        [*serve, "--host", _HOST, "--port", port],
-        [*verify, "--url", f"http://{_HOST}:{port}", *chosen],
-    ]
+    lines = [*before, [*serve, "--host", _HOST, "--port", port]]
+    verify = ["hf-safe-save", "verify", export]
+    if is_causal:
+        # Without a record, the server is compared with the export as it loads here.
+        lines.append(
+            [*verify, *([] if has_outputs else ["--run"]), "--url", f"http://{_HOST}:{port}", *chosen]
+        )
+    elif has_outputs:
+        lines.append([*verify, "--run"])
     return [shlex.join(map(str, words)) for words in lines]

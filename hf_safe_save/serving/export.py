@@ -34,6 +34,7 @@ from hf_safe_save.merging.output import Output
 from hf_safe_save.merging.quantization import quantization_to_repeat
 from hf_safe_save.merging.rounding import on_one_thread
 from hf_safe_save.merging.writing import streamed_or_whole, write_folder
+from hf_safe_save.probing.running import is_causal
 from hf_safe_save.recovery.search import Begin
 from hf_safe_save.serving.commands import Written, commands_for
 from hf_safe_save.serving.plain_adapter import write_plain_adapter
@@ -141,7 +142,10 @@ def _write(job: _Job, base: BaseWeights, said: list[Finding]) -> list[Finding]:
         template = shown / _TEMPLATE if not has_new_base and _put_template(staging) else None
     mixes_experts = bool(weights.stacks) and servers.vllm_wants_stacks(base.stored.hint)
     commands = commands_for(
-        job.server, Written(shown, base_folder, rank, template, outputs is not None, mixes_experts)
+        job.server,
+        Written(
+            shown, base_folder, rank, template, outputs is not None, is_causal(base.outline), mixes_experts
+        ),
     )
     return [*findings, *(note(Code.SERVE_WITH, command) for command in commands)]
 

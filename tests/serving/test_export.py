@@ -125,7 +125,8 @@ def test_a_classifier(base, tmp_path):
     auto = transformers.AutoModelForSequenceClassification
     model = trained(auto.from_pretrained(base, num_labels=3), peft.LoraConfig(task_type="SEQ_CLS"))
     model.save_pretrained(tmp_path / "saved")
-    assert export(tmp_path / "saved", tmp_path / "out", server="vllm").ok
+    report = export(tmp_path / "saved", tmp_path / "out", server="vllm")
+    assert report.ok and not any("--url" in finding.message for finding in report.findings)
     assert_serves(tmp_path / "out", None, outputs(model), auto)
 
 
