@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hf_safe_save.loading.load import load
     from hf_safe_save.merging.merge import merge
     from hf_safe_save.recovery.repair import repair
+    from hf_safe_save.serving.export import export
     from hf_safe_save.verification.latest import latest_checkpoint
     from hf_safe_save.verification.verify import verify
 
@@ -25,6 +26,7 @@ __all__ = [
     "Report",
     "SafeAdapterSave",
     "SafeSaveError",
+    "export",
     "latest_checkpoint",
     "load",
     "merge",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "Checkpointer": "checkpointing.loop.checkpointer",
     "SafeAdapterSave": "integrations.callback",
+    "export": "serving.export",
     "latest_checkpoint": "verification.latest",
     "load": "loading.load",
     "merge": "merging.merge",
