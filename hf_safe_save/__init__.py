@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hf_safe_save.verification.latest import latest_checkpoint
     from hf_safe_save.verification.verify import verify
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Checkpointer",
     "Finding",

@@ -81,7 +81,7 @@ def test_the_installed_release_has_the_names(row):
     try:
         release = importlib.metadata.version(library)
     except importlib.metadata.PackageNotFoundError:
-        assert library in FRAMEWORKS
+        assert library in (*FRAMEWORKS, "datasets")
         pytest.skip(f"needs {library}")
     if not SpecifierSet(row.releases).contains(release, prereleases=True):
         pytest.skip(f"needs {library}{row.releases}")

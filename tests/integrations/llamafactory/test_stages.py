@@ -175,7 +175,8 @@ def test_full_fine_tuning_is_sealed_and_resumes_past_a_damaged_checkpoint(base, 
     (outcome,) = train(options)
     assert not outcome.logged("hf_safe_save WARNING") and verify(tmp_path / "run").proven
     os.truncate(tmp_path / "run/checkpoint-4/model.safetensors", 100)
-    (again,) = train({**options, "overwrite_output_dir": False})
+    # By itself, LLaMA-Factory does not resume a full reward model.
+    (again,) = train({**options, "safe_adapter_save": {"auto_resume": stage == "rm"}})
     assert again.logged("Resuming from") == again.logged("Skipped") == 1
     for name, value in outcome.value["end"]["parameters"].items():
         assert torch.equal(again.value["end"]["parameters"][name], value), name
