@@ -3,6 +3,8 @@
 # Each lambda is called before its loop goes on.
 # ruff: noqa: B023
 
+import contextlib
+import io
 import itertools
 import statistics
 import tempfile
@@ -66,9 +68,10 @@ def main():
             (Path(scratch, str(n)) for n in itertools.count()),
         )
 
-        def timed(world, job):
-            folder = next(folders)
-            return ranks.run(world, lambda: job(folder), limit=900)[0].value
+        def timed(world, job, folder=None):
+            folder = folder or next(folders)
+            with contextlib.redirect_stdout(io.StringIO()):
+                return ranks.run(world, lambda: job(folder), limit=900)[0].value
 
         print("\n| Between two steps |", " | ".join(CALLBACKS), "|\n" + "| --- " * 4 + "|", flush=True)
         for backend in ("single", "ddp"):
@@ -86,7 +89,7 @@ def main():
         for steps in (1, 1000):
             folder = next(folders)
             saving = {"max_steps": steps, "save_steps": steps}
-            ranks.run(1, lambda: stream_run(base, folder, [SafeAdapterSave()], **saving), limit=900)
+            timed(1, lambda f: stream_run(base, f, [SafeAdapterSave()], **saving), folder)
             again = {
                 "resume": str(folder / f"checkpoint-{steps}"),
                 "max_steps": steps + 1,
