@@ -1,5 +1,6 @@
 """ms-swift under `hf-safe-save run`. Skipped without that package."""
 
+import functools
 import json
 
 import pytest
@@ -75,6 +76,14 @@ def test_other_kinds_of_adapter(base, tmp_path, changes):
     final = tmp_path / "run/final_adapter"
     assert verify(final).proven
     launchers.assert_gives(base, final, export(final, tmp_path / "merged"), outcome.value["output"])
+
+
+def test_a_tuner_of_its_own_is_saved_as_without_us_and_sealed(base, tmp_path):
+    for name, protected in (("stock", False), ("run", True)):
+        ranks.run(1, functools.partial(train, base, tmp_path / name, protected, tuner_type="adapter"))
+    oracle.assert_has_all_of(tmp_path / "run", tmp_path / "stock")
+    assert verify(tmp_path / "run/checkpoint-6").ok
+    assert (tmp_path / "run/checkpoint-6/safe_save.json").exists()
 
 
 def test_the_example_through_its_own_command(base, tmp_path):
