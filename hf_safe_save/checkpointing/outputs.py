@@ -130,6 +130,8 @@ def _write(folder: Path, home: Path, snapshot: Snapshot, outputs: Outputs) -> No
     models = {name: state.record.model for name, state in snapshot.states.items()}
     active = (name for name, model in models.items() if model is None or name in model.active)
     digests = (record.adapters[(home / snapshot.folders[name]).as_posix()] for name in active)
-    write_outputs(folder / home, replace(outputs, adapters=tuple(digests)))
+    # A push that is under way would list a temporary file inside the folder, and then fail to find it.
+    temporaries = folder.parent
+    write_outputs(folder / home, replace(outputs, adapters=tuple(digests)), temporaries)
     files = sorted({*record.files, (home / names.OUTPUTS).as_posix()})
-    write_final_record(folder, replace(record, files=tuple(files)))
+    write_final_record(folder, replace(record, files=tuple(files)), temporaries)

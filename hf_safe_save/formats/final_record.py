@@ -73,7 +73,7 @@ def parse_final_record(data: bytes, file: object) -> FinalRecord:
         raise fail(Code.SEAL_UNREADABLE, message, file=file) from None
 
 
-def write_final_record(folder: Path, record: FinalRecord) -> None:
+def write_final_record(folder: Path, record: FinalRecord, temporaries: Path | None = None) -> None:
     fields = {
         "format_version": VERSION,
         "step": record.step,
@@ -87,4 +87,4 @@ def write_final_record(folder: Path, record: FinalRecord) -> None:
         "max_steps": record.max_steps,
         "files": record.files,
     }
-    atomic.write_bytes(folder / names.FINAL_RECORD, as_json_file(fields))
+    atomic.write_bytes(folder / names.FINAL_RECORD, as_json_file(fields), temporaries)

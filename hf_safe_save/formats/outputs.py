@@ -46,13 +46,13 @@ class Outputs:
         return [row[:end] for row in self.rows for end in range(SHORTEST_PROMPT, len(row) + 1)]
 
 
-def write_outputs(folder: Path, outputs: Outputs) -> None:
+def write_outputs(folder: Path, outputs: Outputs, temporaries: Path | None = None) -> None:
     fields = {"format_version": VERSION, **vars(outputs)}
     for key in ("trained", "base"):
         # As many digits as fp32 has.
         fields[key] = [float(f"{value:.8g}") for value in fields[key]]
     text = json.dumps({**fields, "digest": _digest(fields)}, allow_nan=False, separators=(",", ":"))
-    atomic.write_bytes(folder / names.OUTPUTS, f"{text}\n".encode())
+    atomic.write_bytes(folder / names.OUTPUTS, f"{text}\n".encode(), temporaries)
 
 
 def read_outputs(folder: Path) -> Outputs:

@@ -235,8 +235,8 @@ def write_eagerly(file: BinaryIO, chunks: Chunks) -> None:
                 sent = written
 
 
-def write_bytes(path: Path, data: bytes) -> None:
-    with Transaction() as transaction:
+def write_bytes(path: Path, data: bytes, temporaries: Path | None = None) -> None:
+    with Transaction(temporaries) as transaction:
         transaction.stage_bytes(path, data)
         transaction.commit()
 
