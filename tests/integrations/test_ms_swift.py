@@ -86,6 +86,22 @@ def test_a_tuner_of_its_own_is_saved_as_without_us_and_sealed(base, tmp_path):
     assert (tmp_path / "run/checkpoint-6/safe_save.json").exists()
 
 
+def test_no_checkpoint_holds_the_hub_token(base, tmp_path):
+    token = "ms-NotARealToken-0000"
+
+    def job():
+        from swift.hub import MSHub
+
+        MSHub.try_login = lambda *_: False
+        train(base, tmp_path / "run", True, hub_token=token)
+
+    ranks.run(1, job)
+    assert "<HUB_TOKEN>" in (tmp_path / "run/final_adapter/args.json").read_text()
+    holders = [path for path in tmp_path.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
+    # ms-swift writes this one before training, and we neither copy nor upload it.
+    assert holders == [tmp_path / "run/args.json"]
+
+
 def test_the_example_through_its_own_command(base, tmp_path):
     (tmp_path / "examples").symlink_to(launchers.ROOT / "examples")
     changes = ["--model", base, "--use_cpu", "true", "--check_model", "false"]
