@@ -126,7 +126,7 @@ def test_where_it_could_not_resume_it_says_so(base, run):
         trainer.train()
 
     assert "attach()" in ranks.refused(1, added_late, "unsupported-setup")[0].error
-    ranks.refused(1, lambda: job(base, run, adapt=lambda model: model), "unsupported-setup")
+    ranks.refused(1, lambda: job(base, run, adapt=lambda model: model), "model-changed")
 
 
 @pytest.mark.parametrize(

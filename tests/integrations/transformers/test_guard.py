@@ -360,8 +360,9 @@ def test_no_shared_class_is_changed(base, tmp_path):
         after, owners = shared_attributes(), {owner for owner, _ in before}
         gone = object()
         changed = [key for key in before | after if before.get(key, gone) is not after.get(key, gone)]
-        # Copying an object makes Python cache `__slotnames__` on its class.
-        assert not [(owner, name) for owner, name in changed if owner in owners and name != "__slotnames__"]
+        # Copying an object makes Python cache `__slotnames__` on its class, and torch counts its hooks.
+        incidental = ("__slotnames__", "next_id")
+        assert not [(owner, name) for owner, name in changed if owner in owners and name not in incidental]
         # Nor was anything put there earlier, when the package was imported.
         functions = {key: value for key, value in after.items() if type(value) is types.FunctionType}
         assert not [key for key, f in functions.items() if "hf_safe_save" in f.__globals__["__name__"]]
