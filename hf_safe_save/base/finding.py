@@ -170,3 +170,16 @@ def _is_on_hub(name: object, revision: str | None) -> bool:
 
 def _text(value: object) -> str | None:
     return value if isinstance(value, str) and value and "\0" not in value else None
+
+
+def result_in(folder: Path) -> Path:
+    """What a run's folder stands for: its final adapter, unless the script saved one at the top afterwards.
+
+    An earlier one there is the copy that a push makes of a checkpoint, or another run's.
+    """
+    final = folder / names.FINAL_ADAPTER
+    weights, record = layout.weights_in(folder), final / names.FINAL_RECORD
+    if weights is None or not record.is_file() or commit_of(folder):
+        # On the Hub, the top is what its author published.
+        return final if final.is_dir() and not layout.holds_adapter(folder) else folder
+    return folder if weights.stat().st_mtime_ns > record.stat().st_mtime_ns else final

@@ -50,6 +50,7 @@ _VLLM_STACKS = re.compile(
     r"GptOss|Gemma4|Qwen3VLMoe|Qwen3OmniMoe|Qwen3_5MoeForCond|InternS1Pro|InternS2Preview"
 )
 _TO_BASE = "moves that into a new base"
+_TO_MERGE = "refuses too: use `hf-safe-save merge`"
 
 
 class Change(NamedTuple):
@@ -124,13 +125,10 @@ def _arithmetic(server: str, subject: Subject) -> Iterator[Change]:
             yield _ignores(fault, "writes one rank, with the scaling inside B", is_served=is_served)
     ranks = [config.number("r"), *config.mapping("rank_pattern").values()]
     if is_vllm and (rank := max((n for n in ranks if type(n) is int), default=0)) > VLLM_RANKS[0]:
-        limit = vllm_rank_limit(rank)
-        cure = (
-            f"prints the flag --max-lora-rank {limit}" if limit else "refuses too: use `hf-safe-save merge`"
-        )
+        cure = "prints the --max-lora-rank that it needs" if vllm_rank_limit(rank) else _TO_MERGE
         yield _refuses(f"by default refuses a rank over {VLLM_RANKS[0]}, and this is {rank}", cure)
     if not is_vllm and config.fields.get("fan_in_fan_out"):
-        yield _refuses("cannot convert LoRA on Conv1D layers", "refuses too: use `hf-safe-save merge`")
+        yield _refuses("cannot convert LoRA on Conv1D layers", _TO_MERGE)
 
 
 def _other_tensors(server: str, subject: Subject) -> Iterator[Change]:

@@ -40,6 +40,8 @@ class Outputs:
     adapters: tuple[str, ...] = ()
     # Whether attention ran in transformers' own plain code, which for some models computes otherwise.
     eager_attention: bool = False
+    # Whether the model routes each token to a few of its experts.
+    has_experts: bool = False
 
     @property
     def prompts(self) -> list[list[int]]:
@@ -80,6 +82,7 @@ def parse_outputs(data: bytes, file: object) -> Outputs:
             fields["precision"],
             adapters,
             fields["eager_attention"] is True,
+            fields["has_experts"] is True,
         )
         _require_consistent(outputs)
         return outputs

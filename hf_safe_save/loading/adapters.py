@@ -14,9 +14,9 @@ from hf_safe_save.base.finding import (
     SMALL_FILES,
     BaseName,
     base_of,
-    commit_of,
     fetch_named,
     local_folder,
+    result_in,
     snapshot_of,
 )
 from hf_safe_save.base.stored import StoredBase
@@ -72,8 +72,7 @@ def open_all(
     folder: Path, findings: list[Finding], *, only_active: bool = False
 ) -> tuple[dict[str, Adapter], list[str]]:
     """The adapters that were saved together, by name, and the names of those that were active."""
-    if (folder / names.FINAL_ADAPTER).is_dir() and not _has_later_save(folder):
-        folder = folder / names.FINAL_ADAPTER
+    folder = result_in(folder)
     inside = [
         path
         for path in layout.subfolders(folder)
@@ -100,18 +99,6 @@ def open_all(
     # One that was not active, such as a reference for DPO, may have been deleted since.
     others = [] if only_active else [name for name in homes if layout.holds_adapter(homes[name])]
     return {name: open_adapter(homes[name], findings) for name in dict.fromkeys(active + others)}, active
-
-
-def _has_later_save(run: Path) -> bool:
-    """Whether the script saved an adapter into the run's own folder after training had ended.
-
-    An earlier one is the copy that a push makes of a checkpoint, or another run's.
-    """
-    weights, record = layout.weights_in(run), run / names.FINAL_ADAPTER / names.FINAL_RECORD
-    if weights is None or not record.is_file() or commit_of(run):
-        # On the Hub, the top is what its author published.
-        return layout.holds_adapter(run)
-    return weights.stat().st_mtime_ns > record.stat().st_mtime_ns
 
 
 def _record_in(folder: Path) -> ModelRecord | None:

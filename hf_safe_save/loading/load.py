@@ -102,6 +102,9 @@ def _load_base(stored: StoredBase, adapters: list[Adapter], options: dict[str, A
         )
         raise fail(Code.UNSUPPORTED_SETUP, message, file=adapters[0].folder)
     config, field = stored.config_for(subject), building.dtype_field(outline.config)
+    if subject.config.method == "XLORA":
+        # PEFT refuses it on a model that keeps a cache.
+        config.use_cache = False
     # Given a config, transformers would pass its fields on to the model's constructor.
     config.update(
         {

@@ -160,8 +160,10 @@ class MergedWeights:
         hooks = (
             table for m in layer.modules() for key, table in vars(m).items() if "hooks" in key and not table
         )
+        # A layer that is tied to another keeps views of that one's factors here, which cannot be copied.
+        options = (vars(module)["kwargs"] for module in layer.modules() if "kwargs" in vars(module))
         memo: dict[int, Any] = {
-            id(shared): shared for shared in (*layer.parameters(), *layer.buffers(), *hooks)
+            id(shared): shared for shared in (*layer.parameters(), *layer.buffers(), *hooks, *options)
         }
         for name in (name for name in names if not self._is_replaced(name)):
             own = self.base.tensors[name]

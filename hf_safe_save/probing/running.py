@@ -10,6 +10,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from hf_safe_save.adapter.peft_root import unwrap
@@ -70,7 +71,8 @@ class Runner:
             tokens = [sorted(set(both)) for both in torch.cat(likeliest, 1).tolist()]
         values = values_of(trained, tokens), values_of(base, tokens)
         is_eager = self._config._attn_implementation == "eager"
-        return Outputs(rows, tokens, *values, self.precision, eager_attention=is_eager)
+        routes = any(name.endswith((".experts", ".router")) for name, _ in self._inner.named_modules())
+        return Outputs(rows, tokens, *values, self.precision, eager_attention=is_eager, has_experts=routes)
 
     @contextlib.contextmanager
     def _noting_precision(self) -> Iterator[None]:
@@ -111,8 +113,16 @@ def values_of(output: torch.Tensor, tokens: list[list[int]]) -> list[float]:
 
 @contextlib.contextmanager
 def without_adapters(model: Any) -> Iterator[None]:
-    """PEFT's `disable_adapter` would also set which parameters train, and unmerge what is merged."""
-    switches = [module for module in model.modules() if "_disable_adapters" in vars(module)]
+    """Modules that are trained whole stay on. A head's change would dwarf a LoRA's, and hide its absence.
+
+    PEFT's `disable_adapter` would also set which parameters train, and unmerge what is merged.
+    """
+    # PEFT's wrappers of such modules have a switch too, and may hold a layer.
+    wrappers = (
+        m for m in model.modules() if "_disable_adapters" in vars(m) and not isinstance(m, BaseTunerLayer)
+    )
+    whole = {part for wrapper in wrappers for part in wrapper.modules()}
+    switches = [m for m in model.modules() if isinstance(m, BaseTunerLayer) and m not in whole]
     if any(getattr(module, "merged", False) for module in switches):
         raise ValueError("its adapter is merged")
     with contextlib.ExitStack() as changes:
@@ -150,6 +160,13 @@ def _evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
             changes.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             changes.enter_context(_setting(module, "training", False))
+            if "support_avx512bf16_for_cpu" in vars(module):
+                # bitsandbytes would repack its weights for good, into a form that cannot be trained.
+                changes.enter_context(_setting(module, "support_avx512bf16_for_cpu", False))
+            if "delta_embedding" in module._modules:
+                # Each pass of CPT replaces this weight with its projection.
+                weight = module.get_parameter("delta_embedding.weight")
+                changes.callback(setattr, weight, "data", weight.data)
         yield
 
 

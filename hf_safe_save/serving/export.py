@@ -154,7 +154,7 @@ def _servable_rank(weights: SplitWeights, server: str) -> int:
     """The one rank that all layers get. Raises if the server cannot take the LoRA."""
     rank = max((factors.rank for factors in weights.factors.values()), default=0)
     if not rank:
-        raise no_exact_form("It changes no layer to which the server applies a LoRA.")
+        raise no_exact_form("All that it changes would have to go into a new base.")
     if server == servers.VLLM and servers.vllm_rank_limit(rank) is None:
         raise no_exact_form(f"It needs a rank of {rank}, and vLLM takes up to {servers.VLLM_RANKS[-1]}.")
     if server == servers.LLAMA_CPP and weights.has_conv1d:

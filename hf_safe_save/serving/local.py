@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hf_safe_save.adapter.rewriting import rewrites_when_loaded
 from hf_safe_save.base.building import dtype_field, model_class, reason_of
-from hf_safe_save.errors import SafeSaveError, fail
+from hf_safe_save.errors import SafeSaveError, fail, failure
 from hf_safe_save.findings import Code
 from hf_safe_save.formats.bounded_json import read_object
 from hf_safe_save.formats.outputs import Outputs
@@ -56,7 +57,11 @@ def _load_full_model(folder: Path, record: Outputs) -> Any:
 def _running(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (SafeSaveError, MemoryError):
+    except SafeSaveError as error:
+        # `load` names its own argument.
+        reworded = (replace(f, message=f.message.replace("base=", "--base")) for f in error.findings)
+        raise failure(*reworded) from None
+    except MemoryError:
         raise
     except Exception as error:  # A model's own code may raise anything.
         raise fail(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from hf_safe_save.base.finding import SMALL_FILES, local_folder
+from hf_safe_save.base.finding import SMALL_FILES, local_folder, result_in
 from hf_safe_save.errors import fail
 from hf_safe_save.findings import Code, Finding, Report, error, note
 from hf_safe_save.formats.outputs import Outputs, read_outputs
@@ -55,8 +55,7 @@ def _folder_at(path: str) -> Path:
     folder = local_folder(
         path, [*SMALL_FILES, "*.safetensors", "*adapter_model.bin"], ignore_patterns=["checkpoint-*"]
     )
-    folder = folder if folder.is_dir() else folder.parent
-    return folder / names.FINAL_ADAPTER if (folder / names.FINAL_ADAPTER).is_dir() else folder
+    return result_in(folder) if folder.is_dir() else folder.parent
 
 
 def _record_for(folder: Path) -> Outputs | None:

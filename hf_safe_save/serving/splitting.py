@@ -57,7 +57,7 @@ class SplitWeights(MergedWeights):
         for path, layer in self._layers.items():
             if not isinstance(layer, BaseTunerLayer) or not takes_lora(path):
                 continue
-            if hasattr(layer, "parameter_name"):
+            if hasattr(layer, "parameter_name") and not isinstance(layer.get_base_layer(), nn.Linear):
                 self._split_experts(path, layer)
             elif isinstance(layer.get_base_layer(), (nn.Linear, Conv1D)):
                 self._split_linear(path, layer)

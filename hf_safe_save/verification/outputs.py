@@ -22,6 +22,8 @@ _CLOSE, _FAR = 0.02, 0.8
 _CLEAR = 0.6
 # How far the share of the effect that the outputs show may lie from all of it, or from none.
 _SHARE = 0.15
+# Rounding sends a few tokens to other experts, which moves their outputs far. This share is left out.
+_REROUTED = 0.1
 
 
 def outputs_for(folder: Path, digests: Collection[str]) -> Outputs | None:
@@ -47,12 +49,17 @@ def judge(record: Outputs, found: Sequence[float], precision: str, subject: str,
         message = f"{subject} computes another model: its outputs have another shape, or hold NaN."
         return error(Code.OUTPUTS_DIFFER, message, file=file)
     got, trained, base = (numpy.array(values, float) for values in (found, record.trained, record.base))
+    coarsest = max(precision, record.precision, key=PRECISIONS.index)
+    if record.has_experts and coarsest != "float32":
+        strays = numpy.minimum(abs(got - trained), abs(got - base))
+        kept = strays.argsort()[: len(got) - int(_REROUTED * len(got))]
+        got, trained, base = got[kept], trained[kept], base[kept]
     change, effect = trained - base, _size(trained - base)
     # A model with one output, run on one row, has no spread.
     spread = float(trained.std()) if len(trained) > 16 else _size(trained)
     # Numbers far from zero are rounded in large steps, however close together they lie.
     spread += 0.02 * _size(trained)
-    rounding = spread * _ROUNDING[max(precision, record.precision, key=PRECISIONS.index)]
+    rounding = spread * _ROUNDING[coarsest]
     from_trained, from_base = _size(got - trained), _size(got - base)
     distances = (
         f"It is {from_trained:.2g} from the recorded outputs, and the adapter's effect is {effect:.2g}."
@@ -67,13 +74,16 @@ def judge(record: Outputs, found: Sequence[float], precision: str, subject: str,
         if from_base <= near and abs(share) <= _SHARE:
             message = f"{subject} computes the bare base, without the adapter. {distances}"
             return error(Code.OUTPUTS_OF_BASE, message, file=file)
+        distances += f" It shows {share:.0%} of that effect."
         # Plainly a part of the effect, or a multiple of it, even if rounding could move outputs as far.
-        if abs(share - 1) > 2 * _SHARE and _size(got - base - share * change) <= _CLEAR * effect:
-            is_other, distances = True, f"{distances} It shows {share:.0%} of that effect."
+        is_other |= abs(share - 1) > 2 * _SHARE and _size(got - base - share * change) <= _CLEAR * effect
     if is_other:
         message = f"{subject} computes another model, neither the trained one nor the bare base. {distances}"
         return error(Code.OUTPUTS_DIFFER, message, file=file)
-    message = f"The adapter's effect is too small to tell from rounding. {distances}"
+    message = (
+        "The adapter's effect is too small to tell from rounding, which can move the outputs by "
+        f"{rounding:.2g} in this arithmetic. {distances}"
+    )
     return error(Code.EFFECT_TOO_SMALL, message, file=file)
 
 

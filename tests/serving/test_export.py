@@ -16,6 +16,7 @@ from support import peft_methods
 from support.architectures import ARCHITECTURES, save_tiny
 from support.backends import needs_newest
 from support.merging import CAUSAL, codes, edit_json, edit_tensors, lora, move, outputs, trained
+from support.models import save_tiny_llama
 from support.oracle import PROBE
 from support.serving import PREFIX, command, served
 
@@ -109,6 +110,24 @@ def test_embeddings_that_never_trained_need_no_base(base, tmp_path):
     assert export(tmp_path / "saved", tmp_path / "out", server="vllm").ok
     assert not (tmp_path / "out/base").exists()
     assert_serves(tmp_path / "out", base, outputs(model))
+
+
+@needs_newest
+def test_a_linear_layer_that_is_targeted_by_its_weight(base, tmp_path):
+    model = lora(base, target_modules=["v_proj"], target_parameters=["q_proj.weight"])
+    model.save_pretrained(tmp_path / "saved")
+    assert export(tmp_path / "saved", tmp_path / "out", server="vllm").ok
+    assert not (tmp_path / "out/base").exists()
+    assert_serves(tmp_path / "out", base, outputs(model))
+
+
+@needs_newest
+def test_a_lora_that_tied_embeddings_share(tmp_path):
+    base = save_tiny_llama(tmp_path / "base", tie_word_embeddings=True)
+    model = lora(base, target_modules=["embed_tokens", "q_proj"], ensure_weight_tying=True)
+    model.save_pretrained(tmp_path / "saved")
+    assert export(tmp_path / "saved", tmp_path / "out", server="vllm").ok
+    assert_serves(tmp_path / "out", None, outputs(model))
 
 
 def test_two_active_adapters(base, tmp_path):

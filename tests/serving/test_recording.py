@@ -8,15 +8,18 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from hf_safe_save import Checkpointer, SafeAdapterSave, export, merge, save_adapter
-from support import oracle, ranks, training
+from hf_safe_save.formats.outputs import Outputs
+from hf_safe_save.verification.outputs import judge
+from support import oracle, peft_methods, ranks, training
 from support.architectures import ARCHITECTURES, save_tiny
 from support.backends import cases, needs_newest, world_of
 from support.merging import CAUSAL, edit_json, edit_tensors, lora, move
-from support.models import token_rows
+from support.models import save_tiny_llama, token_rows
 from support.protected import fine_tune
-from support.serving import command
+from support.serving import PREFIX, command, served, stand_in
 
 FILE = "safe_save_outputs.json"
 NOT_RECORDED = "No outputs were recorded"
@@ -33,8 +36,10 @@ def log_probabilities(model, record):
 
 
 def assert_is_of(folder, base):
-    record = record_in(folder)
-    for key, model in (("base", CAUSAL.from_pretrained(base)), ("trained", oracle.reload(base, folder))):
+    record, without_lora = record_in(folder), CAUSAL.from_pretrained(base)
+    saved = load_file(folder / "adapter_model.safetensors")
+    without_lora.load_state_dict({k.removeprefix(PREFIX): t for k, t in saved.items()}, strict=False)
+    for key, model in (("base", without_lora), ("trained", oracle.reload(base, folder))):
         torch.testing.assert_close(
             torch.tensor(record[key]), log_probabilities(model, record), atol=1e-4, rtol=0
         )
@@ -47,6 +52,17 @@ def verdict(capsys, *words):
 
 
 MATCH = (0, ["outputs-match"])
+UNDECIDED = {
+    # It has no switch.
+    "ADAPTION_PROMPT": "cannot-check",
+    # They need `task_ids`.
+    "MULTITASK_PROMPT_TUNING": "cannot-check",
+    "POLY": "cannot-check",
+    # The input lacks those tokens.
+    "TRAINABLE_TOKENS": "effect-too-small",
+    # It ignores the switch.
+    "XLORA": "effect-too-small",
+}
 
 
 @pytest.fixture(scope="module")
@@ -152,13 +168,113 @@ def test_it_is_carried_along(original, tmp_path, capsys):
     assert verdict(capsys, original / "checkpoint-2", "--run") == (2, ["cannot-check"])
 
 
+def scale(folder, share):
+    scaled = lambda tensors: {k: share * t if "lora_B" in k else t for k, t in tensors.items()}  # noqa: E731
+    edit_tensors(folder / "adapter_model.safetensors", scaled)
+
+
 @pytest.mark.parametrize(
     ("share", "code"), [(0, "outputs-of-base"), (0.5, "outputs-differ"), (1.1, "outputs-differ")]
 )
 def test_another_scale_fails(final, capsys, share, code):
-    scale = lambda tensors: {k: share * t if "lora_B" in k else t for k, t in tensors.items()}  # noqa: E731
-    edit_tensors(final / "adapter_model.safetensors", scale)
+    scale(final, share)
     assert verdict(capsys, final, "--run") == (1, [code])
+
+
+def test_a_trained_head_does_not_hide_a_missing_lora(base, tmp_path, capsys):
+    def body():
+        with Checkpointer(tmp_path, model := lora(base, modules_to_save=["lm_head"])):
+            for name, weight in model.named_parameters():
+                weight.data += torch.randn_like(weight) * ("modules_to_save" in name)
+                weight.data *= 0.1 if "lora_B" in name else 1
+
+    ranks.run(1, body)
+    assert_is_of(final := tmp_path / "final_adapter", base)
+    assert verdict(capsys, final, "--run") == MATCH
+    out = tmp_path / "export"
+    assert export(final, out, server="vllm").ok
+    with stand_in("vllm", {"base": served(out / "base")}) as url:
+        assert verdict(capsys, out, "--url", url) == (1, ["outputs-of-base"])
+    scale(final, 0)
+    assert verdict(capsys, final, "--run") == (1, ["outputs-of-base"])
+
+
+def test_it_runs_the_weights_that_were_named(original, tmp_path, capsys):
+    run = shutil.copytree(original, tmp_path / "run")
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        shutil.copy(run / "final_adapter" / name, run)
+    assert verdict(capsys, run, "--run") == MATCH
+    scale(run, 0.5)
+    for path in (run, run / "adapter_model.safetensors"):
+        assert verdict(capsys, path, "--run") == (2, ["cannot-check"])
+
+
+def test_a_base_that_has_moved_is_asked_for_by_the_commands_option(final, capsys):
+    edit_json(final / "adapter_config.json", base_model_name_or_path="/no/such/base")
+    text = command(capsys, "verify", final, "--run")[1]
+    assert "--base" in text and "base=" not in text
+
+
+@pytest.mark.parametrize(
+    ("share", "has_experts", "code"),
+    [
+        (1, True, "outputs-match"),
+        (1, False, "outputs-differ"),
+        (0.5, True, "outputs-differ"),
+        (0, True, "outputs-of-base"),
+    ],
+)
+def test_a_few_rerouted_tokens_decide_nothing(share, has_experts, code):
+    base, change = torch.randn(2, 400, generator=torch.Generator().manual_seed(0))
+    found = base + share * change
+    found[:16] += 3
+    record = Outputs([], [], (base + change).tolist(), base.tolist(), "float32", has_experts=has_experts)
+    assert judge(record, found.tolist(), "bfloat16", "It", "file").code == code
+    assert judge(record, found.tolist(), "float32", "It", "file").code == "outputs-differ"
+
+
+@needs_newest
+def test_a_4_bit_model_goes_on_training(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    base = save_tiny_llama(tmp_path / "base", hidden_size=64, intermediate_size=128)
+
+    def body():
+        quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        model = training.lora(
+            CAUSAL.from_pretrained(base, quantization_config=quantization, device_map="cpu")
+        )
+        for module in model.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = True
+        before = {name: weight.data.clone() for name, weight in model.named_parameters()}
+        with Checkpointer(tmp_path / "run", model.train()):
+            pass
+        assert all(torch.equal(weight, before[name]) for name, weight in model.named_parameters())
+
+    ranks.run(1, body)
+    assert record_in(tmp_path / "run/final_adapter")["precision"] == "quantized"
+
+
+@needs_newest
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[] if case in ("CPT", "LN_TUNING", "XLORA") else pytest.mark.exhaustive)
+        for case in peft_methods.CASES
+    ],
+)
+def test_each_method_is_recorded_and_left_as_it_was(base, tmp_path, capsys, case):
+    def body():
+        config = peft_methods.make_config(*peft_methods.CASES[case], base, tmp_path)
+        model = peft.get_peft_model(CAUSAL.from_pretrained(base, use_cache=False), config).train()
+        with Checkpointer(tmp_path / "run", model):
+            move(model, 0.1)
+            before = {name: weight.data.clone() for name, weight in model.named_parameters()}
+        assert all(torch.equal(weight, before[name]) for name, weight in model.named_parameters())
+
+    ranks.run(1, body)
+    expected = (2, [UNDECIDED[case]]) if case in UNDECIDED else MATCH
+    assert verdict(capsys, tmp_path / "run", "--run") == expected
 
 
 def test_a_patched_forward_is_found(base, tmp_path, capsys):

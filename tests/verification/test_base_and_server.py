@@ -89,7 +89,7 @@ def test_a_bases_own_code_is_not_run(adapter, deep_base, tmp_path):
         ({"modules_to_save": ["lm_head"]}, "server-refuses", "modules_to_save (lm_head)"),
         ({"vocabulary": 100}, "server-refuses", "saved embeddings"),
         ({"target_modules": ["embed_tokens"]}, "server-ignores", "embeddings"),
-        ({"r": 24}, "server-refuses", "--max-lora-rank 32"),
+        ({"r": 24}, "server-refuses", "--max-lora-rank"),
         ({"init_lora_weights": "pissa"}, "server-refuses", "pissa"),
     ],
 )
