@@ -20,6 +20,7 @@ from support.models import token_rows
 from support.stores import join_uploads
 from support.training import (
     FIRST_IS_BEST,
+    WithHead,
     build_trainer,
     checkpoints,
     lora,
@@ -338,14 +339,6 @@ def test_a_finished_run_stays_finished(base, tmp_path, backend, ending):
 
 
 def test_a_finished_wrapper_gets_its_head_back(base, tmp_path):
-    class WithHead(torch.nn.Module):
-        def __init__(self, model):
-            super().__init__()
-            self.policy, self.head = lora(model), torch.nn.Linear(96, 1)
-
-        def forward(self, input_ids, labels=None):
-            return {"loss": self.head(self.policy(input_ids).logits).square().mean()}
-
     first, again = (auto(base, tmp_path, adapt=WithHead, save_strategy="no").value for _ in range(2))
     assert again[0] == []
     assert all(torch.equal(value, again[1][name]) for name, value in first[1].items())

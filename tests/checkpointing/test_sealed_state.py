@@ -1,12 +1,11 @@
 """What a save sealed can be resumed, and what it has lost since cannot."""
 
-import torch
 import transformers
 from transformers.trainer_callback import ExportableState
 
 from hf_safe_save import SafeAdapterSave, latest_checkpoint, verify
 from support import ranks
-from support.training import lora, train
+from support.training import WithHead, train
 
 
 def test_a_state_past_our_own_limits_still_resumes(base, tmp_path):
@@ -22,14 +21,6 @@ def test_a_state_past_our_own_limits_still_resumes(base, tmp_path):
 
 
 def test_a_wrappers_state_that_is_gone_sends_all_to_the_checkpoint_before(base, tmp_path):
-    class WithHead(torch.nn.Module):
-        def __init__(self, model):
-            super().__init__()
-            self.policy, self.head = lora(model), torch.nn.Linear(96, 1)
-
-        def forward(self, input_ids, labels=None):
-            return {"loss": self.head(self.policy(input_ids).logits).square().mean()}
-
     def job(**options):
         train("single", base, tmp_path, [SafeAdapterSave()], adapt=WithHead, **options)
 

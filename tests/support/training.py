@@ -125,3 +125,12 @@ def own_slice(model, fragment="lora_B"):
     if hasattr(parameter, "ds_tensor"):
         return parameter.ds_tensor
     return getattr(parameter, "_local_tensor", parameter).detach().view(-1)
+
+
+class WithHead(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.policy, self.head = lora(model), torch.nn.Linear(96, 1)
+
+    def forward(self, input_ids, labels=None):
+        return {"loss": self.head(self.policy(input_ids).logits).square().mean()}
