@@ -86,7 +86,7 @@ def test_a_tuner_of_its_own_is_saved_as_without_us_and_sealed(base, tmp_path):
     assert (tmp_path / "run/checkpoint-6/safe_save.json").exists()
 
 
-def test_no_checkpoint_holds_the_hub_token(base, tmp_path):
+def test_no_file_holds_the_hub_token(base, tmp_path):
     token = "ms-NotARealToken-0000"
 
     def job():
@@ -96,10 +96,9 @@ def test_no_checkpoint_holds_the_hub_token(base, tmp_path):
         train(base, tmp_path / "run", True, hub_token=token)
 
     ranks.run(1, job)
-    assert "<HUB_TOKEN>" in (tmp_path / "run/final_adapter/args.json").read_text()
+    assert (tmp_path / "run/final_adapter/training_args.bin").exists()
     holders = [path for path in tmp_path.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
-    # ms-swift writes this one before training, and we neither copy nor upload it.
-    assert holders == [tmp_path / "run/args.json"]
+    assert holders == []
 
 
 def test_the_example_through_its_own_command(base, tmp_path):

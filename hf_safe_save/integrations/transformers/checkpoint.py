@@ -25,7 +25,7 @@ from hf_safe_save.formats.trainer_state import read_trainer_state
 from hf_safe_save.integrations.transformers import limit
 from hf_safe_save.integrations.transformers.callback_states import CallbackStates
 from hf_safe_save.integrations.transformers.full_model import FullModel
-from hf_safe_save.integrations.transformers.hub_token import hiding_tokens, mask_tokens, tokens_of
+from hf_safe_save.integrations.transformers.hub_token import hiding_tokens, tokens_of
 from hf_safe_save.integrations.transformers.patching import overrides
 from hf_safe_save.integrations.transformers.run import TrainerRun, TrainerSave
 from hf_safe_save.storage import layout, names
@@ -158,8 +158,6 @@ class TrainerFiles(Part):
             if checkpoint.other_code.helps_write or checkpoint.other_code.makes_folder:
                 steps.require_present(checkpoint)
             self._check_the_guard(checkpoint)
-        if run.writes:
-            mask_tokens(run.args, checkpoint.folder)
         options = run.options
         if options.keep_best or options.keep_every or options.save_minutes:
             # The script's own rotation knows nothing of these.

@@ -25,7 +25,7 @@ from hf_safe_save.distributed.coordinator import Coordinator
 from hf_safe_save.errors import SafeSaveError
 from hf_safe_save.findings import Code, errors_in, warning
 from hf_safe_save.integrations.transformers import patching
-from hf_safe_save.integrations.transformers.hub_token import mask_tokens, without_tokens
+from hf_safe_save.integrations.transformers.hub_token import without_tokens
 from hf_safe_save.integrations.transformers.patching import has_own_save_pretrained, overrides
 from hf_safe_save.log import logger
 from hf_safe_save.storage import atomic, names
@@ -144,5 +144,3 @@ def _call_save_model(run: RunContext, trainer: Any, folder: Path) -> None:
         trainer.args.push_to_hub = pushes
     if pushes and run.writes:
         _save_arguments(run, trainer.args, folder)
-    if run.writes:
-        mask_tokens(trainer.args, folder)

@@ -1,22 +1,16 @@
-"""Keeps `hub_token` out of the files that go to the Hub and the mirror with the adapter."""
+"""Keeps `hub_token` out of training_args.bin, which goes to the Hub and the mirror with the adapter."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import TrainingArguments
 
 from hf_safe_save.checkpointing.stand_ins import standing_in
-from hf_safe_save.storage import atomic
-
-_TEXT_FILES = (".json", ".yaml", ".yml", ".toml", ".md", ".txt")
-# A shorter one is a placeholder, and may well be a word in the tokenizer's files.
-_SHORTEST_TOKEN = 16
 
 
 def tokens_of(args: Any) -> list[str]:
@@ -46,11 +40,3 @@ def hiding_tokens(args: Any) -> contextlib.AbstractContextManager[None]:
         stock(without_tokens(obj) if isinstance(obj, TrainingArguments) else obj, *rest, **options)
 
     return standing_in(torch, "save", save) if tokens_of(args) else contextlib.nullcontext()
-
-
-def mask_tokens(args: Any, folder: Path) -> None:
-    """In a folder that has just been saved. ms-swift, for one, copies all its settings there as JSON."""
-    for token in (token.encode() for token in tokens_of(args) if len(token) >= _SHORTEST_TOKEN):
-        for path in folder.rglob("*"):
-            if path.suffix in _TEXT_FILES and path.is_file() and token in (text := path.read_bytes()):
-                atomic.write_bytes(path, text.replace(token, b"<HUB_TOKEN>"))

@@ -1,8 +1,5 @@
 """No file of a protected run holds `hub_token`, and the Trainer can still use it."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -56,22 +53,3 @@ def test_no_file_holds_it(base, tmp_path, ours, kind):
         path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()
     ] == []
     assert torch.load(tmp_path / "run/checkpoint-2/training_args.bin", weights_only=False).max_steps == 4
-
-
-class CopiesItsSettings(Trainer):
-    def _save(self, output_dir=None, state_dict=None):
-        super()._save(output_dir, state_dict)
-        Path(output_dir, "args.json").write_text(json.dumps({"hub_token": self.args.hub_token}))
-
-
-@pytest.mark.parametrize(("token", "stored"), [(TOKEN, "<HUB_TOKEN>"), ("token", "token")])
-def test_it_is_masked_in_a_frameworks_own_settings_unless_it_is_a_mere_word(base, tmp_path, token, stored):
-    def job():
-        callbacks = [SafeAdapterSave(mirror=tmp_path / "mirror")]
-        train("single", base, tmp_path / "run", callbacks, trainer_class=CopiesItsSettings, hub_token=token)
-
-    ranks.run(1, job)
-    # Two checkpoints and the final adapter, on the disk and in the mirror.
-    assert [json.loads(path.read_text()) for path in tmp_path.rglob("args.json")] == [
-        {"hub_token": stored}
-    ] * 6
