@@ -88,7 +88,8 @@ class Uploads:
         return max((checkpoint.seal.age for checkpoint in self._sealed() if checkpoint.seal), default=(0, 0))
 
     def require_writable(self, directory: Path) -> None:
-        name = atomic.temporary_name(Path()).name
+        # Always this name, so that the next job removes one that a kill has left.
+        name = f"{names.TEMPORARY_PREFIX}probe"
         self.storage.write(name, b"Is this folder writable?")
         is_directory = (directory / name).exists()
         self.storage.remove(name)
