@@ -45,6 +45,7 @@ def test_a_checkpoint_takes_a_roll_call_and_six_rounds_at_most(base, tmp_path, b
 
     for outcome in ranks.run(2, job):
         (rounds, longest, keys), (*_, later_keys) = outcome.value
-        assert 1 < rounds <= 1 + 6
+        # FSDP2's own two files are gathered, and the ranks first agree that each has room for that.
+        assert 1 < rounds <= 1 + 6 + 2 * (backend == "fsdp2")
         assert longest < 500
         assert later_keys == keys
