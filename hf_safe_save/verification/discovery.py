@@ -135,6 +135,9 @@ def refuse_foreign(path: Path) -> None:
 
 def _kind_of_folder(folder: Path) -> str | None:
     present = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    # Its files have PEFT's names.
+    if read_object(folder / names.CONFIG).keys() & {"swift_type", "peft_type"} == {"swift_type"}:
+        return "a tuner of ms-swift's own"
     if any(fnmatchcase(name, pattern) for name in present for pattern in _OF_AN_ADAPTER):
         return None
     has_save = any(name in present for name in _OF_A_SAVE)
