@@ -20,6 +20,7 @@ from support import oracle, ranks
 from support.faults import failing
 from support.processes import running
 from support.training import checkpoints, on, train
+from support.writer import join_writer
 
 
 def job(base, folder, *callbacks, **options):
@@ -129,7 +130,8 @@ def test_a_save_does_not_read_the_checkpoints_beside_it(base, tmp_path):
     def counted():
         read, counts = [], []
         listing.read_seal = lambda path: (read.append(path), read_seal(path))[1]
-        job(base, tmp_path, on("on_step_end", lambda *_: counts.append(len(read))), save_steps=1, max_steps=6)
+        counter = on("on_step_end", lambda *_: (join_writer(), counts.append(len(read))))
+        job(base, tmp_path, counter, save_steps=1, max_steps=6)
         return {after - before for before, after in itertools.pairwise(counts[1:])}
 
     assert len(ranks.run(1, counted)[0].value) == 1
