@@ -296,6 +296,7 @@ class RunContext(abc.ABC):
             mirror=options.mirror,
             final=self.final_name,
             results=(".", *(name for target in self.targets for name in target.root.model.peft_config)),
+            result_weights=(names.WEIGHTS, names.PICKLED_WEIGHTS) if self.targets else names.MODEL_WEIGHTS,
             experiment=self.experiment,
             resumes_other_experiments=options.on_changed_model == "warn",
             overwrites=self.overwrites,

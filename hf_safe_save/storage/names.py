@@ -8,6 +8,8 @@ PICKLED_WEIGHTS = "adapter_model.bin"
 CONFIG = "adapter_config.json"
 MODEL_CARD = "README.md"
 VALUE_HEAD = "value_head.safetensors"
+# Patterns for a full model's only file, or its shards.
+MODEL_WEIGHTS = ("model.safetensors", "model-*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin")
 MODEL_CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 

@@ -6,6 +6,7 @@ adapter. A writer calls all of this.
 
 from __future__ import annotations
 
+import filecmp
 import itertools
 import shutil
 from collections.abc import Collection
@@ -21,6 +22,12 @@ from hf_safe_save.verification.final import find_final_record
 from hf_safe_save.verification.latest import choose_among, identities, list_checkpoints, list_earlier
 from hf_safe_save.verification.retention import retain
 from hf_safe_save.verification.status import CheckpointStatus
+
+# What loading needs with the weights: configs, the index of shards, the tokenizer and a value head.
+_BESIDE_WEIGHTS = (
+    *("*config.json", "*.index.json", "*token*.json", "*.model", "vocab.*", "merges.txt", "chat_template.*"),
+    names.VALUE_HEAD,
+)
 
 
 class EarlierRuns:
@@ -92,18 +99,21 @@ class EarlierRuns:
         """When a new run begins. Copies what `save_model()` has left where this run's result may go too."""
         top, place = self._directory, None
         for name in self._settings.results if self._is_on else ():
-            if (weights := layout.weights_in(top / name)) is None:
-                continue
-            kept = [home / inner / name for home in (top, *list_earlier(top)) for inner in (".", self._final)]
-            copies = filter(None, map(layout.weights_in, kept[1:]))
-            if atomic.file_digest(weights) not in map(atomic.file_digest, copies):
+            weights = _files(top / name, self._settings.result_weights)
+            if weights and not any(_has_copies(home / name, weights) for home in self._lasting()):
                 place = self._place_of(Identity().id)
                 # The weights come last, as they are what shows that the copy is complete.
-                for path in (top / name / names.CONFIG, top / name / names.VALUE_HEAD, weights):
-                    if path.is_file():
-                        atomic.copy_file(path, place / name / path.name)
+                for path in (*_files(top / name, _BESIDE_WEIGHTS), *weights):
+                    atomic.copy_file(path, place / name / path.name)
         if place:
-            logger.info("Copied the adapter that was at the top of %s to %s", top, place)
+            logger.info("Copied the result that was at the top of %s to %s", top, place)
+
+    def _lasting(self) -> list[Path]:
+        """The folders of other runs that this one will neither delete nor overwrite."""
+        kept = [c.path for run in self._others().values() for c in run if _key(c) not in self._spent]
+        for place in list_earlier(self._directory):
+            kept += [place, place / self._final, *place.glob("checkpoint-*")]
+        return [self._directory / self._final, *kept]
 
     def _run_of(self, identity: Identity) -> str:
         differences = identity.differences(self._settings.experiment) if identity.id == self._own else {}
@@ -135,6 +145,15 @@ class EarlierRuns:
     def _place_of(self, run: str) -> Path:
         free = (self._directory / names.EARLIER / f"run-{number}" for number in itertools.count(1))
         return self._places.setdefault(run, next(place for place in free if not place.exists()))
+
+
+def _files(folder: Path, patterns: Collection[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def _has_copies(folder: Path, files: list[Path]) -> bool:
+    pairs = [(file, folder / file.name) for file in files]
+    return all(copy.is_file() and filecmp.cmp(file, copy, shallow=False) for file, copy in pairs)
 
 
 def _key(checkpoint: CheckpointStatus) -> tuple[str, object]:

@@ -34,6 +34,8 @@ class Settings:
     final: str = names.FINAL_ADAPTER
     # The folders inside `directory` to which the script may save its result, as `save_model()` does.
     results: tuple[str, ...] = ()
+    # Patterns of the files that hold the weights of such a result.
+    result_weights: tuple[str, ...] = ()
 
     # What tells this experiment from another, as text, and whether `auto_resume` may go on with another.
     experiment: Mapping[str, str] = field(default_factory=dict)

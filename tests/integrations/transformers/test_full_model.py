@@ -289,6 +289,31 @@ def test_another_base_of_the_same_shape_is_another_experiment(base, tmp_path):
     ] == [7, 8]
 
 
+@pytest.mark.parametrize("shard_size", ["1GB", "20KB"])
+def test_an_earlier_result_that_no_checkpoint_holds_is_kept_once(base, tmp_path, shard_size):
+    def stock():
+        trainer = train("single", base, tmp_path, adapt=partly_frozen, save_strategy="no")
+        trainer.model.save_pretrained(tmp_path, max_shard_size=shard_size)
+        transformers.AutoTokenizer.from_pretrained(base).save_pretrained(tmp_path)
+        return oracle.observe(trainer)
+
+    earlier = ranks.run(1, stock)[0].value
+    options = {"ours": {"auto_resume": True}, "saves": True, "learning_rate": 0.1}
+    for callbacks in ([die_at(1)], [die_at(3)], [], []):
+        ranks.launch(1, lambda: job(base, tmp_path, *callbacks, **options))  # noqa: B023
+    assert os.listdir(tmp_path / "_earlier") == ["run-1"]
+    assert_loads(tmp_path / "_earlier/run-1", earlier)
+    assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "_earlier/run-1")) == VOCABULARY
+
+
+def test_an_earlier_result_that_its_checkpoint_holds_is_not_copied(base, tmp_path):
+    earlier = ranks.run(1, lambda: job(base, tmp_path, ours=None, saves=True))[0].value
+    ranks.run(1, lambda: job(base, tmp_path, saves=True, learning_rate=0.1))
+    kept = list((tmp_path / "_earlier").rglob("model.safetensors"))
+    assert kept == [tmp_path / "_earlier/run-1/checkpoint-6/model.safetensors"]
+    assert_loads(kept[0].parent, earlier)
+
+
 def test_sigterm_saves_the_step(base, tmp_path):
     terminate = on("on_step_begin", lambda *_: os.kill(os.getpid(), signal.SIGTERM), 2)
     (ended,) = ranks.launch(1, lambda: job(base, tmp_path, terminate, ours={"auto_resume": True}))
