@@ -25,12 +25,15 @@ from support.backends import cases, world_of
 from support.faults import failing
 from support.models import token_rows
 from support.training import checkpoints, lora, on, own_slice, train
+from support.writer import join_writer
 
 WEIGHTS = "adapter_model.safetensors"
 
 
 def at_step(step, action, rank=None):
     def act(args, state, control, model):
+        # Or the fault might hit the checkpoint before.
+        join_writer()
         if rank in (None, ranks.rank()):
             action(model)
 
@@ -147,9 +150,8 @@ def test_an_exception_in_another_callback_reaches_every_rank(base, tmp_path):
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_rank_that_is_lost_is_named(base, tmp_path, event, lost):
     vanish = on(event, lambda *_: os._exit(0) if ranks.rank() == lost else None, step=4)
-    outcomes = ranks.launch(
-        2, lambda: train("ddp", base, tmp_path, [SafeAdapterSave(timeout=2), vanish]), limit=60
-    )
+    callbacks = [SafeAdapterSave(timeout=2), on("on_step_end", lambda *_: join_writer(), step=3), vanish]
+    outcomes = ranks.launch(2, lambda: train("ddp", base, tmp_path, callbacks), limit=60)
     assert f"[ranks-missing on rank {lost}]" in outcomes[1 - lost].error
     assert latest_checkpoint(tmp_path) == str(tmp_path / "checkpoint-2")
 

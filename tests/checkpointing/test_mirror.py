@@ -219,7 +219,7 @@ def test_nodes_skip_the_same_checkpoints(base, tmp_path):
         watch(lambda _: has_begun.set() or ranks.rank() == 0 or is_open.wait(60), "put")
         callbacks = [
             on("on_step_end", lambda *_: has_begun.wait(60), 3),
-            on("on_step_end", lambda *_: is_open.set(), 7),
+            on("on_step_end", lambda *_: (join_writer(), is_open.set()), 7),
         ]
         job(base, tmp_path, *callbacks, backend="ddp", local=str(ranks.rank()), skips=True, max_steps=7)
 
