@@ -188,14 +188,15 @@ def _comparisons(
             continue
         found = subject.tensors[key].info.shape
         module = methods.in_base(key.rpartition(f".{subject.config.prefix}")[0])
-        if module in label_layers and len(found) == len(expected):
+        if label_layers and key.endswith("_B") and f"base_model.{key.split('.')[-1]}" in base.adapter_shapes:
+            # A projection that all layers share, as VeRA's, has rows for the widest, which may be the head.
+            # Older PEFT repeats it in each layer.
+            expected = found[:1] + expected[1:]
+        elif module in label_layers and len(found) == len(expected):
             # Methods split the outputs into factors, or cap a rank at them: no such size is over the labels.
             inputs, labels = base.widths[module]
             sizes = zip(found, expected, strict=True)
             expected = tuple(own if size <= labels and size != inputs else size for own, size in sizes)
-        elif label_layers and module == "base_model" and key.endswith("_B"):
-            # A projection that all layers share, as VeRA's, has rows for the widest, which may be the head.
-            expected = found[:1] + expected[1:]
         yield key, found, expected, None
     width = subject.config.number("token_dim")
     if subject.config.method in ("PROMPT_TUNING", "P_TUNING") and width and base.hidden_size:
