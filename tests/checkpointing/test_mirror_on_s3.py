@@ -48,7 +48,7 @@ def test_zero3_goes_on_without_its_folder_to_the_weights_of_an_unbroken_run(base
     ranks.launch(2, lambda: job(base, tmp_path / "run", on("on_step_end", die, 3), backend="zero3"), grace=5)
     shutil.rmtree(tmp_path / "run")
     outcome = ranks.run(2, lambda: job(base, tmp_path / "run", backend="zero3"))[0]
-    assert outcome.logged("Downloading s3://bucket/run/checkpoint-2") == 1
+    assert outcome.logged("Downloading checkpoint-2 from the mirror") == 1
     copy = copy_of("s3://bucket/run", tmp_path / "copy")
     assert (sorted(os.listdir(copy)), whole_in(copy)) == (["checkpoint-4", "final_adapter"], [4])
     oracle.assert_same_lora(copy / "final_adapter", unbroken[0].value)

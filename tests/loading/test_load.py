@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from hf_safe_save import SafeAdapterSave, SafeSaveError, load, merge, save_adapter, verify
 from support import oracle, ranks
-from support.backends import NEWEST, cases, needs_add_adapter, needs_newest, world_of
+from support.backends import cases, needs_add_adapter, needs_newest, world_of
 from support.merging import trained
 from support.models import save_tiny_llama, token_rows
 from support.training import lora, lora_config, resized, train
@@ -31,7 +31,7 @@ LABELLED = [
 ROPE = {"rope_type": "linear", "factor": 4.0}
 ROPE = (
     {"rope_parameters": {**ROPE, "rope_theta": 10.0}}
-    if NEWEST
+    if hasattr(transformers.LlamaConfig(), "rope_parameters")
     else {"rope_scaling": ROPE, "rope_theta": 10.0}
 )
 

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers as tf
+from packaging.version import Version
 
 from hf_safe_save import verify
 from support import damage
@@ -118,6 +119,8 @@ def test_models_and_tasks(tmp_path, name):
     class_name, sizes, task, options = MODELS[name]
     if options.keys() - LORA_FIELDS:
         pytest.skip("not in this PEFT")
+    if "target_parameters" in options and Version(peft.__version__) < Version("0.19.1"):
+        pytest.skip("this PEFT's layout rightly gets an old-layout warning")
     kind = getattr(tf, class_name)
     model = kind(kind.config_class(**sizes))
     model.config.architectures = [class_name]
