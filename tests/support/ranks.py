@@ -94,8 +94,9 @@ def launch(world, body, *, limit=180, ranks_per_node=None, grace=None):
 def run(world, body, **options):
     """Each rank's Outcome, all of which must have returned."""
     outcomes = launch(world, body, grace=options.pop("grace", 20), **options)
-    for index, outcome in enumerate(outcomes):
-        assert outcome.ending == "returned", f"rank {index} {outcome.ending}: {outcome.error}"
+    # All of them, as the first may only have lost the one that failed.
+    failures = [f"rank {i} {o.ending}: {o.error}" for i, o in enumerate(outcomes) if o.ending != "returned"]
+    assert not failures, "\n".join(failures)
     return outcomes
 
 
