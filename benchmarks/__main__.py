@@ -40,18 +40,13 @@ def times(ratio):
     return f"{ratio:.2f}x"
 
 
-def per_step(result):
-    """Each timing is of 1,000 steps."""
-    return f"{(result['steps'] - result['stock steps']) * 1000:.0f} µs"
-
-
 def memory(results):
     writer, *others = results
     return [times(writer["peak"] / writer["size"]), f"{others[0]['peak'] / 1e6:.0f} MB" if others else "-"]
 
 
 def standard():
-    results = {backend: measure(backend, STANDARD, steps=True) for backend in SETUPS}
+    results = {backend: measure(backend, STANDARD) for backend in SETUPS}
     first = {SETUPS[backend]: ranks[0] for backend, ranks in results.items()}
     table(
         [
@@ -70,7 +65,6 @@ def standard():
             for name, r in first.items()
         ),
     )
-    table(["Added to a step without a save", ""], ([name, per_step(r)] for name, r in first.items()))
     table(
         ["Peak extra memory", "Writer, to the adapter", "Other rank"],
         ([SETUPS[b], *memory(r)] for b, r in results.items()),

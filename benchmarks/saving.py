@@ -61,15 +61,15 @@ SCALED = [
 ]
 
 
-def measure(backend, work, *, stock=True, steps=False, **options):
+def measure(backend, work, *, stock=True, **options):
     """Each rank's results: medians in seconds, and sizes in bytes."""
     with tempfile.TemporaryDirectory(dir=os.environ.get("BENCH_DIR")) as folder:
-        job = functools.partial(_on_rank, backend, work, Path(folder), stock, steps, options)
+        job = functools.partial(_on_rank, backend, work, Path(folder), stock, options)
         with contextlib.redirect_stdout(io.StringIO()):
             return [outcome.value for outcome in ranks.run(backends.world_of(backend), job, limit=1800)]
 
 
-def _on_rank(backend, work, folder, with_stock, steps, options):
+def _on_rank(backend, work, folder, with_stock, options):
     callback = SafeAdapterSave(**work.options, **options)
     trainer = _trained(backend, work, folder, callback)
     trainer.save_model(str(folder / "first"))
@@ -98,16 +98,9 @@ def _on_rank(backend, work, folder, with_stock, steps, options):
                 file.write(payload)
                 os.fsync(file.fileno())
 
-    def step(_):
-        for _ in range(1000):
-            trainer.callback_handler.on_step_begin(trainer.args, trainer.state, trainer.control)
-            trainer.callback_handler.on_step_end(trainer.args, trainer.state, trainer.control)
-
     contenders = {"ours": (True, save), "floor": (False, floor)}
     if with_stock:
         contenders |= {"stock": (False, save), "stock synced": (False, functools.partial(synced, save))}
-    if steps:
-        contenders |= {"steps": (True, step), "stock steps": (False, step)}
     times = {name: [] for name in contenders}
     for _ in range(work.repeats + 1):
         for name, (is_protected, action) in contenders.items():
