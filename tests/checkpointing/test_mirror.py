@@ -213,6 +213,17 @@ def test_a_slow_store_is_skipped_ahead_and_gets_what_retention_has_deleted(base,
     assert names_in(tmp_path / "run") == ["checkpoint-9", "final_adapter"]
 
 
+def test_no_two_nodes_probe_the_same_object(base, tmp_path):
+    def on_node():
+        probed = set()
+        watch(lambda path: probed.add(str(path)), containing="probe")
+        job(base, tmp_path, backend="ddp", local=str(ranks.rank()), max_steps=2)
+        return {path for path in probed if "probe" in os.path.basename(path)}
+
+    first, second = (outcome.value for outcome in ranks.run(2, on_node, ranks_per_node=1))
+    assert first and second and first.isdisjoint(second)
+
+
 def test_nodes_skip_the_same_checkpoints(base, tmp_path):
     def on_node():
         is_open, has_begun = threading.Event(), threading.Event()

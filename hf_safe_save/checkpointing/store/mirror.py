@@ -68,9 +68,8 @@ class Mirror:
         self._disk = disk = find_disk(coordinator, directory, settings.leads_node)
         self._uploads = uploads = Uploads(storage, job)
         coordinator.agree(lambda: clear_transit(directory) if disk.is_kept_here else None)
-        coordinator.agree(
-            lambda: uploads.require_writable(directory) if disk.is_kept_here and will_save else None
-        )
+        probes = disk.is_kept_here and will_save
+        coordinator.agree(lambda: uploads.require_writable(directory, coordinator.rank) if probes else None)
         coordinator.from_leader(uploads.survey)
         self._job, self._sent = job, set[str]()
         self._newest: str | None = None

@@ -87,9 +87,9 @@ class Uploads:
     def newest_age(self) -> tuple[int, int]:
         return max((checkpoint.seal.age for checkpoint in self._sealed() if checkpoint.seal), default=(0, 0))
 
-    def require_writable(self, directory: Path) -> None:
-        # Always this name, so that the next job removes one that a kill has left.
-        name = f"{names.TEMPORARY_PREFIX}probe"
+    def require_writable(self, directory: Path, rank: int) -> None:
+        # Nodes probe at once, so each has its own name. The next job reuses and so clears it.
+        name = f"{names.TEMPORARY_PREFIX}probe{rank}"
         self.storage.write(name, b"Is this folder writable?")
         is_directory = (directory / name).exists()
         self.storage.remove(name)
